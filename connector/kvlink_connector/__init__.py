@@ -1,0 +1,17 @@
+"""KVLink's connector for vLLM: name it in `kv_connector_module_path`."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kvlink_connector.connector import NixlConnector
+
+__all__ = ["NixlConnector"]
+
+
+def __getattr__(name: str) -> object:
+    # Late, so that the modules that do not need vLLM import without it.
+    if name == "NixlConnector":
+        from kvlink_connector.connector import NixlConnector
+
+        return NixlConnector
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

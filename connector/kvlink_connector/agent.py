@@ -1,0 +1,111 @@
+"""The NIXL agent that vLLM's worker gets: named and configured by the sidecar, and quiet."""
+
+import contextlib
+import ctypes
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from vllm.distributed.nixl_utils import NixlWrapper
+
+from kvlink_connector.messages import Done, Renew
+from kvlink_connector.rebinding import rebound
+
+if NixlWrapper is None:
+    raise ImportError("KVLink needs NIXL: install the `vllm` extra of kvlink, or `nixl`")
+
+# NIXL comes in one flavour for each CUDA version. Only the one that vLLM loaded may be imported.
+_api = sys.modules[NixlWrapper.__module__]
+_bindings = _api.nixlBind
+
+
+class Agent(NixlWrapper):  # type: ignore[misc]
+    """Drops the notifications that vLLM sends: they would precede the fence's verdict."""
+
+    def __init__(self, name: str, config: Any, progress_delay_us: int) -> None:
+        build_native = _bindings.nixlAgent
+
+        def build_quiet(name: str, native_config: Any) -> Any:
+            native_config.pthrDelay = progress_delay_us  # NIXL's Python API fixes it at 0.
+            return build_native(name, native_config)
+
+        config.sync_mode = _api.nixl_thread_sync_t.NIXL_THREAD_SYNC_RW  # Links have a thread.
+        with rebound(_bindings, "nixlAgent", build_quiet):
+            super().__init__(name, config)
+        self.loaded: set[Any] = set()
+        self._host_buffers: list[tuple[Any, Any]] = []
+
+    def require_backends(self, backends: Sequence[str]) -> None:
+        if missing := [backend for backend in backends if backend not in self.backends]:
+            raise ValueError(
+                f"NIXL has no backend {missing[0]!r} here, only {sorted(self.plugin_list)}: "
+                "check --agent-backends, and `backends` in kv_connector_extra_config"
+            )
+
+    def make_prepped_xfer(self, *arguments: Any, notif_msg: bytes = b"", **options: Any) -> Any:
+        return super().make_prepped_xfer(*arguments, **options)
+
+    def send_notif(self, remote_agent_name: str, notif_msg: bytes, backend: Any = None) -> None:
+        """See `notify`."""
+
+    def notify(self, remote_agent: str, notification: Done | Renew) -> None:
+        try:
+            super().send_notif(remote_agent, msgspec.msgpack.encode(notification))
+        except Exception as error:  # NIXL's errors share no base class.
+            raise ConnectionError(str(error)) from error
+
+    def add_remote_agent(self, metadata: bytes) -> Any:
+        name = super().add_remote_agent(metadata)
+        self.loaded.add(name)
+        return name
+
+    def remove_remote_agent(self, agent: Any) -> None:
+        self.loaded.discard(agent)
+        # NIXL drops an agent by itself when the connection to it breaks.
+        with contextlib.suppress(_bindings.nixlNotFoundError):
+            super().remove_remote_agent(agent)
+
+    def register_host(self, buffer: Any) -> int:
+        address = ctypes.addressof(buffer)
+        descriptors = self.register_memory([(address, ctypes.sizeof(buffer), 0, "")], "DRAM")
+        self._host_buffers.append((buffer, descriptors))
+        return address
+
+    def read_host(self, remote_agent: str, source: int, target: int, length: int) -> "HostRead":
+        local = self.get_xfer_descs([(target, length, 0)], "DRAM")
+        remote = self.get_xfer_descs([(source, length, 0)], "DRAM")
+        try:
+            handle = self.initialize_xfer("READ", local, remote, remote_agent)
+            self.transfer(handle)
+        except Exception as error:
+            raise ConnectionError(str(error)) from error
+        return HostRead(self, handle)
+
+    def close(self) -> None:
+        """Ends NIXL's threads, which live as long as the native agent does."""
+        for _, descriptors in self._host_buffers:
+            self.deregister_memory(descriptors)
+        self.agent = None
+
+
+class HostRead:
+    def __init__(self, agent: Agent, handle: Any) -> None:
+        self._agent = agent
+        self._handle = handle
+
+    def done(self) -> bool:
+        try:
+            state = self._agent.check_xfer_state(self._handle)
+        except Exception as error:
+            state = str(error)
+        if state == "PROC":
+            return False
+        self.abandon()
+        if state != "DONE":
+            raise ConnectionError(state)
+        return True
+
+    def abandon(self) -> None:
+        with contextlib.suppress(Exception):  # NIXL tries again when the handle is collected.
+            self._handle.release()

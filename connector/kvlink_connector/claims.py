@@ -1,0 +1,106 @@
+"""A decoder's claims on leases, as its scheduler sees them."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvlink_connector.messages import Attempt
+from kvlink_connector.params import Ticket
+from kvlink_connector.tally import Tally
+from kvlink_proto.metrics import READS
+from kvlink_proto.v1.engine_pb2 import Event
+from kvlink_proto.v1.lease_pb2 import Outcome
+
+MAX_SPENT = 8192
+
+
+@dataclass
+class _Claim:
+    attempt: Attempt
+    dispatched: bool = False
+    stale: bool = False
+
+
+class Claims:
+    """`open_claims` is for the client's threads; the rest is for the engine's."""
+
+    def __init__(self, send: Callable[[Event], None], tally: Tally) -> None:
+        self.decoder = ""
+        self._send = send
+        self._tally = tally
+        self._numbers = itertools.count()
+        self._claims: dict[str, _Claim] = {}  # By request id.
+        self._claimed: set[str] = set()  # Lease ids, as are the next two's values and keys.
+        self._siblings: dict[str, str] = {}
+        self._spent: OrderedDict[str, None] = OrderedDict()
+
+    def claim(self, request_id: str, ticket: Ticket, engine_id: str) -> bool:
+        """Returns whether this request is the one to load the lease.
+
+        Siblings (`n` > 1) share one set of params. The first loads, and the others then find the
+        prompt in the local prefix cache.
+        """
+        if ticket.lease in self._claimed:
+            self._siblings[request_id] = ticket.lease
+            return False
+        if ticket.lease in self._spent:
+            self._tally.count(READS, "stale")
+            return False
+        attempt = self._attempt(ticket, engine_id)
+        self._claims[request_id] = _Claim(attempt)
+        self._claimed.add(ticket.lease)
+        self._send(Event(notice=attempt.claim()))
+        return True
+
+    def decline(self, ticket: Ticket, outcome: Outcome.ValueType) -> None:
+        """Gives up a lease that was never claimed. Another request's claim on it stands."""
+        self._send(Event(notice=self._attempt(ticket, "").report(outcome)))
+
+    def will_load(self, request_id: str) -> bool:
+        return request_id in self._claims and not self._claims[request_id].dispatched
+
+    def waits_for_sibling(self, request_id: str) -> bool:
+        return self._siblings.get(request_id) in self._claimed
+
+    def dispatch(self, request_id: str, loads: bool) -> Attempt:
+        """From here on the workers report. With nothing to load, they do so at once."""
+        claim = self._claims[request_id]
+        claim.dispatched = True
+        if not loads:
+            self._end(request_id, spent=True)
+        return claim.attempt
+
+    def on_stale(self, request_id: str) -> None:
+        if claim := self._claims.get(request_id):
+            claim.stale = True
+
+    def on_loaded(self, request_id: str, failed: bool) -> None:
+        if claim := self._claims.get(request_id):
+            self._tally.count(READS, "stale" if claim.stale else "failed" if failed else "ok")
+            self._end(request_id, spent=not failed)
+
+    def on_finished(self, request_id: str) -> None:
+        self._siblings.pop(request_id, None)
+        if self.will_load(request_id):
+            attempt = self._end(request_id, spent=False)
+            self._send(Event(notice=attempt.report(Outcome.OUTCOME_ABORTED)))
+
+    def waiting_prefillers(self) -> dict[str, str]:
+        waiting = (claim.attempt for claim in self._claims.values() if not claim.dispatched)
+        return {attempt.ticket.incarnation: attempt.engine_id for attempt in waiting}
+
+    def open_claims(self) -> list[Event]:
+        return [Event(notice=claim.attempt.claim()) for claim in self._claims.copy().values()]
+
+    def _attempt(self, ticket: Ticket, engine_id: str) -> Attempt:
+        return Attempt(ticket, engine_id, self.decoder, next(self._numbers))
+
+    def _end(self, request_id: str, spent: bool) -> Attempt:
+        attempt = self._claims.pop(request_id).attempt
+        self._claimed.remove(attempt.ticket.lease)
+        if spent:
+            self._spent[attempt.ticket.lease] = None
+            if len(self._spent) > MAX_SPENT:
+                self._spent.popitem(last=False)
+        return attempt

@@ -1,0 +1,52 @@
+"""Reads vLLM's public objects into KVLink's terms."""
+
+import hashlib
+from typing import Any
+
+import torch
+import vllm
+
+from kvlink_connector.params import Content
+from kvlink_proto.v1.record_pb2 import Profile, Role
+
+
+def content_of(request: Any, token_count: int) -> Content:
+    embeddings = b""
+    if request.prompt_embeds is not None:
+        rows = request.prompt_embeds[:token_count].cpu().contiguous()
+        hashed = hashlib.sha256(rows.view(torch.uint8).numpy().data)
+        hashed.update(bytes((request.prompt_is_token_ids or [])[:token_count]))
+        embeddings = hashed.digest()
+    return Content(
+        token_ids=request.all_token_ids[:token_count],
+        lora=request.lora_request.lora_name if request.lora_request else None,
+        cache_salt=request.cache_salt,
+        media=tuple(
+            (item.identifier, int(item.mm_position.offset), int(item.mm_position.length))
+            for item in request.mm_features
+            if item.mm_position.offset < token_count
+        ),
+        embeddings=embeddings,
+    )
+
+
+def profile_of(vllm_config: Any, pool: str, compatibility_hash: str, backend: str) -> Profile:
+    transfer, model = vllm_config.kv_transfer_config, vllm_config.model_config
+    both_ways = bool(transfer.get_from_extra_config("bidirectional_kv_xfer", False))
+    return Profile(
+        pool=pool,
+        role=Role.Value(f"ROLE_{transfer.kv_role.upper()}"),
+        reads=transfer.is_kv_consumer or both_ways,
+        serves=transfer.is_kv_producer or both_ways,
+        model=model.model,
+        # The commit, where there is one: a branch's name may have moved between two starts.
+        revision=getattr(model.hf_config, "_commit_hash", None) or model.revision or "",
+        traits={
+            "attention_backend": backend,
+            "dtype": str(model.dtype),
+            "kv_cache_dtype": str(vllm_config.cache_config.cache_dtype),
+            "vllm_version": vllm.__version__,
+        },
+        compatibility_hash=compatibility_hash,
+        lenient=not transfer.get_from_extra_config("enforce_handshake_compat", True),
+    )

@@ -1,0 +1,93 @@
+"""A prefiller's leases, as its scheduler sees them."""
+
+import secrets
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from kvlink_connector.fence import TOKEN_BYTES
+from kvlink_connector.messages import StepOrders
+from kvlink_connector.params import Grant
+from kvlink_connector.tally import Tally
+from kvlink_proto import word
+from kvlink_proto.metrics import LEASE_RELEASES
+from kvlink_proto.v1.engine_pb2 import Event, Lease, Release
+from kvlink_proto.v1.lease_pb2 import Cause
+
+
+@dataclass
+class _Held:
+    request_id: str
+    cause: Cause.ValueType = Cause.CAUSE_UNSPECIFIED
+
+
+class Leases:
+    """`on_release` and `held` are for the client's threads; the rest is for the engine's."""
+
+    def __init__(self, slots: int, send: Callable[[Event], None], tally: Tally) -> None:
+        self._send = send
+        self._tally = tally
+        self._free_slots = list(range(slots))
+        self._grants: dict[str, Grant | None] = {}  # By request id. None where no slot was free.
+        self._held: dict[str, _Held] = {}  # By lease id.
+        self._revoked: list[str] = []
+        self._releases: deque[Release] = deque()
+
+    def grant_of(self, request_id: str) -> Grant | None:
+        return self._grants.get(request_id)
+
+    def hold(self, request_id: str, grant: Grant) -> None:
+        self._held[grant.lease_id] = _Held(request_id)
+        self._send(Event(held=_lease(grant.lease_id, request_id)))
+
+    def revoke(self, request_id: str) -> None:
+        """The request has ended, and holds no blocks."""
+        if request_id in self._grants:
+            self._take_back(request_id)
+            self._revoked.append(request_id)
+
+    def on_release(self, release: Release) -> None:
+        self._releases.append(release)
+
+    def on_expired(self, request_id: str) -> None:
+        if (grant := self.grant_of(request_id)) and (held := self._held.get(grant.lease_id)):
+            held.cause = held.cause or Cause.CAUSE_EXPIRED
+
+    def on_freed(self, request_id: str) -> None:
+        """Every rank has cleared the token and reported."""
+        if (grant := self._take_back(request_id)) and (
+            held := self._held.pop(grant.lease_id, None)
+        ):
+            # With no other cause, NIXL's notification outran the ledger.
+            self._tally.count(
+                LEASE_RELEASES, word(Cause.DESCRIPTOR, held.cause or Cause.CAUSE_READ)
+            )
+            self._send(Event(freed=grant.lease_id))
+
+    def fill(self, orders: StepOrders, scheduled: Iterable[str]) -> None:
+        """Tokens go out with a request's first step, as a decoder may read right after its last."""
+        orders.revoked, self._revoked = self._revoked, []
+        for request_id in scheduled:
+            if self.grant_of(request_id) is None:
+                self._grants[request_id] = None
+                if self._free_slots:
+                    token = secrets.token_bytes(TOKEN_BYTES)
+                    grant = Grant(secrets.token_hex(16), self._free_slots.pop(), token)
+                    self._grants[request_id] = orders.granted[request_id] = grant
+        while self._releases:
+            release = self._releases.popleft()
+            if held := self._held.get(release.lease_id):
+                held.cause = held.cause or release.cause
+                orders.released.append(held.request_id)
+
+    def held(self) -> list[Lease]:
+        return [_lease(lease_id, held.request_id) for lease_id, held in self._held.copy().items()]
+
+    def _take_back(self, request_id: str) -> Grant | None:
+        if grant := self._grants.pop(request_id, None):
+            self._free_slots.append(grant.slot)
+        return grant
+
+
+def _lease(lease_id: str, request_id: str) -> Lease:
+    return Lease(lease_id=lease_id, request_id=request_id.encode(errors="replace").decode())

@@ -1,0 +1,163 @@
+"""The one reader and writer of `kv_transfer_params`, with the digest and the seal.
+
+Params pass through routers and can come from clients, so nothing in them is trusted. The digest
+binds them to one prompt. The seal binds the digest to the lease's token, which only a reader of
+the prefiller's memory can learn.
+"""
+
+import hashlib
+import hmac
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+
+KEY = "kvlink"
+# What vLLM's connector acts on when it loads. Only checked values of these reach it.
+LOAD_KEYS = frozenset(
+    {
+        KEY,
+        "do_remote_prefill",
+        "remote_block_ids",
+        "remote_block_size",
+        "remote_blocks_expiry_time",
+        "remote_engine_id",
+        "remote_host",
+        "remote_lease_extension",
+        "remote_num_tokens",
+        "remote_port",
+        "remote_registration_generation",
+        "remote_request_id",
+        "tp_size",
+        "dcp_size",
+        "pp_size",
+        "_remote_blocks_processed",
+    }
+)
+
+Hex16 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+Hex32 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Name = Annotated[str, msgspec.Meta(max_length=1024, pattern=r"\A[^\ud800-\udfff]*\Z")]
+Index = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+Size = Annotated[int, msgspec.Meta(ge=1, le=4096)]
+BlockList = Annotated[list[Index], msgspec.Meta(max_length=1 << 20)]
+
+
+class Refused(Exception):
+    """Params that must not reach vLLM. `kind` is one of a few fixed words."""
+
+    def __init__(self, kind: str, detail: str) -> None:
+        super().__init__(detail)
+        self.kind = kind
+
+
+class Ticket(msgspec.Struct, frozen=True):
+    """The `kvlink` key. All strings, since routers pass numbers through doubles."""
+
+    incarnation: Hex16
+    node: Name
+    lease: Hex16
+    slot: Annotated[str, msgspec.Meta(pattern=r"\A[0-9]{1,9}\Z")]
+    digest: Hex32
+    seal: Hex32
+
+
+class Offer(msgspec.Struct, frozen=True):
+    """The keys of vLLM's that say which KV is held, and where."""
+
+    remote_engine_id: Name
+    remote_block_ids: Annotated[list[BlockList], msgspec.Meta(min_length=1, max_length=1024)]
+    remote_num_tokens: Index
+    tp_size: Size
+    dcp_size: Size = 1
+    pp_size: Size = 1
+
+
+@dataclass(frozen=True)
+class Content:
+    """All that decides the KV of a request's first tokens."""
+
+    token_ids: list[int]
+    lora: str | None = None
+    cache_salt: str | None = None
+    media: tuple[tuple[str, int, int], ...] = ()  # Identifier, offset and length.
+    embeddings: bytes = b""
+
+
+@dataclass(frozen=True)
+class Grant:
+    """A request's place in the fence table."""
+
+    lease_id: str
+    slot: int
+    token: bytes
+
+
+def wants_load(params: dict[str, Any]) -> bool:
+    """The second form is a later turn's prefill, under bidirectional transfer."""
+    return bool(params.get("do_remote_prefill") or params.get("remote_block_ids"))
+
+
+def without_load(params: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in params.items() if key not in LOAD_KEYS}
+
+
+def issue(
+    params: dict[str, Any], content: Content, grant: Grant, incarnation: str, node: str
+) -> dict[str, Any]:
+    """The prefiller's params, with a ticket added."""
+    offer = Offer(**{name: params[name] for name in Offer.__struct_fields__})
+    digest = _digest(offer, content, incarnation, grant.lease_id, str(grant.slot))
+    ticket = Ticket(
+        incarnation, node, grant.lease_id, str(grant.slot), digest, seal(grant.token, digest)
+    )
+    return {**params, KEY: msgspec.structs.asdict(ticket)}
+
+
+def read_ticket(params: dict[str, Any]) -> Ticket:
+    if KEY not in params:
+        raise Refused("foreign", f"they have no {KEY!r} key, so no KVLink prefiller made them")
+    try:
+        return msgspec.convert(params[KEY], Ticket)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Refused("malformed", f"their {KEY!r} key is malformed: {error}") from None
+
+
+def read_offer(params: dict[str, Any]) -> Offer:
+    try:
+        return msgspec.convert(params, Offer, strict=False)  # Takes 7.0 for 7.
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Refused("malformed", f"they are malformed: {error}") from None
+
+
+def check_digest(offer: Offer, ticket: Ticket, content: Content) -> None:
+    if _digest(offer, content, ticket.incarnation, ticket.lease, ticket.slot) != ticket.digest:
+        raise Refused("digest", "they were altered, or made for another prompt")
+
+
+def for_vllm(params: dict[str, Any], offer: Offer, ticket: Ticket) -> dict[str, Any]:
+    """Params that make vLLM load from this incarnation, rebuilt from checked values.
+
+    vLLM knows the prefiller by its incarnation, so two lives of one engine id never share a link.
+    It gets no expiry time, since the fence needs no clock, and no address that it could dial.
+    """
+    return {
+        **without_load(params),
+        **msgspec.structs.asdict(offer),
+        "do_remote_prefill": bool(params.get("do_remote_prefill")),
+        "remote_engine_id": ticket.incarnation,
+        "remote_request_id": ticket.lease,
+        "remote_host": "",
+        "remote_port": 0,
+    }
+
+
+def seal(token: bytes, digest: str) -> str:
+    return hmac.digest(token, digest.encode(), "sha256").hex()
+
+
+def _digest(offer: Offer, content: Content, incarnation: str, lease_id: str, slot: str) -> str:
+    # `ascii` takes any text that a client can send, also lone surrogates.
+    extras = ascii((content.lora, content.cache_salt, content.media))
+    covered = (offer, incarnation, lease_id, slot, content.token_ids, extras, content.embeddings)
+    return hashlib.sha256(msgspec.msgpack.encode(covered)).hexdigest()

@@ -1,0 +1,185 @@
+"""One rank's reads: wait for the link, let vLLM move the data, check the fence, report."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from kvlink_connector.fence import Check, FenceReader
+from kvlink_connector.links import READY, Link, Links
+from kvlink_connector.logs import RateLimitedWarnings
+from kvlink_connector.messages import Attempt, Done, Renew
+from kvlink_connector.tally import Tally
+from kvlink_proto.metrics import REQUEST_WAIT
+from kvlink_proto.v1.lease_pb2 import Outcome
+
+# A verdict that comes within this time costs no extra engine step.
+FENCE_SPIN = 0.0005
+# A read that takes this long gets its link probed.
+SLOW_READ = 1.0
+
+
+class DataPath(Protocol):
+    def post_read(self, request_id: str, meta: Any) -> None: ...
+
+    def retry_read(self, request_id: str, meta: Any) -> None: ...
+
+    def fail_read(self, request_id: str) -> None: ...
+
+    def notify(self, link: Link, notification: Done | Renew) -> None: ...
+
+
+@dataclass
+class _Read:
+    attempt: Attempt
+    waiting_since: float | None = None
+    link: Link | None = None
+    posted: float = 0.0
+    aborted: bool = False
+
+
+class Reads:
+    def __init__(
+        self,
+        data_path: DataPath,
+        links: Links,
+        fence: FenceReader,
+        report: Callable[[Attempt, Outcome.ValueType], None],
+        tally: Tally,
+    ) -> None:
+        self._data_path = data_path
+        self._links = links
+        self._fence = fence
+        self._report = report
+        self._tally = tally
+        self._reads: dict[str, _Read] = {}
+        self._checks: dict[str, Check] = {}
+        self._next_look = 0.0
+        self._warnings = RateLimitedWarnings()
+        self.stale: set[str] = set()  # Emptied by whoever tells the scheduler.
+
+    def expect(self, request_id: str, attempt: Attempt) -> None:
+        self._reads[request_id] = _Read(attempt)
+
+    def start(self, request_id: str, meta: Any) -> None:
+        read = self._reads[request_id]
+        ticket = read.attempt.ticket
+        if read.aborted:
+            self._data_path.fail_read(request_id)
+            return
+        link = read.link = self._links.pin(ticket.incarnation)
+        if not meta.awaiting_kvs:  # The prompt was in the local cache.
+            self.finish(request_id, failed=False)
+        elif link is None:
+            self._wait_for_link(request_id, read, meta)
+        else:
+            self._end_wait(read)
+            read.posted = time.monotonic()
+            try:
+                if link.remote is None or int(ticket.slot) >= link.remote.tables[0].slots:
+                    raise ValueError(f"the prefiller has no fence slot {ticket.slot}")
+                self._data_path.post_read(request_id, meta)
+            except Exception as error:  # vLLM asserts on block lists that do not fit.
+                self._warn("post", request_id, repr(error))
+                self._data_path.fail_read(request_id)
+
+    def confirm(self, landed: Iterable[str]) -> tuple[set[str], set[str]]:
+        good: set[str] = set()
+        bad: set[str] = set()
+        if not self._reads:
+            return good, bad
+        spin_until = 0.0
+        for request_id in landed:
+            read = self._reads[request_id]
+            assert read.link is not None
+            assert read.link.remote is not None
+            try:
+                check = self._fence.start(read.link.remote.tables[0], read.attempt.ticket)
+                self._checks[request_id] = check
+                spin_until = time.monotonic() + FENCE_SPIN
+            except ConnectionError as error:
+                self._warn("fence", request_id, f"cannot read the fence: {error}")
+                bad.add(request_id)
+        while True:
+            for request_id in list(self._checks):
+                if (verdict := self._verdict(request_id)) is not None:
+                    del self._checks[request_id]
+                    (good if verdict else bad).add(request_id)
+            if not self._checks or time.monotonic() >= spin_until:
+                self._probe_slow_links()
+                return good, bad
+
+    def on_aborted(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            if read := self._reads.get(request_id):
+                read.aborted = True
+
+    def finish(self, request_id: str, failed: bool) -> None:
+        read = self._reads.pop(request_id)
+        attempt, link = read.attempt, read.link
+        # After an abort the lease stays for a moment, for a router's retry.
+        outcome = (
+            Outcome.OUTCOME_ABORTED
+            if read.aborted
+            else Outcome.OUTCOME_FAILED
+            if failed
+            else Outcome.OUTCOME_DONE
+        )
+        self._report(attempt, outcome)
+        if link is None:
+            if failed:
+                self._end_wait(read)
+            return
+        if outcome == Outcome.OUTCOME_DONE and link.remote is not None:
+            done = Done(attempt.ticket.lease, attempt.decoder, attempt.number, link.remote.senders)
+            self._data_path.notify(link, done)
+        elif failed:
+            self._links.on_probe(link.incarnation)
+        self._links.unpin(link, answered=bool(read.posted) and not failed)
+
+    def abandon(self) -> None:
+        while self._checks:
+            self._checks.popitem()[1].transfer.abandon()
+
+    def _wait_for_link(self, request_id: str, read: _Read, meta: Any) -> None:
+        def resume(error: str | None) -> None:
+            if error is None:
+                self._data_path.retry_read(request_id, meta)
+            else:
+                self._warn("link", request_id, f"no link to {read.attempt.engine_id!r}: {error!r}")
+                self._data_path.fail_read(request_id)
+
+        read.waiting_since = read.waiting_since or time.monotonic()
+        self._links.need(read.attempt.engine_id, read.attempt.ticket.incarnation, resume)
+
+    def _end_wait(self, read: _Read) -> None:
+        waited = time.monotonic() - read.waiting_since if read.waiting_since else 0.0
+        self._tally.observe(REQUEST_WAIT, waited)
+
+    def _verdict(self, request_id: str) -> bool | None:
+        check, link = self._checks[request_id], self._reads[request_id].link
+        try:
+            verdict = self._fence.verdict(check)
+        except ConnectionError as error:
+            self._warn("fence", request_id, f"cannot read the fence: {error}")
+            return False
+        if verdict is None and link is not None and link.state != READY and link.reason:
+            check.transfer.abandon()  # It writes to scratch memory only, so the request can go.
+            self._warn("fence", request_id, f"cannot read the fence: {link.reason}")
+            return False
+        if verdict is False:
+            self.stale.add(request_id)
+            self._warn("stale", request_id, "its lease had ended, or its params are forged")
+        return verdict
+
+    def _probe_slow_links(self) -> None:
+        now = time.monotonic()
+        if now < self._next_look:
+            return
+        self._next_look = now + SLOW_READ / 2
+        for read in self._reads.values():
+            if read.link is not None and now - read.posted >= SLOW_READ:
+                self._links.on_probe(read.link.incarnation)
+
+    def _warn(self, kind: str, request_id: str, why: str) -> None:
+        self._warnings.warn(kind, "KVLink: the load for request %r failed: %s", request_id, why)

@@ -1,0 +1,45 @@
+"""The `kvlink_*` keys of `kv_connector_extra_config`."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+
+from kvlink_proto import DEFAULT_SOCKET
+
+PREFIX = "kvlink_"
+
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=86400)]
+Text = Annotated[str, msgspec.Meta(min_length=1)]
+
+
+class Settings(msgspec.Struct, frozen=True, rename=lambda name: PREFIX + name):
+    socket: Text = msgspec.field(
+        default_factory=lambda: os.environ.get("KVLINK_SOCKET") or DEFAULT_SOCKET
+    )
+    pool: Text = "default"
+    stock_peers: bool = False
+    startup_timeout: Seconds = 30.0
+    lookup_timeout: Seconds = 5.0
+
+
+def read_settings(extra_config: Mapping[str, Any]) -> Settings:
+    """Raises ValueError for a key that is misspelt, a bad value, or what KVLink cannot do."""
+    known = Settings.__struct_encode_fields__
+    for key in extra_config:
+        if key.startswith(PREFIX) and key not in known:
+            near = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
+            raise ValueError(
+                f"unknown key {key!r} in kv_connector_extra_config; did you mean {near!r}?"
+            )
+    try:
+        settings = msgspec.convert(extra_config, Settings, strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"bad kv_connector_extra_config: {error}") from None
+    if settings.stock_peers:
+        raise ValueError("kvlink_stock_peers is not supported yet: run KVLink on both sides")
+    if extra_config.get("transfer_mode", "pull") != "pull":
+        raise ValueError("KVLink supports only transfer_mode 'pull'")
+    return settings

@@ -1,0 +1,38 @@
+"""A process's running totals, which its sidecar exports."""
+
+import threading
+from bisect import bisect_left
+
+from kvlink_proto.metrics import BUCKETS, Metric
+from kvlink_proto.v1.engine_pb2 import Series, Totals
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._series: dict[tuple[str, tuple[str, ...]], list[float]] = {}
+        self.changed = False
+
+    def count(self, metric: Metric, *labels: str) -> None:
+        with self._lock:
+            self._values(metric, labels)[0] += 1
+
+    def observe(self, metric: Metric, seconds: float, *labels: str) -> None:
+        with self._lock:
+            values = self._values(metric, labels)
+            values[bisect_left(BUCKETS, seconds)] += 1
+            values[-1] += seconds
+
+    def take(self) -> Totals:
+        with self._lock:
+            self.changed = False
+            return Totals(
+                series=[
+                    Series(metric=name, labels=labels, values=values)
+                    for (name, labels), values in self._series.items()
+                ]
+            )
+
+    def _values(self, metric: Metric, labels: tuple[str, ...]) -> list[float]:
+        self.changed = True
+        return self._series.setdefault((metric.name, labels), [0.0] * metric.width)

@@ -1,0 +1,255 @@
+"""The worker's half of the connector: vLLM's pull worker, with its agent under the sidecar."""
+
+import copy
+import threading
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorWorkerMetadata,
+)
+from vllm.distributed.parallel_state import get_pp_group, get_tensor_model_parallel_rank
+
+from kvlink_connector.agent import Agent
+from kvlink_connector.client import SidecarClient, SidecarUnavailable
+from kvlink_connector.describe import profile_of
+from kvlink_connector.fence import FenceReader, FenceTable, RemoteTable, Transfer
+from kvlink_connector.holds import Holds
+from kvlink_connector.links import Link, Links, RankPayloads, Remote
+from kvlink_connector.messages import Attempt, Done, Payload, Renew, read_notification
+from kvlink_connector.reads import Reads
+from kvlink_connector.seam import SeamWorker
+from kvlink_connector.settings import Settings
+from kvlink_proto import payload_hash
+from kvlink_proto.v1.engine_pb2 import (
+    AgentSettings,
+    Assignment,
+    AttachResponse,
+    Event,
+    WorkerState,
+)
+from kvlink_proto.v1.lease_pb2 import Outcome
+
+VLLM_DEFAULT_THREADS = 4
+
+
+@dataclass
+class Published(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    """What a rank tells its scheduler at start-up."""
+
+    payload_hash: bytes
+    profile: bytes
+
+
+@dataclass
+class WorkerNews(KVConnectorWorkerMetadata):  # type: ignore[misc]
+    """Why requests ended, where vLLM's own results do not say."""
+
+    stale: set[str] = field(default_factory=set)
+    expired: set[str] = field(default_factory=set)
+
+    def aggregate(self, other: "WorkerNews") -> "WorkerNews":
+        return WorkerNews(self.stale | other.stale, self.expired | other.expired)
+
+
+class Worker(SeamWorker):
+    def __init__(
+        self, vllm_config: Any, engine_id: str, kv_cache_config: Any, settings: Settings
+    ) -> None:
+        parallel = vllm_config.parallel_config
+        tp_rank, pp_rank = get_tensor_model_parallel_rank(), get_pp_group().rank_in_group
+        self._settings = settings
+        self._rank = pp_rank * parallel.tensor_parallel_size + tp_rank
+        self._readers = parallel.pipeline_parallel_size * parallel.tensor_parallel_size
+        self._state = WorkerState(engine_id=engine_id, tp_rank=tp_rank, pp_rank=pp_rank)
+        self._state_lock = threading.Lock()
+        self._assignment: Assignment | None = None
+        self._assigned = threading.Event()
+        self._expired: set[str] = set()
+        self._client = SidecarClient(settings.socket, self)
+        self._links = Links(self, self._client.send, self._client.tally, settings.lookup_timeout)
+        self._running = True
+        try:
+            self._build(vllm_config, engine_id, kv_cache_config)
+        except BaseException:
+            self._stop_threads()
+            raise
+
+    def _build(self, vllm_config: Any, engine_id: str, kv_cache_config: Any) -> None:
+        self._client.attach(self._settings.startup_timeout)
+        if not self._assigned.wait(self._settings.startup_timeout) or self._assignment is None:
+            raise SidecarUnavailable(f"the sidecar at {self._settings.socket} assigned no agent")
+        name, assigned = self._assignment.agent_name, self._assignment.settings
+        vllm_config = _with_defaults(vllm_config, assigned)
+        super().__init__(
+            vllm_config,
+            engine_id,
+            kv_cache_config,
+            build_agent=lambda _, config: Agent(name, config, assigned.progress_delay_us),
+        )
+        self._agent: Agent = self.nixl_wrapper
+        self._agent.require_backends(self.nixl_backends)
+        # Registered before the KV cache, so that the agent's metadata covers the table.
+        self._table = FenceTable(self._agent, kv_cache_config.num_blocks)
+        self._fence = FenceReader(self._agent)
+        self._holds = Holds(self._table)
+        self._reads = Reads(self, self._links, self._fence, self._report, self._client.tally)
+        extra_config = vllm_config.kv_transfer_config.kv_connector_extra_config
+        built_with = AgentSettings(
+            backends=list(self._agent.backends),
+            threads=int(extra_config.get("num_threads", VLLM_DEFAULT_THREADS)),
+            progress_delay_us=assigned.progress_delay_us,
+        )
+        self._update_state(WorkerState(agent_name=name, settings=built_with))
+
+    # What vLLM calls.
+
+    def register_kv_caches(self, kv_caches: Any) -> None:
+        super().register_kv_caches(kv_caches)
+        stock = msgspec.msgpack.encode(self.xfer_handshake_metadata)
+        payload = msgspec.msgpack.encode(
+            Payload(stock, self.dcp_size, self._table.address, self._table.slots)
+        )
+        profile = profile_of(
+            self.vllm_config, self._settings.pool, self.compat_hash, self.backend_name
+        )
+        self.published = Published(payload_hash(payload), profile.SerializeToString())
+        self._update_state(WorkerState(payload=payload, profile=profile))
+
+    def start_load_kv(self, metadata: Any) -> None:
+        if (orders := getattr(metadata, "kvlink", None)) is not None:
+            self._holds.follow(orders)
+            self.stop_awaiting(orders.revoked)
+            for request_id, attempt in orders.attempts.items():
+                self._reads.expect(request_id, attempt)
+            for incarnation, engine_id in orders.needed.items():
+                self._links.need(engine_id, incarnation)
+        super().start_load_kv(metadata)
+
+    def get_transfer_results(self) -> Any:
+        results = super().get_transfer_results()
+        for request_id in results.finished_sending:
+            if self._holds.drop(request_id):  # Released ones are dropped already.
+                self._expired.add(request_id)
+        for request_id in results.finished_recving:
+            self._reads.finish(request_id, failed=request_id in results.failed_recving)
+        return results
+
+    def on_finished(self, request_ids: set[str]) -> None:
+        self._reads.on_aborted(request_ids)
+
+    def take_news(self) -> WorkerNews | None:
+        if not self._expired and not self._reads.stale:
+            return None
+        news = WorkerNews(self._reads.stale, self._expired)
+        self._reads.stale, self._expired = set(), set()
+        return news
+
+    def shutdown(self) -> None:
+        if getattr(self, "_running", False):  # vLLM calls this again from __del__.
+            self._stop_threads()
+            self._reads.abandon()
+            super().shutdown()
+            self._agent.close()
+
+    # What the seam calls.
+
+    def start_read(self, request_id: str, meta: Any) -> None:
+        self._reads.start(request_id, meta)
+
+    def confirm_reads(self, landed: set[str]) -> tuple[set[str], set[str]]:
+        return self._reads.confirm(landed)
+
+    def take_released(self, awaited: Container[str]) -> set[str]:
+        for sender, messages in self._agent.get_new_notifs().items():
+            for notification in map(read_notification, messages):
+                if isinstance(notification, Done):
+                    self._holds.on_done(sender, notification)
+                elif isinstance(notification, Renew):
+                    self.renew_own(self._holds.request_ids(notification.lease_ids))
+        return self._holds.take_released(awaited)
+
+    def renew_remote(self, engine_key: str, lease_ids: list[str]) -> None:
+        if link := self._links.pin(engine_key):
+            self.notify(link, Renew(lease_ids))
+            self._links.unpin(link)
+
+    # What links and reads call.
+
+    def load(self, incarnation: str, payloads: RankPayloads) -> Remote:
+        ranks = {rank: msgspec.msgpack.decode(raw, type=Payload) for rank, raw in payloads.items()}
+        stock = {rank: payload.vllm for rank, payload in ranks.items()}
+        agents, senders = self.load_remote(incarnation, stock, ranks[0, 0].dcp_size)
+        tables = [
+            RemoteTable(agent, ranks[rank].fence_address, ranks[rank].fence_slots)
+            for rank, agent in agents.items()
+        ]
+        return Remote(tables, senders)
+
+    def unload(self, incarnation: str) -> None:
+        self.unload_remote(incarnation)
+
+    def probe(self, table: RemoteTable) -> Transfer:
+        return self._fence.probe(table)
+
+    def notify(self, link: Link, notification: Done | Renew) -> None:
+        for table in link.remote.tables if link.remote else ():
+            try:
+                self._agent.notify(table.agent, notification)
+            except ConnectionError:
+                self.xfer_stats.record_failed_notification()
+                self._links.on_probe(link.incarnation)
+
+    # What the client calls.
+
+    def whole_state(self) -> list[Event]:
+        state = WorkerState(links=self._links.reports())
+        with self._state_lock:
+            state.MergeFrom(self._state)
+        return [Event(worker=state), *self._links.lookups()]
+
+    def reminders(self) -> list[Event]:
+        return self._links.take_used()
+
+    def on_order(self, order: AttachResponse) -> None:
+        match order.WhichOneof("order"):
+            case "assignment":
+                self._assignment = order.assignment
+                self._assigned.set()
+            case "connect":
+                self._links.on_connect(order.connect)
+            case "probe":
+                self._links.on_probe(order.probe)
+            case "close":
+                self._links.on_close(order.close)
+            case "refusal":
+                self._links.on_refusal(order.refusal.incarnation, order.refusal.reason)
+
+    def _update_state(self, more: WorkerState) -> None:
+        with self._state_lock:
+            self._state.MergeFrom(more)
+        self._client.resend_state()
+
+    def _report(self, attempt: Attempt, outcome: Outcome.ValueType) -> None:
+        self._client.send(Event(notice=attempt.report(outcome, self._rank, self._readers)))
+
+    def _stop_threads(self) -> None:
+        self._running = False
+        self._links.stop()
+        self._client.close()
+
+
+def _with_defaults(vllm_config: Any, assigned: AgentSettings) -> Any:
+    """A copy of the config with the sidecar's settings where the engine has none of its own."""
+    defaults: dict[str, Any] = {}
+    if assigned.backends:
+        defaults["backends"] = list(assigned.backends)
+    if assigned.HasField("threads"):
+        defaults["num_threads"] = assigned.threads
+    vllm_config = copy.copy(vllm_config)
+    transfer = vllm_config.kv_transfer_config = copy.copy(vllm_config.kv_transfer_config)
+    transfer.kv_connector_extra_config = defaults | transfer.kv_connector_extra_config
+    return vllm_config

@@ -1,0 +1,140 @@
+"""The sidecar's settings: a flag wins over a KVLINK_* variable, which wins over the TOML file."""
+
+import difflib
+import socket
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kvlink_proto import DEFAULT_SOCKET
+from kvlink_sidecar import values
+from kvlink_sidecar.address import Address
+from kvlink_sidecar.errors import StartupError
+
+DEFAULT_CONFIG = Path("/etc/kvlink/sidecar.toml")
+DEFAULT_LISTEN = Address("127.0.0.1", 7410)
+DEFAULT_METRICS_LISTEN = Address("127.0.0.1", 7411)
+
+
+@dataclass(frozen=True)
+class Settings:
+    socket: str = DEFAULT_SOCKET
+    listen: Address = DEFAULT_LISTEN
+    advertise: Address | None = None
+    join: tuple[Address, ...] = ()
+    metrics_listen: Address = DEFAULT_METRICS_LISTEN
+    node_name: str = field(default_factory=lambda: socket.gethostname())
+    cluster: str = "default"
+    tls_dir: str | None = None
+    insecure: bool = False
+    max_links: int = 64
+    agent_backends: tuple[str, ...] = ()
+    agent_threads: int | None = None
+    agent_progress_delay: float = 0.1
+
+    @property
+    def loopback_only(self) -> bool:
+        return not self.tls_dir and not self.insecure
+
+
+@dataclass(frozen=True)
+class Setting:
+    key: str
+    parse: Callable[[object], Any]
+    metavar: str | None  # None for a switch.
+    help: str
+    repeatable: bool = False
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.key.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return "KVLINK_" + self.key.upper()
+
+
+SETTINGS = {
+    setting.key: setting
+    for setting in (
+        Setting("socket", values.socket_path, "PATH", "Socket for vLLM and the kvlink tool."),
+        Setting("listen", values.listen_address, "HOST:PORT", "Where to listen for peers."),
+        Setting("advertise", values.peer_address, "HOST:PORT", "Where peers reach this node."),
+        Setting("join", values.peer_addresses, "HOST:PORT", "A seed. Repeatable.", True),
+        Setting("metrics_listen", values.listen_address, "HOST:PORT", "Metrics and health."),
+        Setting("node_name", values.name, "NAME", "Unique in the cluster."),
+        Setting("cluster", values.name, "NAME", "Only nodes of one cluster talk."),
+        Setting("tls_dir", values.text, "DIR", "Holds ca.crt, tls.crt and tls.key."),
+        Setting("insecure", values.boolean, None, "Allow plaintext beyond loopback."),
+        Setting("max_links", values.count, "N", "Remote engines linked ahead, per worker."),
+        Setting("agent_backends", values.backends, "NAMES", "NIXL backends, comma-separated."),
+        Setting("agent_threads", values.count, "N", "Threads of each agent's backend."),
+        Setting("agent_progress_delay", values.delay, "DURATION", "Longest sleep; 0 spins."),
+    )
+}
+
+
+def load(flags: Mapping[str, object], environ: Mapping[str, str], config: str | None) -> Settings:
+    """`flags` holds only those that were given."""
+    chosen = {}
+    for setting, source, value in _given(flags, environ, config or environ.get("KVLINK_CONFIG")):
+        try:
+            chosen[setting.key] = setting.parse(value)
+        except ValueError as error:
+            raise StartupError(f"bad value {value!r} for {source}: {error}") from None
+    settings = Settings(**chosen)
+    _check_together(settings)
+    return settings
+
+
+def _given(
+    flags: Mapping[str, object], environ: Mapping[str, str], config: str | None
+) -> Iterator[tuple[Setting, str, object]]:
+    """Every value that was given, with where it came from, weakest first."""
+    if config or DEFAULT_CONFIG.exists():
+        yield from _read_file(Path(config or DEFAULT_CONFIG))
+    for setting in SETTINGS.values():
+        if environ.get(setting.variable):
+            yield setting, setting.variable, environ[setting.variable]
+    for key, value in flags.items():
+        yield SETTINGS[key], SETTINGS[key].flag, value
+
+
+def _read_file(path: Path) -> Iterator[tuple[Setting, str, object]]:
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise StartupError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise StartupError(f"{path} is not valid TOML: {error}") from None
+    seen = set()
+    for spelled, value in table.items():
+        key = spelled.replace("-", "_")
+        if key not in SETTINGS:
+            near = difflib.get_close_matches(key.lower(), SETTINGS, n=1)
+            hint = f"; did you mean {near[0]!r}?" if near else ""
+            raise StartupError(f"unknown key {spelled!r} in {path}{hint}")
+        if key in seen:
+            raise StartupError(f"{key} is set twice in {path}")
+        seen.add(key)
+        yield SETTINGS[key], f"{spelled} in {path}", value
+
+
+def _check_together(settings: Settings) -> None:
+    if settings.tls_dir and settings.insecure:
+        raise StartupError("--tls-dir and --insecure contradict each other: choose one")
+    if settings.loopback_only:
+        # A seed's name is judged by the addresses that it resolves to.
+        numeric_seeds = [seed for seed in settings.join if seed.ip]
+        for address in (settings.listen, settings.advertise, *numeric_seeds):
+            if address and not address.loopback:
+                raise StartupError(
+                    f"{address} is beyond loopback, and payloads are keys to GPU memory: "
+                    "set --tls-dir, or --insecure on a network that you trust"
+                )
+    if settings.listen.wildcard and not settings.advertise:
+        raise StartupError(f"peers cannot dial {settings.listen}: set --advertise as well")

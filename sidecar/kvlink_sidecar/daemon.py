@@ -1,0 +1,94 @@
+"""The process: it binds, tells systemd that it is ready, runs, and leaves on a signal."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from dataclasses import replace
+from importlib.metadata import version
+from random import Random
+
+import grpc
+
+from kvlink_proto.channels import SERVER_OPTIONS
+from kvlink_proto.v1.admin_pb2 import GetStatusResponse
+from kvlink_proto.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
+from kvlink_proto.v1.engine_pb2 import AgentSettings
+from kvlink_proto.v1.engine_pb2_grpc import add_EngineServiceServicer_to_server
+from kvlink_proto.v1.peer_pb2_grpc import add_PeerServiceServicer_to_server
+from kvlink_proto.v1.record_pb2 import Record
+from kvlink_sidecar import listeners
+from kvlink_sidecar.address import Address
+from kvlink_sidecar.agents import Agents
+from kvlink_sidecar.config import Settings
+from kvlink_sidecar.gossip.protocol import Protocol
+from kvlink_sidecar.links import Planner
+from kvlink_sidecar.metrics import MetricsServer
+from kvlink_sidecar.node import Node
+from kvlink_sidecar.notify import notify
+from kvlink_sidecar.rpc.admin_service import AdminService
+from kvlink_sidecar.rpc.engine_service import EngineService
+from kvlink_sidecar.rpc.peer_service import PeerService
+from kvlink_sidecar.rpc.peers import Peers
+from kvlink_sidecar.rpc.runtime import Runtime
+from kvlink_sidecar.rpc.tls import Identity
+
+log = logging.getLogger(__name__)
+
+
+async def run(settings: Settings, identity: Identity | None) -> None:
+    stop = asyncio.Event()
+    for signum in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(signum, stop.set)
+
+    async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(listeners.socket_lock(settings.socket))
+        metrics = MetricsServer(settings.metrics_listen)
+        stack.callback(metrics.close)
+        peer_server = grpc.aio.server(options=SERVER_OPTIONS)
+        local_server = grpc.aio.server(options=SERVER_OPTIONS)
+        credentials = identity.server_credentials() if identity else None
+        port = listeners.bind_port(peer_server, settings.listen, credentials)
+        listeners.bind_socket(local_server, settings.socket)
+
+        address = settings.advertise or replace(settings.listen, port=port)
+        node = _build_node(settings, address)
+        runtime = Runtime(node, Peers(settings, identity), settings.join)
+        about = GetStatusResponse(
+            node=settings.node_name,
+            cluster=settings.cluster,
+            version=version("kvlink"),
+            address=str(address),
+            metrics_address=str(metrics.address),
+            tls=identity is not None,
+        )
+        add_PeerServiceServicer_to_server(PeerService(runtime, settings.cluster), peer_server)
+        add_EngineServiceServicer_to_server(EngineService(runtime), local_server)
+        add_AdminServiceServicer_to_server(AdminService(node, about), local_server)
+        for server in (peer_server, local_server):
+            await server.start()
+            stack.push_async_callback(server.stop, None)
+        metrics.serve(node)
+
+        log.info("node %s serves %s, and peers at %s", node.name, settings.socket, address)
+        notify("READY=1")
+        await runtime.run_until(stop)
+        notify("STOPPING=1")
+    log.info("stopped")
+
+
+def _build_node(settings: Settings, address: Address) -> Node:
+    record = Record(
+        node=settings.node_name, address=str(address), generation=time.time_ns() // 1000, version=1
+    )
+    agent_settings = AgentSettings(
+        backends=settings.agent_backends,
+        threads=settings.agent_threads,
+        progress_delay_us=round(settings.agent_progress_delay * 1e6),
+    )
+    return Node(
+        Protocol(record, settings.cluster, bool(settings.join), Random()),
+        Agents(settings.node_name, agent_settings),
+        Planner(settings.max_links),
+    )

@@ -1,0 +1,61 @@
+"""Which addresses to dial besides the neighbours, so that nodes join and partitions heal."""
+
+from collections.abc import Collection
+from random import Random
+
+from kvlink_sidecar.gossip.members import Members
+
+DIALS_AT_ONCE = 3
+RETRY_WHILE_ALONE = 0.5
+RETRY_IN_COMPANY = 5.0
+
+
+class Seeds:
+    def __init__(self, me: str, members: Members, random: Random, expected: bool) -> None:
+        self._me = me
+        self._members = members
+        self._random = random
+        self._awaiting_resolution = expected
+        # The node that last answered at each seed, whose own address may be spelled otherwise.
+        self._names: dict[str, str | None] = {}
+        self._untried: set[str] = set()
+        self._last_round = float("-inf")
+
+    @property
+    def all_tried(self) -> bool:
+        return not self._awaiting_resolution and not self._untried
+
+    def replace(self, addresses: Collection[str]) -> None:
+        self._untried = {a for a in addresses if a in self._untried or a not in self._names}
+        self._names = {address: self._names.get(address) for address in addresses}
+        self._awaiting_resolution = False
+
+    def answered(self, address: str, name: str) -> None:
+        if address in self._names:
+            self._names[address] = name
+
+    def tried(self, address: str) -> None:
+        self._untried.discard(address)
+
+    def due(self, dialling: Collection[str], now: float) -> list[str]:
+        members = self._members
+        if self._untried and not members.live:
+            room = DIALS_AT_ONCE - len(self._untried.intersection(dialling))
+            return self._sample(self._untried.difference(dialling), room)
+        if now - self._last_round < (RETRY_IN_COMPANY if members.live else RETRY_WHILE_ALONE):
+            return []
+        self._last_round = now
+        covered = {members.by_name[name].record.address for name in members.live}.union(dialling)
+        strangers = {
+            address
+            for address, name in self._names.items()
+            if name != self._me and name not in members.live
+        }
+        gone = {members.by_name[name].record.address for name in members.gone_since}
+        return [
+            *self._sample(strangers - covered, 1 if members.live else DIALS_AT_ONCE),
+            *self._sample(gone - strangers - covered, 1),
+        ]
+
+    def _sample(self, addresses: set[str], count: int) -> list[str]:
+        return self._random.sample(sorted(addresses), max(0, min(count, len(addresses))))

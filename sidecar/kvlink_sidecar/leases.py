@@ -1,0 +1,147 @@
+"""Decides when a prefiller may free a request's blocks. Sans-IO.
+
+A lease is released when every reader of one attempt is done. An attempt that ends in any other
+way starts a grace, in which a router's retry can claim the lease. Suspicion releases nothing:
+vLLM's own expiry is the last resort.
+"""
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from kvlink_proto.v1.engine_pb2 import Lease
+from kvlink_proto.v1.lease_pb2 import Cause, Notice, Outcome
+
+GRACE = 2.0
+# A notice can outrun the scheduler's word on its lease, or a restarted sidecar's replay.
+EARLY_NOTICE_TTL = 30.0
+MAX_EARLY_NOTICES = 20_000
+MAX_ATTEMPTS = 64
+
+Key = tuple[str, str]  # The prefiller's incarnation, and the lease id.
+
+
+@dataclass(frozen=True)
+class Release:
+    key: Key
+    cause: Cause.ValueType
+
+
+@dataclass(slots=True)
+class _Attempt:
+    outcomes: dict[int, Outcome.ValueType] = field(default_factory=dict)  # By rank.
+    ended: bool = False
+
+
+@dataclass(slots=True)
+class _Entry:
+    created: float
+    request_id: str = ""
+    attempts: dict[tuple[str, int], _Attempt] = field(default_factory=dict)
+    cause: Cause.ValueType = Cause.CAUSE_UNSPECIFIED
+    release_at: float | None = None
+
+    @property
+    def claimed(self) -> bool:
+        return not all(attempt.ended for attempt in self.attempts.values())
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._held: dict[Key, _Entry] = {}
+        self._early: OrderedDict[Key, _Entry] = OrderedDict()
+        self._pending: set[Key] = set()  # Held leases with a release time.
+
+    def on_held(self, prefiller: str, lease: Lease, now: float) -> None:
+        key = prefiller, lease.lease_id
+        entry = self._held.get(key) or self._early.pop(key, None) or _Entry(now)
+        entry.request_id = lease.request_id
+        self._held[key] = entry
+        if entry.release_at is not None:
+            self._pending.add(key)
+
+    def on_freed(self, prefiller: str, lease_id: str) -> None:
+        self._held.pop((prefiller, lease_id), None)
+        self._pending.discard((prefiller, lease_id))
+
+    def on_replay(self, prefiller: str, leases: Iterable[Lease], now: float) -> None:
+        """Replaces a prefiller's leases. Releases that it may have missed are due again."""
+        leases = list(leases)
+        kept = {lease.lease_id for lease in leases}
+        for key in [key for key in self._held if key[0] == prefiller and key[1] not in kept]:
+            self.on_freed(*key)
+        for lease in leases:
+            self.on_held(prefiller, lease, now)
+
+    def on_notice(self, notice: Notice, now: float) -> None:
+        key = notice.prefiller, notice.lease_id
+        entry = self._held.get(key) or self._early_entry(key, now)
+        name = notice.decoder, notice.attempt
+        if name not in entry.attempts and len(entry.attempts) >= MAX_ATTEMPTS:
+            return
+        attempt = entry.attempts.setdefault(name, _Attempt())
+        if attempt.ended or entry.cause == Cause.CAUSE_READ:
+            return
+        entry.release_at = None  # A live attempt ends any grace.
+        if not notice.HasField("report"):
+            return
+        attempt.outcomes.setdefault(notice.report.rank, notice.report.outcome)
+        if len(attempt.outcomes) >= notice.report.readers:
+            self._end(key, entry, attempt, *_verdict(set(attempt.outcomes.values())), now)
+
+    def on_retired(self, decoders: Collection[str], now: float) -> None:
+        for key, entry in self._held.items():
+            for (decoder, _), attempt in entry.attempts.items():
+                if decoder in decoders and not attempt.ended and entry.cause != Cause.CAUSE_READ:
+                    self._end(key, entry, attempt, Cause.CAUSE_DECODER_GONE, GRACE, now)
+
+    def take_due(self, now: float) -> list[Release]:
+        while self._early and now - next(iter(self._early.values())).created >= EARLY_NOTICE_TTL:
+            self._early.popitem(last=False)
+        releases = []
+        for key in list(self._pending):
+            entry = self._held[key]
+            if entry.release_at is None:
+                self._pending.remove(key)
+            elif now >= entry.release_at:
+                self._pending.remove(key)
+                releases.append(Release(key, entry.cause))
+        return releases
+
+    def leases(self) -> Iterator[tuple[str, str, bool]]:
+        """Each lease's prefiller and request id, and whether it is claimed."""
+        for (prefiller, _), entry in self._held.items():
+            yield prefiller, entry.request_id, entry.claimed
+
+    def _end(
+        self,
+        key: Key,
+        entry: _Entry,
+        attempt: _Attempt,
+        cause: Cause.ValueType,
+        grace: float,
+        now: float,
+    ) -> None:
+        attempt.ended = True
+        if cause == Cause.CAUSE_READ or not entry.claimed:
+            entry.cause, entry.release_at = cause, now + grace
+            if key in self._held:
+                self._pending.add(key)
+
+    def _early_entry(self, key: Key, now: float) -> _Entry:
+        if key not in self._early:
+            if len(self._early) >= MAX_EARLY_NOTICES:
+                self._early.popitem(last=False)
+            self._early[key] = _Entry(now)
+        return self._early[key]
+
+
+def _verdict(outcomes: set[Outcome.ValueType]) -> tuple[Cause.ValueType, float]:
+    """The cause of a finished attempt's release, and the grace before it."""
+    if outcomes == {Outcome.OUTCOME_DONE}:
+        return Cause.CAUSE_READ, 0.0
+    if Outcome.OUTCOME_REJECTED in outcomes:
+        return Cause.CAUSE_ABORTED, 0.0
+    if Outcome.OUTCOME_ABORTED in outcomes:
+        return Cause.CAUSE_ABORTED, GRACE
+    return Cause.CAUSE_READ_FAILED, GRACE

@@ -1,0 +1,278 @@
+"""Decides which remote agents each local worker loads, probes and removes. Sans-IO.
+
+Events only change state. `plan` compares that state with the directory and returns what to do.
+
+A silent sidecar is not a dead engine: a link closes when its engine is retired, when the worker's
+own probe has failed, or when it is idle and over the cap. Silence only brings probes.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from kvlink_proto.v1.admin_pb2 import EngineState
+from kvlink_proto.v1.engine_pb2 import (
+    AttachResponse,
+    Connect,
+    LinkReport,
+    LinkState,
+    Lookup,
+    RankPayload,
+    Refusal,
+)
+from kvlink_proto.v1.record_pb2 import Profile, Role
+from kvlink_sidecar.directory import Directory, Engine, meant_to_pair, obstacle
+from kvlink_sidecar.gossip.rings import hash64
+
+PROBE_INTERVAL = 1.0
+FIRST_RETRY = 1.0
+LAST_RETRY = 30.0
+# Over the cap, a link must be idle this long before it closes, so that busy ones do not churn.
+IDLE_AFTER = 60.0
+
+CONNECTING = LinkState.LINK_STATE_CONNECTING
+READY = LinkState.LINK_STATE_READY
+FAILED = LinkState.LINK_STATE_FAILED
+CLOSING = LinkState.LINK_STATE_CLOSING
+
+
+@dataclass(frozen=True)
+class Order:
+    session: str
+    message: AttachResponse
+
+
+@dataclass(frozen=True)
+class Fetch:
+    engine: Engine
+
+
+@dataclass
+class Link:
+    engine_id: str
+    last_used: float
+    state: LinkState.ValueType = CONNECTING
+    reason: str = ""
+    fetching_since: float | None = None
+    on_request: bool = False
+    retry_delay: float = 0.0
+    due: float = 0.0  # When to retry a failed link, or to probe a ready one.
+
+    @property
+    def open(self) -> bool:
+        return self.state not in (FAILED, CLOSING)
+
+    def move(self, state: LinkState.ValueType, reason: str, now: float) -> None:
+        self.state, self.reason, self.fetching_since = state, reason, None
+        if state == FAILED:
+            self.retry_delay = min(max(2 * self.retry_delay, FIRST_RETRY), LAST_RETRY)
+            self.due = now + self.retry_delay
+        elif state == READY:
+            self.retry_delay = self.due = 0.0
+
+
+@dataclass
+class Reader:
+    session: str
+    engine_id: str
+    payload_hash: bytes
+    profile: Profile
+    links: dict[str, Link] = field(default_factory=dict)  # By incarnation, as are the next two.
+    lookups: dict[str, float] = field(default_factory=dict)
+    incompatible: dict[str, Link] = field(default_factory=dict)
+    candidates: list[Engine] = field(default_factory=list)  # Best first.
+
+
+class Planner:
+    def __init__(self, max_links: int) -> None:
+        self._max_links = max_links
+        self._directory = Directory()
+        self.readers: dict[str, Reader] = {}
+
+    def on_reader(self, reader: Reader, links: Iterable[LinkReport], now: float) -> None:
+        self.readers[reader.session] = reader
+        for report in links:
+            self.on_report(reader.session, report, now)
+        self._choose_candidates(reader)
+
+    def on_exit(self, session: str) -> None:
+        self.readers.pop(session, None)
+
+    def on_directory(self, directory: Directory) -> None:
+        self._directory = directory
+        for reader in self.readers.values():
+            self._choose_candidates(reader)
+
+    def on_report(self, session: str, report: LinkReport, now: float) -> None:
+        if (reader := self.readers.get(session)) is None:
+            return
+        if report.state == LinkState.LINK_STATE_CLOSED:
+            reader.links.pop(report.incarnation, None)
+            return
+        link = reader.links.setdefault(report.incarnation, Link(report.engine_id, now))
+        if link.state != CLOSING:  # Else the report crossed the order to close.
+            link.move(report.state, report.reason, now)
+
+    def on_used(self, session: str, incarnation: str, now: float) -> None:
+        if (reader := self.readers.get(session)) and (link := reader.links.get(incarnation)):
+            link.last_used = now
+
+    def on_lookup(self, session: str, lookup: Lookup, now: float) -> None:
+        if reader := self.readers.get(session):
+            reader.lookups[lookup.incarnation] = now + lookup.timeout_seconds
+
+    def on_fetched(
+        self, incarnation: str, payloads: Sequence[RankPayload], now: float
+    ) -> list[Order]:
+        orders = []
+        for reader, link, since in self._fetching(incarnation):
+            link.fetching_since = None
+            connect = Connect(
+                engine_id=link.engine_id,
+                incarnation=incarnation,
+                payloads=payloads,
+                on_request=link.on_request,
+                lookup_seconds=now - since,
+            )
+            orders.append(Order(reader.session, AttachResponse(connect=connect)))
+        return orders
+
+    def on_fetch_failed(self, incarnation: str, reason: str, now: float) -> list[Order]:
+        orders = []
+        for reader, link, _ in self._fetching(incarnation):
+            link.move(FAILED, reason, now)
+            if link.on_request:
+                orders.append(_refuse(reader, incarnation, reason))
+        return orders
+
+    def plan(self, now: float) -> list[Order | Fetch]:
+        actions: list[Order | Fetch] = []
+        for reader in self.readers.values():
+            actions += self._tend(reader, now)
+            actions += self._answer_lookups(reader, now)
+            actions += self._trim(reader, now)
+            actions += self._link_ahead(reader, now)
+        return actions
+
+    def settled(self, incarnation: str) -> bool:
+        """Whether the engine is whole, and no local link from or to it is still connecting."""
+        engine = self._directory.engines.get(incarnation)
+        return (
+            engine is not None
+            and engine.whole
+            and not any(
+                link.state == CONNECTING
+                for reader in self.readers.values()
+                for target, link in reader.links.items()
+                if target == incarnation or reader.payload_hash in engine.homes
+            )
+        )
+
+    def _choose_candidates(self, reader: Reader) -> None:
+        reader.candidates, reader.incompatible = [], {}
+        own = self._directory.owners.get(reader.payload_hash)
+        if own is None:
+            return  # It may be capturing CUDA graphs, which a load on another thread would break.
+        for incarnation, engine in self._directory.engines.items():
+            profile = engine.entry.profile
+            if engine is own or engine.state != EngineState.ENGINE_STATE_READY:
+                continue
+            if not meant_to_pair(reader.profile, profile):
+                continue
+            if reason := obstacle(reader.profile, profile):
+                state = LinkState.LINK_STATE_INCOMPATIBLE
+                reader.incompatible[incarnation] = Link(engine.entry.engine_id, 0.0, state, reason)
+            else:
+                reader.candidates.append(engine)
+        # All ranks of a decoder choose alike, on any node, and different decoders spread out.
+        reader.candidates.sort(
+            key=lambda engine: (
+                not _is_producer(engine),
+                hash64(f"{reader.engine_id}/{engine.entry.engine_id}"),
+            )
+        )
+
+    def _tend(self, reader: Reader, now: float) -> Iterator[Order]:
+        for incarnation, link in reader.links.items():
+            engine = self._directory.engines.get(incarnation)
+            if link.state == CLOSING or (engine is not None and engine.vouched_for):
+                continue
+            if incarnation in self._directory.retired:
+                yield _close(reader, incarnation, "the prefiller has exited", now)
+            elif link.state == FAILED:
+                yield _close(reader, incarnation, link.reason, now)
+            elif link.state == READY and now >= link.due:
+                link.due = now + PROBE_INTERVAL
+                yield Order(reader.session, AttachResponse(probe=incarnation))
+
+    def _answer_lookups(self, reader: Reader, now: float) -> Iterator[Order | Fetch]:
+        for incarnation, deadline in list(reader.lookups.items()):
+            engine, link = self._directory.engines.get(incarnation), reader.links.get(incarnation)
+            if incarnation in self._directory.retired:
+                yield _refuse(reader, incarnation, "the prefiller has exited")
+            elif link is not None and link.open:
+                link.on_request, link.last_used = True, now
+            elif engine is None or not engine.whole or (link is not None and link.state == CLOSING):
+                if now < deadline:
+                    continue  # Gossip, or the end of the close, may still come in time.
+            elif reader.payload_hash in engine.homes:
+                yield _refuse(reader, incarnation, "an engine does not link to itself")
+            elif reason := obstacle(reader.profile, engine.entry.profile):
+                yield _refuse(reader, incarnation, reason)
+            else:
+                yield _connect(reader, engine, now, on_request=True)
+            del reader.lookups[incarnation]
+
+    def _trim(self, reader: Reader, now: float) -> Iterator[Order]:
+        open_links = {target: link for target, link in reader.links.items() if link.open}
+        excess = len(open_links) - self._max_links
+        if excess < 0:
+            return
+        idle = [target for target, link in open_links.items() if now - link.last_used >= IDLE_AFTER]
+        idle.sort(key=lambda target: open_links[target].last_used)
+        for target in idle[:excess]:
+            yield _close(reader, target, "idle, and over --max-links", now)
+        if excess == 0 and any(
+            _is_producer(engine) and engine.entry.incarnation not in reader.links
+            for engine in reader.candidates
+        ):
+            engines = self._directory.engines
+            lesser = [t for t in idle if t in engines and not _is_producer(engines[t])]
+            for target in lesser[:1]:
+                yield _close(reader, target, "idle, and a kv_producer needs its place", now)
+
+    def _link_ahead(self, reader: Reader, now: float) -> Iterator[Fetch]:
+        room = self._max_links - sum(link.open for link in reader.links.values())
+        for engine in reader.candidates:
+            if room <= 0:
+                return
+            link = reader.links.get(engine.entry.incarnation)
+            if link is None or (link.state == FAILED and now >= link.due):
+                room -= 1
+                yield _connect(reader, engine, now, on_request=False)
+
+    def _fetching(self, incarnation: str) -> Iterator[tuple[Reader, Link, float]]:
+        for reader in self.readers.values():
+            link = reader.links.get(incarnation)
+            if link is not None and link.fetching_since is not None:
+                yield reader, link, link.fetching_since
+
+
+def _is_producer(engine: Engine) -> bool:
+    return engine.entry.profile.role == Role.ROLE_KV_PRODUCER
+
+
+def _connect(reader: Reader, engine: Engine, now: float, on_request: bool) -> Fetch:
+    link = reader.links.setdefault(engine.entry.incarnation, Link(engine.entry.engine_id, now))
+    link.move(CONNECTING, "", now)
+    link.fetching_since, link.on_request, link.last_used = now, on_request, now
+    return Fetch(engine)
+
+
+def _close(reader: Reader, incarnation: str, reason: str, now: float) -> Order:
+    reader.links[incarnation].move(CLOSING, reason, now)
+    return Order(reader.session, AttachResponse(close=incarnation))
+
+
+def _refuse(reader: Reader, incarnation: str, reason: str) -> Order:
+    refusal = Refusal(incarnation=incarnation, reason=reason)
+    return Order(reader.session, AttachResponse(refusal=refusal))

@@ -1,0 +1,130 @@
+"""What a node knows, in the shape that the tool and the metrics show."""
+
+from collections.abc import Iterable, Sequence
+
+from google.protobuf.descriptor import EnumDescriptor
+
+from kvlink_proto import word
+from kvlink_proto.v1.admin_pb2 import (
+    AgentInfo,
+    EngineInfo,
+    EngineState,
+    LeaseInfo,
+    LeaseState,
+    LinkInfo,
+    NodeInfo,
+    NodeState,
+)
+from kvlink_proto.v1.engine_pb2 import LinkState
+from kvlink_proto.v1.record_pb2 import AgentState
+from kvlink_sidecar.node import Node
+
+_BEST_TO_WORST = (
+    LinkState.LINK_STATE_READY,
+    LinkState.LINK_STATE_CONNECTING,
+    LinkState.LINK_STATE_CLOSING,
+    LinkState.LINK_STATE_STALLED,
+    LinkState.LINK_STATE_FAILED,
+    LinkState.LINK_STATE_INCOMPATIBLE,
+)
+
+
+def nodes(node: Node) -> list[NodeInfo]:
+    rows = [
+        NodeInfo(name=member.record.node, address=member.record.address, state=member.state)
+        for member in node.gossip.everyone()
+    ]
+    return sorted(rows, key=lambda row: row.name)
+
+
+def engines(node: Node) -> list[EngineInfo]:
+    rows = [
+        EngineInfo(
+            engine_id=engine.entry.engine_id,
+            role=engine.entry.profile.role,
+            state=engine.state,
+            nodes=engine.nodes,
+            pool=engine.entry.profile.pool,
+            model=engine.entry.profile.model,
+            incarnation=incarnation,
+        )
+        for incarnation, engine in node.directory.engines.items()
+    ]
+    starting = EngineState.ENGINE_STATE_STARTING
+    listed = {row.engine_id for row in rows if row.state == starting}
+    rows += [
+        EngineInfo(engine_id=engine_id, state=starting, nodes=sorted(homes))
+        for engine_id, homes in node.directory.unclaimed.items()
+        if engine_id not in listed
+    ]
+    return sorted(rows, key=lambda row: (row.engine_id, row.state))
+
+
+def agents(node: Node) -> list[AgentInfo]:
+    rows = [
+        AgentInfo(
+            name=agent.entry.agent_name,
+            engine_id=agent.entry.engine_id,
+            tp_rank=agent.entry.tp_rank,
+            pp_rank=agent.entry.pp_rank,
+            state=agent.entry.state,
+            backends=agent.settings.backends,
+            threads=agent.settings.threads,
+            progress_delay_seconds=agent.settings.progress_delay_us / 1e6,
+        )
+        for agent in node.agents.agents()
+    ]
+    return sorted(rows, key=lambda row: row.name)
+
+
+def links(node: Node) -> list[LinkInfo]:
+    worst: dict[tuple[str, str], LinkInfo] = {}
+    for reader in node.planner.readers.values():
+        for incarnation, link in (reader.links | reader.incompatible).items():
+            row = LinkInfo(
+                decoder=reader.engine_id,
+                prefiller=link.engine_id,
+                state=link.state,
+                reason=link.reason,
+            )
+            key = reader.engine_id, incarnation
+            worst[key] = max(worst.get(key, row), row, key=_severity)
+    return sorted(worst.values(), key=lambda row: (row.decoder, row.prefiller))
+
+
+def leases(node: Node) -> list[LeaseInfo]:
+    engine_ids = {entry.incarnation: entry.engine_id for entry in node.agents.engines()}
+    return [
+        LeaseInfo(
+            engine_id=engine_ids[prefiller],
+            request_id=request_id,
+            state=LeaseState.LEASE_STATE_CLAIMED if claimed else LeaseState.LEASE_STATE_HELD,
+        )
+        for prefiller, request_id, claimed in node.ledger.leases()
+    ]
+
+
+def census(node: Node) -> dict[str, dict[str, int]]:
+    """For each listing, how many rows are in each state."""
+    return {
+        "nodes": _count(nodes(node), NodeState.DESCRIPTOR),
+        "engines": _count(engines(node), EngineState.DESCRIPTOR),
+        "agents": _count(agents(node), AgentState.DESCRIPTOR),
+        "links": _count(links(node), LinkState.DESCRIPTOR, _BEST_TO_WORST),
+        "leases": _count(leases(node), LeaseState.DESCRIPTOR),
+    }
+
+
+def _count(
+    rows: Iterable[NodeInfo | EngineInfo | AgentInfo | LinkInfo | LeaseInfo],
+    enum: EnumDescriptor,
+    states: Sequence[int] = (),
+) -> dict[str, int]:
+    found = [int(row.state) for row in rows]
+    return {
+        word(enum, state): found.count(state) for state in states or enum.values_by_number if state
+    }
+
+
+def _severity(row: LinkInfo) -> int:
+    return _BEST_TO_WORST.index(row.state) if row.state in _BEST_TO_WORST else len(_BEST_TO_WORST)

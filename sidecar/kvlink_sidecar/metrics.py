@@ -1,0 +1,128 @@
+"""/metrics, /healthz and /readyz."""
+
+import asyncio
+import itertools
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from typing import Any
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from kvlink_proto.metrics import BUCKETS, ENGINE_METRICS
+from kvlink_sidecar import listings
+from kvlink_sidecar.address import Address
+from kvlink_sidecar.listeners import cannot_listen
+from kvlink_sidecar.node import Node
+
+LOOP_TIMEOUT = 2.0
+_GAUGE_HELP = {
+    "nodes": "Members of the cluster.",
+    "engines": "Engines in the cluster.",
+    "agents": "NIXL agents on this node.",
+    "links": "Pairs of engines with a reader on this node.",
+    "leases": "Leases of this node's prefillers.",
+}
+
+
+class NodeCollector(Collector):
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def collect(self) -> Iterator[Metric]:
+        for listing, counts in listings.census(self._node).items():
+            gauge = GaugeMetricFamily(f"kvlink_{listing}", _GAUGE_HELP[listing], labels=["state"])
+            for state, count in counts.items():
+                gauge.add_metric([state], count)
+            yield gauge
+        sums = self._node.totals.sums()
+        for metric in ENGINE_METRICS:
+            series = {labels: v for (name, labels), v in sums.items() if name == metric.name}
+            if metric.histogram:
+                histogram = HistogramMetricFamily(metric.name, metric.help, labels=[*metric.labels])
+                for labels, (*counts_by_bucket, total) in series.items():
+                    bounds = [*map(str, BUCKETS), "+Inf"]
+                    buckets = zip(bounds, itertools.accumulate(counts_by_bucket), strict=True)
+                    histogram.add_metric(labels, list(buckets), total)
+                yield histogram
+            else:
+                counter = CounterMetricFamily(metric.name, metric.help, labels=[*metric.labels])
+                for labels, (value,) in series.items():
+                    counter.add_metric(labels, value)
+                yield counter
+
+
+class MetricsServer(ThreadingTCPServer):
+    """Answers on threads, and asks the event loop for each answer, so a hung loop shows."""
+
+    daemon_threads = True
+    allow_reuse_address = True
+
+    def __init__(self, address: Address) -> None:
+        self.address_family = address.family
+        try:
+            super().__init__((address.host, address.port), _Handler)
+        except OSError as error:
+            raise cannot_listen("--metrics-listen", address, error) from None
+        self.address = replace(address, port=self.socket.getsockname()[1])
+        self._loop = asyncio.get_running_loop()
+        self._registry = CollectorRegistry()
+        self._node: Node | None = None
+
+    def serve(self, node: Node) -> None:
+        self._node = node
+        self._registry.register(NodeCollector(node))
+        ProcessCollector(registry=self._registry)
+        threading.Thread(target=self.serve_forever, name="metrics", daemon=True).start()
+
+    def close(self) -> None:
+        if self._node is not None:
+            self.shutdown()
+        self.server_close()
+
+    def answer(self, path: str) -> tuple[HTTPStatus, bytes]:
+        try:
+            pending = asyncio.run_coroutine_threadsafe(self._answer(path), self._loop)
+            return pending.result(LOOP_TIMEOUT)
+        except TimeoutError:
+            return HTTPStatus.SERVICE_UNAVAILABLE, b"the event loop does not answer\n"
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), OSError):  # A scraper that hangs up is no fault.
+            super().handle_error(request, client_address)
+
+    async def _answer(self, path: str) -> tuple[HTTPStatus, bytes]:
+        if path == "/metrics":
+            return HTTPStatus.OK, generate_latest(self._registry)
+        if path == "/readyz" and not (self._node and self._node.gossip.joined):
+            return HTTPStatus.SERVICE_UNAVAILABLE, b"joining\n"
+        if path in ("/healthz", "/readyz"):
+            return HTTPStatus.OK, b"ok\n"
+        return HTTPStatus.NOT_FOUND, b"try /metrics, /healthz or /readyz\n"
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: MetricsServer
+    timeout = 10
+
+    def do_GET(self) -> None:
+        status, body = self.server.answer(self.path.partition("?")[0])
+        self.send_response(status)
+        self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Scrapes are not news."""

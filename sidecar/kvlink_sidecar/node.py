@@ -1,0 +1,147 @@
+"""One sidecar's cores, wired together. Sans-IO: feed it events, then call `advance`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kvlink_proto import payload_hash
+from kvlink_proto.v1 import engine_pb2
+from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, SchedulerState, WorkerState
+from kvlink_proto.v1.lease_pb2 import Notice
+from kvlink_sidecar import directory
+from kvlink_sidecar.agents import Agents
+from kvlink_sidecar.gossip import protocol
+from kvlink_sidecar.leases import Ledger
+from kvlink_sidecar.links import Fetch, Order, Planner, Reader
+from kvlink_sidecar.totals import TotalsBook
+
+
+@dataclass(frozen=True)
+class Forward:
+    """Hand a notice to another node's ledger."""
+
+    node: str
+    notice: Notice
+
+
+@dataclass(frozen=True)
+class WarmUp:
+    """Tell a starting engine when its links are ready."""
+
+    session: str
+    incarnation: str
+    timeout: float
+
+
+Action = protocol.Action | Order | Fetch | Forward | WarmUp
+
+
+class Node:
+    def __init__(self, gossip: protocol.Protocol, agents: Agents, planner: Planner) -> None:
+        self.gossip = gossip
+        self.agents = agents
+        self.planner = planner
+        self.ledger = Ledger()
+        self.totals = TotalsBook()
+        self.directory = directory.Directory()
+        self._incarnations: dict[str, str] = {}  # By scheduler session.
+        self._actions: list[Action] = []
+        self._published_revision = agents.revision
+        self._joined_revision = gossip.revision
+        self._replan = False
+
+    @property
+    def name(self) -> str:
+        return self.gossip.record.node
+
+    def on_events(self, session: str, events: Iterable[Event], now: float) -> None:
+        for event in events:
+            match event.WhichOneof("kind"):
+                case "notice":
+                    self._route(event.notice, now)
+                case "held" if session in self._incarnations:
+                    self.ledger.on_held(self._incarnations[session], event.held, now)
+                case "freed" if session in self._incarnations:
+                    self.ledger.on_freed(self._incarnations[session], event.freed)
+                case "used":
+                    self.planner.on_used(session, event.used, now)
+                case "totals":
+                    self.totals.on_totals(session, event.totals)
+                case "link":
+                    self.planner.on_report(session, event.link, now)
+                    self._replan = True
+                case "lookup":
+                    self.planner.on_lookup(session, event.lookup, now)
+                    self._replan = True
+                case "worker":
+                    self._on_worker(session, event.worker, now)
+                case "scheduler":
+                    self._on_scheduler(session, event.scheduler, now)
+
+    def on_exit(self, session: str, now: float) -> None:
+        self.agents.on_exit(session, now)
+        self.planner.on_exit(session)
+        self.totals.on_exit(session)
+        if incarnation := self._incarnations.pop(session, None):
+            self.ledger.on_replay(incarnation, [], now)
+
+    def tick(self, now: float) -> None:
+        self.gossip.tick(now)
+        self.agents.tick(now)
+        self._replan = True
+
+    def advance(self, now: float) -> list[Action]:
+        """Brings each core up to date with the others, and returns what to do."""
+        if self._published_revision != self.agents.revision:
+            self._published_revision = self.agents.revision
+            workers = [agent.entry for agent in self.agents.agents()]
+            self.gossip.publish(workers, self.agents.engines())
+        if self._joined_revision != self.gossip.revision:
+            self._joined_revision = self.gossip.revision
+            before, self.directory = self.directory, directory.join(self.gossip.everyone())
+            self.planner.on_directory(self.directory)
+            if newly_retired := self.directory.retired - before.retired:
+                self.ledger.on_retired(newly_retired, now)
+            self._replan = True
+        actions, self._actions = self._actions, []
+        if self._replan:
+            self._replan = False
+            actions += self.planner.plan(now)
+        if releases := self.ledger.take_due(now):
+            sessions = {incarnation: s for s, incarnation in self._incarnations.items()}
+            for release in releases:
+                prefiller, lease_id = release.key
+                order = engine_pb2.Release(lease_id=lease_id, cause=release.cause)
+                actions.append(Order(sessions[prefiller], AttachResponse(release=order)))
+        return [*self.gossip.take_actions(), *actions]
+
+    def address_of(self, node: str) -> str | None:
+        member = self.gossip.members.by_name.get(node)
+        return member.record.address if member else None
+
+    def _on_worker(self, session: str, state: WorkerState, now: float) -> None:
+        assignment = self.agents.on_worker(session, state)
+        if not state.agent_name:
+            self._actions.append(Order(session, AttachResponse(assignment=assignment)))
+        if state.payload:
+            reader = Reader(session, state.engine_id, payload_hash(state.payload), state.profile)
+            self.planner.on_reader(reader, state.links, now)
+            self._replan = True
+
+    def _on_scheduler(self, session: str, state: SchedulerState, now: float) -> None:
+        incarnation = state.engine.incarnation
+        previous = self._incarnations.get(session, incarnation)
+        if previous != incarnation:
+            self.ledger.on_replay(previous, [], now)
+        self._incarnations[session] = incarnation
+        self.agents.on_scheduler(session, state.engine, now)
+        self.ledger.on_replay(incarnation, state.leases, now)
+        if state.warm_up_seconds:
+            self._actions.append(WarmUp(session, incarnation, state.warm_up_seconds))
+
+    def _route(self, notice: Notice, now: float) -> None:
+        engine = self.directory.engines.get(notice.prefiller)
+        node = engine.scheduler_node if engine else notice.node_hint
+        if node == self.name:
+            self.ledger.on_notice(notice, now)
+        elif notice.prefiller not in self.directory.retired:
+            self._actions.append(Forward(node, notice))

@@ -1,0 +1,63 @@
+"""Carries notices to other nodes' ledgers, in batches and with retries."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+
+import grpc
+
+from kvlink_proto.v1.lease_pb2 import Notice
+from kvlink_proto.v1.peer_pb2 import NotifyRequest
+from kvlink_sidecar.node import Node
+from kvlink_sidecar.rpc.peers import Peers, Unreachable, describe
+
+log = logging.getLogger(__name__)
+
+# A dropped notice costs little: NIXL's own notification, or the lease's expiry, frees the blocks.
+MAX_WAITING = 10_000  # For each node. The oldest go first.
+MAX_ROUTES_TO_STRANGERS = 64  # A request can name any node.
+GIVE_UP_AFTER = 30.0
+BATCH = 1000
+CALL_TIMEOUT = 2.0
+RETRY_DELAY = 0.2
+
+
+class Courier:
+    def __init__(self, node: Node, peers: Peers) -> None:
+        self._node = node
+        self._peers = peers
+        self._waiting: dict[str, deque[Notice]] = {}
+
+    def post(self, destination: str, notice: Notice) -> bool:
+        """Returns whether the caller has to start `deliver` for this destination."""
+        new = destination not in self._waiting
+        if new:
+            stranger = self._node.address_of(destination) is None
+            if stranger and len(self._waiting) >= MAX_ROUTES_TO_STRANGERS:
+                return False
+            self._waiting[destination] = deque(maxlen=MAX_WAITING)
+        self._waiting[destination].append(notice)
+        return new
+
+    async def deliver(self, destination: str) -> None:
+        waiting = self._waiting[destination]
+        try:
+            while waiting:
+                batch = [waiting.popleft() for _ in range(min(BATCH, len(waiting)))]
+                await self._send(destination, NotifyRequest(notices=batch))
+        finally:
+            del self._waiting[destination]
+
+    async def _send(self, destination: str, request: NotifyRequest) -> None:
+        deadline = time.monotonic() + GIVE_UP_AFTER
+        while True:
+            try:
+                stub = self._peers.stub(self._node.address_of(destination))
+                await stub.Notify(request, timeout=CALL_TIMEOUT, metadata=self._peers.metadata)
+                return
+            except (Unreachable, grpc.aio.AioRpcError) as error:
+                if time.monotonic() >= deadline:
+                    log.warning("dropped notices for node %s: %s", destination, describe(error))
+                    return
+            await asyncio.sleep(RETRY_DELAY)

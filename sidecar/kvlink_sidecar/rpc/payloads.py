@@ -1,0 +1,69 @@
+"""Fetches handshake payloads by hash from the nodes that hold them, and caches them."""
+
+import asyncio
+from collections import OrderedDict, defaultdict
+
+import grpc
+
+from kvlink_proto import payload_hash
+from kvlink_proto.v1.engine_pb2 import RankPayload
+from kvlink_proto.v1.peer_pb2 import FetchPayloadsRequest
+from kvlink_sidecar.directory import Engine
+from kvlink_sidecar.node import Node
+from kvlink_sidecar.rpc.peers import Peers, Unreachable, describe
+
+FETCH_TIMEOUT = 3.0
+CACHE_BYTES = 32 << 20
+
+
+class Payloads:
+    def __init__(self, node: Node, peers: Peers) -> None:
+        self._node = node
+        self._peers = peers
+        self._cache: OrderedDict[bytes, bytes] = OrderedDict()
+        self._cached_bytes = 0
+
+    async def of(self, engine: Engine) -> list[RankPayload]:
+        """All ranks' payloads, from all their nodes at once. Raises Unreachable."""
+        found: dict[bytes, bytes] = {}
+        missing: dict[str, list[bytes]] = defaultdict(list)
+        for wanted, home in engine.homes.items():
+            if payload := self._cached(wanted) or self._node.agents.payload(wanted):
+                found[wanted] = payload
+            else:
+                missing[home].append(wanted)
+        for fetched in await asyncio.gather(*(self._fetch(*job) for job in missing.items())):
+            found |= fetched
+        return [
+            RankPayload(pp_rank=r.pp_rank, tp_rank=r.tp_rank, payload=found[r.payload_hash])
+            for r in engine.entry.ranks
+        ]
+
+    async def _fetch(self, home: str, hashes: list[bytes]) -> dict[bytes, bytes]:
+        try:
+            call = self._peers.stub(self._node.address_of(home)).FetchPayloads(
+                FetchPayloadsRequest(hashes=hashes),
+                timeout=FETCH_TIMEOUT,
+                metadata=self._peers.metadata,
+                wait_for_ready=True,  # The node may have only just come back.
+            )
+            fetched = {payload_hash(reply.payload): reply.payload async for reply in call}
+        except (Unreachable, grpc.aio.AioRpcError) as error:
+            raise Unreachable(f"cannot fetch from node {home}: {describe(error)}") from None
+        if fetched.keys() != set(hashes):
+            raise Unreachable(f"node {home} sent payloads that do not match their hashes")
+        for key, payload in fetched.items():
+            self._remember(key, payload)
+        return fetched
+
+    def _cached(self, key: bytes) -> bytes | None:
+        if key in self._cache:
+            self._cache.move_to_end(key)
+        return self._cache.get(key)
+
+    def _remember(self, key: bytes, payload: bytes) -> None:
+        if key not in self._cache:
+            self._cache[key] = payload
+            self._cached_bytes += len(payload)
+        while self._cached_bytes > CACHE_BYTES:
+            self._cached_bytes -= len(self._cache.popitem(last=False)[1])

@@ -1,0 +1,188 @@
+"""Runs a node on the event loop: gives it the time, and carries out its actions."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, assert_never
+
+import grpc
+
+from kvlink_proto.v1.engine_pb2 import AttachResponse
+from kvlink_proto.v1.peer_pb2 import AwaitLinksRequest
+from kvlink_sidecar import directory
+from kvlink_sidecar.address import Address
+from kvlink_sidecar.gossip.protocol import TICK, Close, Complain, Dial, Send
+from kvlink_sidecar.links import Fetch, Order
+from kvlink_sidecar.news import News
+from kvlink_sidecar.node import Action, Forward, Node, WarmUp
+from kvlink_sidecar.rpc.courier import Courier
+from kvlink_sidecar.rpc.gossip_streams import GossipStreams
+from kvlink_sidecar.rpc.payloads import Payloads
+from kvlink_sidecar.rpc.peers import Peers, Unreachable, describe, resolve
+
+log = logging.getLogger(__name__)
+
+RESOLVE_WHILE_ALONE = 2.0
+RESOLVE_IN_COMPANY = 30.0
+# The most that slow or lost decoders add to a prefiller's start.
+DECODER_PATIENCE = 3.0
+# Orders other than probes are bounded by a process's own links and leases.
+MAX_BACKLOG_FOR_PROBES = 1024
+LEAVE_TIMEOUT = 1.0
+
+
+class Runtime:
+    def __init__(self, node: Node, peers: Peers, seeds: Sequence[Address]) -> None:
+        self.node = node
+        self.streams = GossipStreams(node.gossip, peers, self.wake)
+        self.sessions: dict[str, asyncio.Queue[AttachResponse | None]] = {}
+        self._peers = peers
+        self._seeds = seeds
+        self._payloads = Payloads(node, peers)
+        self._courier = Courier(node, peers)
+        self._news = News(node)
+        self._fetching: set[str] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._waiters: dict[asyncio.Future[None], Callable[[], bool]] = {}
+        self._woken = asyncio.Event()
+        self._crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def wake(self) -> None:
+        """Call after feeding the node. Events that come together are handled together."""
+        self._woken.set()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        met = asyncio.get_running_loop().create_future()
+        self._waiters[met] = condition
+        self.wake()
+        try:
+            await met
+        finally:
+            del self._waiters[met]
+
+    async def run_until(self, stop: asyncio.Event) -> None:
+        """A bug in any task ends the process, which is safe, rather than leave it half alive."""
+        for loop in (self._advance(), self._tick(), self._resolve_seeds()):
+            self._spawn(loop)
+        stopping: asyncio.Future[Any] = asyncio.create_task(stop.wait())
+        await asyncio.wait([stopping, self._crash], return_when=asyncio.FIRST_COMPLETED)
+        # The record is final from here on, so the streams that now end retire nothing.
+        self.node.gossip.leave()
+        for action in self.node.gossip.take_actions():
+            self._carry_out(action)
+        self.streams.close_all()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.until(lambda: self.streams.idle), LEAVE_TIMEOUT)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._peers.close_idle(0)
+        if self._crash.done():
+            self._crash.result()
+
+    async def _advance(self) -> None:
+        while True:
+            await self._woken.wait()
+            self._woken.clear()
+            for action in self.node.advance(time.monotonic()):
+                self._carry_out(action)
+            for line in self._news.take():
+                log.info("%s", line)
+            for met, condition in self._waiters.items():
+                if not met.done() and condition():
+                    met.set_result(None)
+
+    async def _tick(self) -> None:
+        while True:
+            self.node.tick(time.monotonic())
+            self.wake()
+            await self._peers.close_idle()
+            await asyncio.sleep(TICK)
+
+    async def _resolve_seeds(self) -> None:
+        while self._seeds:
+            self.node.gossip.on_seeds(await resolve(self._seeds), time.monotonic())
+            self.wake()
+            await asyncio.sleep(RESOLVE_WHILE_ALONE)
+            with contextlib.suppress(TimeoutError):
+                alone = self.until(lambda: not self.node.gossip.members.live)
+                await asyncio.wait_for(alone, RESOLVE_IN_COMPANY)
+
+    def _carry_out(self, action: Action) -> None:
+        match action:
+            case Order(session, message):
+                orders = self.sessions.get(session)
+                if orders and not (message.probe and orders.qsize() > MAX_BACKLOG_FOR_PROBES):
+                    orders.put_nowait(message)
+            case Forward(node, notice):
+                if self._courier.post(node, notice):
+                    self._spawn(self._courier.deliver(node))
+            case Fetch(engine):
+                if engine.entry.incarnation not in self._fetching:
+                    self._fetching.add(engine.entry.incarnation)
+                    self._spawn(self._fetch(engine))
+            case WarmUp():
+                self._spawn(self._warm_up(action))
+            case Dial(stream, address):
+                self.streams.expect(stream)
+                self._spawn(self.streams.dial(stream, address))
+            case Send(stream, message):
+                self.streams.send(stream, message)
+            case Close(stream):
+                self.streams.close(stream)
+            case Complain(text):
+                log.warning("%s", text)
+            case _:
+                assert_never(action)
+
+    async def _fetch(self, engine: directory.Engine) -> None:
+        incarnation, planner = engine.entry.incarnation, self.node.planner
+        try:
+            payloads = await self._payloads.of(engine)
+            orders = planner.on_fetched(incarnation, payloads, time.monotonic())
+        except Unreachable as error:
+            orders = planner.on_fetch_failed(incarnation, str(error), time.monotonic())
+        self._fetching.remove(incarnation)
+        for order in orders:
+            self._carry_out(order)
+        self.wake()
+
+    async def _warm_up(self, job: WarmUp) -> None:
+        node, incarnation = self.node, job.incarnation
+        await self.until(
+            lambda: (
+                job.session not in self.sessions
+                or (node.gossip.joined and node.planner.settled(incarnation))
+            )
+        )
+        if (engine := node.directory.engines.get(incarnation)) is None:
+            return
+        patience = dict.fromkeys(node.directory.nodes_that_read(engine), DECODER_PATIENCE)
+        if engine.entry.profile.reads:
+            # Its own workers on other nodes get as long as the engine is willing to wait.
+            patience |= dict.fromkeys(engine.nodes, job.timeout)
+        patience.pop(node.name, None)
+        await asyncio.gather(*(self._await_links(incarnation, *p) for p in patience.items()))
+        self._carry_out(Order(job.session, AttachResponse(warm=incarnation)))
+
+    async def _await_links(self, incarnation: str, node: str, timeout: float) -> None:
+        try:
+            await self._peers.stub(self.node.address_of(node)).AwaitLinks(
+                AwaitLinksRequest(incarnation=incarnation),
+                timeout=timeout,
+                metadata=self._peers.metadata,
+            )
+        except (Unreachable, grpc.aio.AioRpcError) as error:
+            log.warning("an engine starts without word from node %s: %s", node, describe(error))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_task_done)
+
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if not task.cancelled() and (error := task.exception()) and not self._crash.done():
+            self._crash.set_exception(error)

@@ -1,0 +1,81 @@
+"""Reads a setting's value, given as a flag's or a variable's text, or as a TOML value.
+
+Each function raises ValueError with what it expected.
+"""
+
+import os
+import re
+
+from kvlink_proto.channels import socket_target
+from kvlink_sidecar.address import Address
+
+_DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?) ?(us|ms|s|)")
+_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "": 1.0}
+_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+MAX_NAME_LENGTH = 253
+MAX_DELAY = 10.0
+MAX_COUNT = 65535
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or not value.strip().isprintable():
+        raise ValueError("expected printable text")
+    return value.strip()
+
+
+def name(value: object) -> str:
+    if len(parsed := text(value)) > MAX_NAME_LENGTH:
+        raise ValueError(f"expected at most {MAX_NAME_LENGTH} characters")
+    return parsed
+
+
+def socket_path(value: object) -> str:
+    socket_target(text(value))
+    return os.path.abspath(text(value))
+
+
+def listen_address(value: object) -> Address:
+    return Address.parse(str(value))
+
+
+def peer_address(value: object) -> Address:
+    address = listen_address(value)
+    if address.wildcard or address.port == 0:
+        raise ValueError("expected an address that can be dialled")
+    return address
+
+
+def peer_addresses(value: object) -> tuple[Address, ...]:
+    return tuple(peer_address(item) for item in _items(value))
+
+
+def backends(value: object) -> tuple[str, ...]:
+    names = tuple(item.upper() for item in _items(value))
+    if not all(re.fullmatch(r"[A-Z0-9_]+", backend) for backend in names):
+        raise ValueError("expected NIXL backend names, such as UCX")
+    return names
+
+
+def count(value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", str(value).strip()) or int(str(value)) > MAX_COUNT:
+        raise ValueError(f"expected a whole number from 0 to {MAX_COUNT}")
+    return int(str(value))
+
+
+def boolean(value: object) -> bool:
+    if (spelled := str(value).strip().lower()) not in _BOOLEANS:
+        raise ValueError("expected true or false")
+    return _BOOLEANS[spelled]
+
+
+def delay(value: object) -> float:
+    match = _DURATION.fullmatch(str(value).strip().lower())
+    if match is None or (seconds := float(match[1]) * _SECONDS[match[2]]) > MAX_DELAY:
+        raise ValueError(f"expected a duration of at most {MAX_DELAY:g}s, such as 100ms or 0.1")
+    return seconds
+
+
+def _items(value: object) -> list[str]:
+    """One item or a list of them, each of which may be a comma-separated list."""
+    given = value if isinstance(value, list | tuple) else [value]
+    return [part for item in given for part in re.split(r"[,\s]+", str(item)) if part]
