@@ -1,0 +1,1 @@
+"""Real sidecar processes, real `vllm serve`, and weightless engines, for tests to share."""

@@ -1,0 +1,70 @@
+"""Functions that tests run inside a host. They import vLLM late, as pytest imports this too."""
+
+import importlib
+import os
+import threading
+from pathlib import Path
+
+
+def start_engine(host, name, *arguments, **options):
+    from rig.weightless import Engine
+
+    host.engines[name] = Engine(*arguments, **options)
+
+
+def stop_engine(host, name):
+    host.engines.pop(name).core.shutdown()
+
+
+def on_engine(host, name, method, *arguments, **options):
+    return getattr(host.engines[name], method)(*arguments, **options)
+
+
+def python_threads(host):
+    return sorted(thread.name for thread in threading.enumerate())
+
+
+def vllm_version(host):
+    import vllm
+
+    return vllm.__version__
+
+
+def set_environment(host, **variables):
+    os.environ.update(variables)
+
+
+def watch_loads(host):
+    """Records each remote agent that NIXL loads in this host from now on."""
+    from vllm.distributed.nixl_utils import NixlWrapper
+
+    host.loads, load = [], NixlWrapper.add_remote_agent
+
+    def recording(agent, metadata):
+        host.loads.append(name := load(agent, metadata))
+        return name
+
+    NixlWrapper.add_remote_agent = recording
+
+
+def loads(host):
+    return host.loads
+
+
+def open_the_fence(host):
+    from kvlink_connector.fence import FenceReader
+
+    FenceReader.verdict = lambda self, check: check.transfer.done() or None
+
+
+def native_threads(host):
+    """How many threads the process has, apart from gRPC's pool, which grows and shrinks itself."""
+    names = [(task / "comm").read_text() for task in Path("/proc/self/task").iterdir()]
+    return sum(not name.startswith(("event_engine", "lifeguard", "grpc")) for name in names)
+
+
+def import_connector_without(host, method):
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
+
+    delattr(base_worker.NixlBaseConnectorWorker, method)
+    importlib.import_module("kvlink_connector.connector")

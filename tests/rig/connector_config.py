@@ -1,0 +1,22 @@
+PREFILL = {
+    # What vLLM's own proxy sends to a prefiller.
+    "do_remote_decode": True,
+    "do_remote_prefill": False,
+    "remote_engine_id": None,
+    "remote_block_ids": None,
+    "remote_host": None,
+    "remote_port": None,
+}
+
+
+def transfer_config(engine_id, role, socket, module="kvlink_connector", policy="fail", **extra):
+    """The policy is `fail` unless a test says otherwise, since `recompute` hides a broken read."""
+    return {
+        "engine_id": engine_id,
+        "kv_buffer_device": "cpu",
+        "kv_connector": "NixlConnector",
+        "kv_connector_extra_config": {"kvlink_socket": str(socket), **extra},
+        "kv_connector_module_path": module,
+        "kv_load_failure_policy": policy,
+        "kv_role": role,
+    }

@@ -1,0 +1,65 @@
+import itertools
+import shutil
+import tempfile
+from pathlib import Path
+
+from rig import calls
+from rig.connector_config import transfer_config
+from rig.engines import Engine, Host
+from rig.serve import Server
+from rig.sidecar import Sidecar
+
+
+class Fleet:
+    """Starts a test's processes, and ends them all when it is left."""
+
+    def __init__(self, fork_server=None):
+        # Not pytest's folder, whose path can be too long for a Unix socket.
+        self.folder = Path(tempfile.mkdtemp(prefix="kvlink-"))
+        self._fork_server = fork_server
+        self._sidecars, self._servers, self._hosts = [], [], []
+        self._numbers = itertools.count()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for host in self._hosts:
+            host.kill()
+        for owner in (*self._servers, *self._sidecars):
+            owner.process.kill()
+        crashes = [s.process.log for s in self._sidecars if "Traceback" in s.process.log]
+        shutil.rmtree(self.folder)
+        assert not crashes, crashes[0]
+
+    def sidecar(self, name, *flags, join=None, **options):
+        seeds = ("--join", join.address) if join else ()
+        self._sidecars.append(Sidecar(self.folder, name, (*seeds, *flags), **options))
+        return self._sidecars[-1].start()
+
+    def serve(self, name, model_dir, transfer=None, **options):
+        self._servers.append(Server(self.folder, name, model_dir, transfer, **options))
+        return self._servers[-1]
+
+    def host(self):
+        self._hosts.append(Host(self._fork_server))
+        return self._hosts[-1]
+
+    def engine(self, engine_id, role, sidecar, host=None, wait=True, extra=None, **options):
+        """A weightless engine, in a process of its own unless `host` is given."""
+        host, name = host or self.host(), f"{engine_id}#{next(self._numbers)}"
+        socket = getattr(sidecar, "socket", sidecar)
+        transfer = transfer_config(engine_id, role, socket, **extra or {})
+        model_dir = options.pop("model_dir", self._fork_server.model_dir)
+        host.begin(calls.start_engine, name, model_dir, transfer, **options)
+        if wait:
+            host.finish()
+        return Engine(host, name)
+
+    def prefiller(self, sidecar, engine_id="P", extra=None, **options):
+        """Its leases outlast any test, so a block that comes free was released."""
+        extra = {"kv_lease_duration": 3600, **(extra or {})}
+        return self.engine(engine_id, "kv_producer", sidecar, extra=extra, **options)
+
+    def decoder(self, sidecar, engine_id="D", **options):
+        return self.engine(engine_id, "kv_consumer", sidecar, **options)

@@ -1,0 +1,65 @@
+"""A tiny seeded Llama whose output depends strongly on every block of its KV cache."""
+
+import json
+import random
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LAYERS, HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, INNER, VOCABULARY = 2, 128, 8, 4, 64, 256, 49152
+
+
+def write_config(folder):
+    """All that a weightless engine needs."""
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "head_dim": HEAD_SIZE,
+        "hidden_size": HIDDEN,
+        "intermediate_size": INNER,
+        "max_position_embeddings": 2048,
+        "num_attention_heads": HEADS,
+        "num_hidden_layers": LAYERS,
+        "num_key_value_heads": KV_HEADS,
+        "tie_word_embeddings": False,
+        "vocab_size": VOCABULARY,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_model(folder):
+    import torch
+    from huggingface_hub import snapshot_download
+    from safetensors.torch import save_file
+
+    generator = torch.Generator().manual_seed(0)
+
+    def matrix(rows, columns, gain=1.0):
+        return torch.randn(rows, columns, generator=generator) * gain / columns**0.5
+
+    weights = {
+        "model.embed_tokens.weight": torch.randn(VOCABULARY, HIDDEN, generator=generator),
+        "model.norm.weight": torch.ones(HIDDEN),
+        "lm_head.weight": matrix(VOCABULARY, HIDDEN),
+    }
+    for layer in range(LAYERS):
+        # The gains make attention sharp and loud, so that wrong KV changes the text.
+        parts = {
+            "input_layernorm": torch.ones(HIDDEN),
+            "post_attention_layernorm": torch.ones(HIDDEN),
+            "self_attn.q_proj": matrix(HEADS * HEAD_SIZE, HIDDEN, gain=2),
+            "self_attn.k_proj": matrix(KV_HEADS * HEAD_SIZE, HIDDEN),
+            "self_attn.v_proj": matrix(KV_HEADS * HEAD_SIZE, HIDDEN),
+            "self_attn.o_proj": matrix(HIDDEN, HEADS * HEAD_SIZE, gain=3),
+            "mlp.gate_proj": matrix(INNER, HIDDEN),
+            "mlp.up_proj": matrix(INNER, HIDDEN),
+            "mlp.down_proj": matrix(HIDDEN, INNER, gain=0.5),
+        }
+        weights |= {f"model.layers.{layer}.{name}.weight": part for name, part in parts.items()}
+    save_file({name: w.bfloat16() for name, w in weights.items()}, folder / "model.safetensors")
+    snapshot_download(TOKENIZER, allow_patterns=["tokenizer*.json"], local_dir=folder)
+    return write_config(folder)
+
+
+def prompt(seed, length=300):
+    return random.Random(seed).choices(range(1000, 40000), k=length)

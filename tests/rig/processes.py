@@ -1,0 +1,99 @@
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+BIN = Path(sys.executable).parent
+TESTS = Path(__file__).parents[1]
+ROOT = TESTS.parent
+
+# Loopback must not go through a proxy that the environment names.
+http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def clean_environment(**more):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("KVLINK_", "VLLM_"))}
+    inherited.pop("NOTIFY_SOCKET", None)
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)
+    return inherited | {"KVLINK_CONFIG": os.devnull} | more
+
+
+def vllm_environment(**more):
+    """What vLLM needs to run on loopback, on one core and with no GPU."""
+    settings = {
+        "CUDA_VISIBLE_DEVICES": "",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": str(TESTS),
+        "TORCHDYNAMO_DISABLE": "1",
+        "UCX_NET_DEVICES": "lo",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_TARGET_DEVICE": "cpu",
+    }
+    return clean_environment(**settings | more)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def scrape(url, name, **labels):
+    """The sum of the series that have this name and these labels. There must be one."""
+    with http.open(url, timeout=30) as response:
+        families = text_string_to_metric_families(response.read().decode())
+        values = [
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        ]
+    assert values, f"{url} has no {name} with {labels}"
+    return sum(values)
+
+
+class Process:
+    """A program in a process group of its own, with its output in a file."""
+
+    def __init__(self, command, log_path, env):
+        self.log_path = Path(log_path)
+        with self.log_path.open("ab") as log:
+            self.popen = subprocess.Popen(
+                [str(part) for part in command],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env=env,
+                cwd=self.log_path.parent,
+                start_new_session=True,
+            )
+        self.pid = self.popen.pid
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def check_running(self):
+        assert self.popen.poll() is None, (
+            f"exited with {self.popen.returncode}:\n{self.log[-6000:]}"
+        )
+
+    def signal(self, signum):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signum)
+
+    def stop(self):
+        self.popen.terminate()
+        return self.popen.wait(60)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        self.popen.wait()

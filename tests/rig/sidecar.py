@@ -1,0 +1,67 @@
+import json
+import subprocess
+
+import grpc
+
+from kvlink_proto.channels import socket_channel
+from kvlink_proto.v1 import admin_pb2, admin_pb2_grpc
+from kvlink_sidecar.cli.render import as_dict
+from rig.processes import BIN, Process, clean_environment, scrape
+from rig.waiting import wait_for
+
+
+class Sidecar:
+    """A real `kvlink-sidecar`. It keeps its socket and ports when it is started again."""
+
+    def __init__(self, folder, name, flags=(), bin_dir=BIN, env=None):
+        self.name = name
+        self.socket = str(folder / f"{name}.sock")
+        self.address = self.metrics_address = "127.0.0.1:0"
+        self._log_path = folder / f"{name}.log"
+        self._flags = flags
+        self._bin = bin_dir
+        self._env = clean_environment(**env or {})
+
+    def start(self):
+        command = [
+            *(self._bin / "kvlink-sidecar", "--socket", self.socket, "--node-name", self.name),
+            *("--listen", self.address, "--metrics-listen", self.metrics_address, *self._flags),
+        ]
+        self.process = Process(command, self._log_path, self._env)
+        status = wait_for(self._status, f"sidecar {self.name} to answer")
+        self.address, self.metrics_address = status.address, status.metrics_address
+        return self
+
+    def run_tool(self, *arguments):
+        command = [self._bin / "kvlink", "--socket", self.socket, *arguments]
+        return subprocess.run(command, env=self._env, capture_output=True, text=True, check=True)
+
+    def tool(self, command):
+        """What `kvlink COMMAND --json` prints."""
+        return json.loads(self.run_tool(command, "--json").stdout)
+
+    def rows(self, listing):
+        """The same as `tool`, without the cost of a process, for polling."""
+        method = f"List{listing.title()}"
+        answer = self._call(method, getattr(admin_pb2, f"{method}Request")())
+        return [as_dict(row) for row in getattr(answer, listing)]
+
+    def states(self, listing, key):
+        return {row[key]: row["state"] for row in self.rows(listing)}
+
+    def links(self):
+        return [(row["decoder"], row["prefiller"], row["state"]) for row in self.rows("links")]
+
+    def metric(self, name, **labels):
+        return scrape(f"http://{self.metrics_address}/metrics", name, **labels)
+
+    def _status(self):
+        self.process.check_running()
+        try:
+            return self._call("GetStatus", admin_pb2.GetStatusRequest())
+        except grpc.RpcError:
+            return None
+
+    def _call(self, method, request):
+        with socket_channel(self.socket) as channel:
+            return getattr(admin_pb2_grpc.AdminServiceStub(channel), method)(request, timeout=30)
