@@ -6,13 +6,12 @@ VLLM_RELEASES := 0.35.0
 BIN := .venv/bin
 RELEASES := $(VLLM_RELEASES:%=.venv/releases/%/.done)
 DEMO_ENV := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),.venv-gpu,.venv)
-BUF ?= buf
 PROTOS := $(wildcard proto/kvlink_proto/v1/*.proto)
 PROTOC = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 	--plugin=.venv-protoc/bin/protoc-gen-mypy --plugin=.venv-protoc/bin/protoc-gen-mypy_grpc \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: demo test lint proto check-proto
+.PHONY: demo test lint bench-idle proto check-proto
 
 demo: $(DEMO_ENV)/.done
 	@exec $(DEMO_ENV)/bin/python scripts/demo.py
@@ -25,12 +24,15 @@ lint: .venv/.done
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
+bench-idle: .venv/.done
+	PYTHONPATH=tests $(BIN)/python benchmarks/idle.py
+
 proto: .venv-protoc/.done
 	$(call PROTOC,proto)
 
 check-proto: .venv-protoc/.done
-	$(BUF) lint proto
-	$(BUF) format --diff --exit-code proto
+	buf lint proto
+	buf format --diff --exit-code proto
 	rm -rf .venv-protoc/out && mkdir .venv-protoc/out
 	$(call PROTOC,.venv-protoc/out)
 	@diff -r -x '*.proto' -x '__*' .venv-protoc/out/kvlink_proto/v1 proto/kvlink_proto/v1 \

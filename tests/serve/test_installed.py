@@ -1,36 +1,22 @@
 """KVLink as users get it: installed outside the checkout, with no editable path to fall back on."""
 
 import shutil
-import subprocess
 import sys
 import sysconfig
 
 import pytest
 
+from rig.clone import copy_working_tree, run
 from rig.connector_config import transfer_config
 from rig.model import prompt
-from rig.processes import ROOT, clean_environment
 from rig.waiting import wait_equal
 
 pytestmark = pytest.mark.timeout(1200)
 
 
-def run(*command, cwd):
-    done = subprocess.run(command, cwd=cwd, env=clean_environment(), capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 @pytest.fixture
 def repository(tmp_path):
-    """The working tree as a repository of its own, so that uncommitted work is tested too."""
-    if not shutil.which("git") or not (ROOT / ".git").exists():
-        pytest.skip("needs git, and a clone of the project")
-    copy = tmp_path / "repository"
-    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
-        if (ROOT / name).exists():
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, copy / name)
+    copy = copy_working_tree(tmp_path / "repository")
     run("git", "init", cwd=copy)
     run("git", "add", ".", cwd=copy)
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")

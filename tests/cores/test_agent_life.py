@@ -1,0 +1,57 @@
+from kvlink_proto import payload_hash
+from kvlink_proto.metrics import READS
+from kvlink_proto.v1.engine_pb2 import AgentSettings, Series, Totals, WorkerState
+from kvlink_proto.v1.record_pb2 import AGENT_STATE_PUBLISHED, AGENT_STATE_RETIRED, EngineEntry
+from kvlink_sidecar import totals
+from kvlink_sidecar.agents import RETIRED_FOR, Agents
+
+
+def states(agents):
+    return [agent.entry.state for agent in agents.agents()]
+
+
+def test_each_start_gets_a_name_of_its_own_and_keeps_it_under_another_sidecar():
+    agents, state = Agents("node", AgentSettings(threads=2)), WorkerState(engine_id="P")
+    first, second = agents.on_worker("one", state), agents.on_worker("two", state)
+    assert first.agent_name != second.agent_name
+    assert first.settings.threads == 2
+    replay = WorkerState(engine_id="P", agent_name=first.agent_name)
+    assert (
+        Agents("renamed", AgentSettings()).on_worker("one", replay).agent_name == first.agent_name
+    )
+
+
+def test_a_retired_agent_is_shown_for_a_while_and_its_payload_is_gone_at_once():
+    agents = Agents("node", AgentSettings())
+    agents.on_worker("session", WorkerState(payload=b"keys"))
+    assert agents.payload(payload_hash(b"keys")) == b"keys"
+    agents.on_exit("session", 0)
+    agents.tick(RETIRED_FOR - 1)
+    assert (states(agents), agents.payload(payload_hash(b"keys"))) == ([AGENT_STATE_RETIRED], None)
+    agents.tick(RETIRED_FOR)
+    assert states(agents) == []
+
+
+def test_attaching_again_takes_a_retirement_back():
+    agents = Agents("node", AgentSettings())
+    for _ in range(2):
+        agents.on_exit("worker", 0)
+        agents.on_exit("scheduler", 0)
+        agents.on_worker("worker", WorkerState(payload=b"keys"))
+        agents.on_scheduler("scheduler", EngineEntry(incarnation="life"), 0)
+    assert states(agents) == [AGENT_STATE_PUBLISHED]
+    assert agents.engines() == [EngineEntry(incarnation="life")]
+
+
+def test_totals_survive_an_exit_and_count_once_after_a_return(monkeypatch):
+    def reads(count, result="ok"):
+        return Totals(series=[Series(metric=READS.name, labels=[result], values=[count])])
+
+    monkeypatch.setattr(totals, "MAX_DEPARTED", 1)
+    book = totals.TotalsBook()
+    for session in ("long gone", "returning"):
+        book.on_totals(session, reads(5))
+        book.on_exit(session)
+    book.on_totals("returning", reads(7))
+    book.on_totals("newer", reads(100, result="not known here"))
+    assert sum(v[0] for (name, _), v in book.sums().items() if name == READS.name) == 12

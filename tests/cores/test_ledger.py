@@ -1,0 +1,111 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvlink_proto.v1.engine_pb2 import Lease
+from kvlink_proto.v1.lease_pb2 import (
+    CAUSE_ABORTED,
+    CAUSE_DECODER_GONE,
+    CAUSE_READ,
+    CAUSE_READ_FAILED,
+    OUTCOME_DONE,
+    OUTCOME_FAILED,
+    OUTCOME_REJECTED,
+    Notice,
+    Report,
+)
+from kvlink_sidecar import leases
+from kvlink_sidecar.leases import GRACE, Ledger, Release
+
+KEY = ("P", "lease")
+LEASE = Lease(lease_id="lease", request_id="request")
+
+
+def claim(decoder="D"):
+    return Notice(prefiller="P", lease_id="lease", decoder=decoder)
+
+
+def report(outcome, rank=0, readers=1, decoder="D"):
+    notice = claim(decoder)
+    notice.report.CopyFrom(Report(outcome=outcome, rank=rank, readers=readers))
+    return notice
+
+
+def ledger_after(*notices):
+    ledger = Ledger()
+    ledger.on_held("P", LEASE, 0)
+    for notice in notices:
+        ledger.on_notice(notice, 0)
+    return ledger
+
+
+def test_a_repeated_report_does_not_stand_in_for_a_slow_rank():
+    ledger = ledger_after(report(OUTCOME_DONE, 0, 2), report(OUTCOME_DONE, 0, 2))
+    assert ledger.take_due(1000) == []
+    ledger.on_notice(report(OUTCOME_DONE, 1, 2), 1000)
+    assert ledger.take_due(1000) == [Release(KEY, CAUSE_READ)]
+
+
+def test_two_decoders_ranks_do_not_add_up():
+    ledger = ledger_after(report(OUTCOME_DONE, 0, 2), report(OUTCOME_DONE, 1, 2, decoder="other"))
+    assert ledger.take_due(1000) == []
+
+
+def test_a_failure_releases_only_after_the_last_reader_and_a_grace():
+    ledger = ledger_after(report(OUTCOME_FAILED, 0, 2))
+    assert ledger.take_due(10) == []
+    ledger.on_notice(report(OUTCOME_DONE, 1, 2), 10)
+    assert ledger.take_due(10 + GRACE / 2) == []
+    assert ledger.take_due(10 + GRACE) == [Release(KEY, CAUSE_READ_FAILED)]
+
+
+def test_a_retry_within_the_grace_keeps_the_lease_and_a_late_claim_does_not():
+    assert ledger_after(report(OUTCOME_FAILED), claim("other")).take_due(1000) == []
+    late = ledger_after(report(OUTCOME_FAILED), claim())
+    assert late.take_due(GRACE) == [Release(KEY, CAUSE_READ_FAILED)]
+
+
+def test_a_rejection_releases_at_once_unless_another_request_has_a_claim():
+    assert ledger_after(report(OUTCOME_REJECTED)).take_due(0) == [Release(KEY, CAUSE_ABORTED)]
+    assert ledger_after(claim("other"), report(OUTCOME_REJECTED)).take_due(1000) == []
+
+
+def test_only_the_claimants_exit_releases():
+    ledger = ledger_after(claim())
+    ledger.on_retired({"other"}, 0)
+    assert ledger.take_due(10) == []
+    ledger.on_retired({"D"}, 10)
+    assert ledger.take_due(10 + GRACE) == [Release(KEY, CAUSE_DECODER_GONE)]
+
+
+def test_a_release_that_the_scheduler_missed_comes_again_with_its_replay():
+    ledger = ledger_after(report(OUTCOME_DONE))
+    assert ledger.take_due(0) == [Release(KEY, CAUSE_READ)]
+    ledger.on_replay("P", [LEASE], 1)
+    assert ledger.take_due(1) == [Release(KEY, CAUSE_READ)]
+    ledger.on_replay("P", [], 2)
+    assert (ledger.take_due(2), list(ledger.leases())) == ([], [])
+
+
+def test_notices_for_unknown_leases_are_kept_within_bounds(monkeypatch):
+    monkeypatch.setattr(leases, "MAX_EARLY_NOTICES", 1)
+    crowded, aged = Ledger(), Ledger()
+    for ledger in (crowded, aged):
+        ledger.on_notice(report(OUTCOME_DONE), 0)
+    crowded.on_notice(Notice(prefiller="P", lease_id="another"), 0)
+    aged.take_due(leases.EARLY_NOTICE_TTL)
+    for ledger in (crowded, aged):
+        ledger.on_held("P", LEASE, 100)
+        assert ledger.take_due(100) == []
+
+
+@given(st.permutations(["held", "claim", "claim", 0, 0, 1, 2, 2]))
+def test_in_any_order_one_release_comes_and_only_after_every_rank(events):
+    ledger, releases = Ledger(), []
+    for position, event in enumerate(events):
+        if event == "held":
+            ledger.on_held("P", LEASE, 0)
+        else:
+            ledger.on_notice(claim() if event == "claim" else report(OUTCOME_DONE, event, 3), 0)
+        releases += ledger.take_due(0)
+        whole = {"held", 0, 1, 2} <= set(events[: position + 1])
+        assert releases == ([Release(KEY, CAUSE_READ)] if whole else [])

@@ -1,0 +1,93 @@
+import json
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvlink_connector import params as kv_params
+from kvlink_connector.params import Content, Grant, Refused
+
+CONTENT = Content([1, 2, 3])
+GOOD = kv_params.issue(
+    {
+        "do_remote_prefill": True,
+        "remote_block_ids": ([4, 5],),
+        "remote_engine_id": "P",
+        "remote_host": "prefiller",
+        "remote_num_tokens": 3,
+        "remote_port": 5600,
+        "remote_request_id": "request",
+        "tp_size": 1,
+        "dcp_size": 1,
+        "pp_size": 1,
+    },
+    CONTENT,
+    Grant("a" * 32, 7, b"sixteen bytes..."),
+    "b" * 32,
+    "node",
+)
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=6,
+)
+
+
+def admit(params, content=CONTENT):
+    ticket, offer = kv_params.read_ticket(params), kv_params.read_offer(params)
+    kv_params.check_digest(offer, ticket, content)
+    return kv_params.for_vllm(params, offer, ticket)
+
+
+def test_what_routers_do_to_params_does_no_harm():
+    routed = json.loads(json.dumps(GOOD, sort_keys=True), parse_int=float)
+    routed |= {"remote_host": "rewritten", "router_key": "kept"}
+    checked = admit(routed)
+    assert json.dumps(checked["remote_block_ids"]) == "[[4, 5]]"
+    assert checked == admit(GOOD) | {"router_key": "kept"}
+
+
+def test_vllm_gets_no_address_and_the_router_no_token():
+    assert (admit(GOOD)["remote_host"], admit(GOOD)["remote_port"]) == ("", 0)
+    assert all(isinstance(value, str) for value in GOOD["kvlink"].values())
+    assert b"sixteen bytes...".hex() not in json.dumps(GOOD)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"token_ids": [1, 2, 4]},
+        {"token_ids": [1, 2]},
+        {"lora": "adapter"},
+        {"cache_salt": "\ud800"},
+        {"media": (("image", 0, 2),)},
+        {"embeddings": b"hash"},
+    ],
+)
+def test_the_digest_covers_all_that_decides_the_kv(change):
+    with pytest.raises(Refused, match="another prompt"):
+        admit(GOOD, replace(CONTENT, **change))
+
+
+@given(st.sampled_from(sorted(kv_params.LOAD_KEYS - {"do_remote_prefill"})), json_values)
+def test_a_changed_key_is_refused_or_changes_nothing(key, value):
+    try:
+        checked = admit(GOOD | {key: value})
+    except Refused:
+        return
+    assert checked == admit(GOOD)
+
+
+@given(st.sampled_from(["incarnation", "lease", "slot", "digest"]), json_values | st.just("c" * 32))
+def test_a_changed_ticket_is_refused(key, value):
+    if value != GOOD["kvlink"][key]:
+        with pytest.raises(Refused):
+            admit(GOOD | {"kvlink": GOOD["kvlink"] | {key: value}})
+
+
+@pytest.mark.parametrize("text", ["\ud800", "x" * 2000])
+def test_text_that_protobuf_cannot_carry_is_refused(text):
+    with pytest.raises(Refused, match="malformed"):
+        admit(GOOD | {"kvlink": GOOD["kvlink"] | {"node": text}})

@@ -1,0 +1,94 @@
+import re
+
+import pytest
+
+from kvlink_connector.settings import read_settings
+from kvlink_sidecar import config
+from kvlink_sidecar.address import Address
+from kvlink_sidecar.errors import StartupError
+from rig.processes import ROOT
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text="", flags=None, **environ):
+        (tmp_path / "sidecar.toml").write_text(text)
+        return config.load(flags or {}, environ, str(tmp_path / "sidecar.toml"))
+
+    return load
+
+
+def test_a_flag_wins_over_a_variable_and_a_variable_over_the_file(load):
+    text = 'max_links = 1\ncluster = "file"\nnode_name = "file"'
+    settings = load(text, {"max_links": "3"}, KVLINK_MAX_LINKS="2", KVLINK_CLUSTER="variable")
+    assert (settings.max_links, settings.cluster, settings.node_name) == (3, "variable", "file")
+
+
+def test_the_sample_config_changes_nothing_and_is_valid_with_every_line_on(load):
+    sample = (ROOT / "systemd/sidecar.toml").read_text()
+    assert load(sample) == config.Settings()
+    lines = re.findall(r"^#(\w+ = .*)", sample, re.MULTILINE)
+    assert {line.split()[0] for line in lines} == set(config.SETTINGS)
+    assert load("\n".join(lines)).advertise == Address("10.0.0.5", 7410)
+
+
+@pytest.mark.parametrize(
+    ("text", "key", "value"),
+    [
+        ('\ufeffmax-links = "8"\r\n', "max_links", 8),
+        ('join = "[::1]:1"', "join", (Address("::1", 1),)),
+        ('join = ["a:1, b:2", "c:3"]', "join", tuple(map(Address, "abc", [1, 2, 3]))),
+        ('agent_progress_delay = "50ms"', "agent_progress_delay", 0.05),
+        ("agent_progress_delay = 0.00005", "agent_progress_delay", 0.00005),
+        ('agent_backends = "ucx"', "agent_backends", ("UCX",)),
+        ("agent_threads = 0", "agent_threads", 0),
+        ('insecure = "True"', "insecure", True),
+    ],
+)
+def test_values_as_people_type_them(load, text, key, value):
+    assert getattr(load(text), key) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("max_link = 3", r"unknown key 'max_link' in .*sidecar.toml; did you mean 'max_links'"),
+        ("max_links = -1", "bad value -1 for max_links in "),
+        ("max_links = true", "expected a whole number"),
+        ("max_links = 1\nmax-links = 2", "max_links is set twice"),
+        ("listen = 7410", "expected HOST:PORT"),
+        ("listen = ", "not valid TOML.*line 1|end of document"),
+        ('join = "0.0.0.0:7410"', "an address that can be dialled"),
+        ('join = "192.0.2.1:7410"', "192.0.2.1:7410 is beyond loopback"),
+        ('listen = "[::]:7410"\ninsecure = true', "set --advertise"),
+        ('tls_dir = "x"\ninsecure = true', "contradict"),
+        ("agent_progress_delay = 100", "at most 10s"),
+        ('node_name = "a\\nb"', "printable text"),
+    ],
+)
+def test_a_bad_file_names_its_fault(load, text, cause):
+    with pytest.raises(StartupError, match=cause):
+        load(text)
+
+
+def test_the_connectors_socket_comes_from_its_key_then_the_variable(monkeypatch):
+    monkeypatch.delenv("KVLINK_SOCKET", raising=False)
+    assert read_settings({"num_threads": 2}).socket == "/run/kvlink/sidecar.sock"
+    monkeypatch.setenv("KVLINK_SOCKET", "/variable")
+    assert read_settings({}).socket == "/variable"
+    assert read_settings({"kvlink_socket": "/key"}).socket == "/key"
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        ({"kvlink_sock": "/s"}, "did you mean 'kvlink_socket'"),
+        ({"kvlink_lookup_timeout": 0}, "kvlink_lookup_timeout"),
+        ({"kvlink_startup_timeout": "soon"}, "kvlink_startup_timeout"),
+        ({"kvlink_stock_peers": True}, "not supported"),
+        ({"transfer_mode": "push"}, "only transfer_mode 'pull'"),
+    ],
+)
+def test_a_bad_connector_key_is_named(extra, cause):
+    with pytest.raises(ValueError, match=cause):
+        read_settings(extra)
