@@ -54,11 +54,9 @@ def release(request):
 @pytest.fixture
 def weightless(fork_servers, release):
     """A fleet that can start weightless engines, once for each vLLM release."""
-    server = fork_servers(release)
-    logged_before = len(server.process.log)
-    with Fleet(server) as fleet:
+    with Fleet(fork_servers(release)) as fleet:
         yield fleet
-    print(server.process.log[logged_before:])  # Shown when the test has failed.
+    print(fleet.engine_log)  # Shown when the test has failed.
 
 
 @pytest.fixture

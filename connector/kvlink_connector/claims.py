@@ -20,6 +20,7 @@ class _Claim:
     attempt: Attempt
     dispatched: bool = False
     stale: bool = False
+    aborted: bool = False
 
 
 class Claims:
@@ -77,14 +78,17 @@ class Claims:
 
     def on_loaded(self, request_id: str, failed: bool) -> None:
         if claim := self._claims.get(request_id):
-            self._tally.count(READS, "stale" if claim.stale else "failed" if failed else "ok")
-            self._end(request_id, spent=not failed)
+            if not claim.aborted:
+                self._tally.count(READS, "stale" if claim.stale else "failed" if failed else "ok")
+            self._end(request_id, spent=not failed and not claim.aborted)
 
-    def on_finished(self, request_id: str) -> None:
+    def on_finished(self, request_id: str, aborted: bool) -> None:
         self._siblings.pop(request_id, None)
         if self.will_load(request_id):
             attempt = self._end(request_id, spent=False)
             self._send(Event(notice=attempt.report(Outcome.OUTCOME_ABORTED)))
+        elif aborted and (claim := self._claims.get(request_id)):
+            claim.aborted = True  # The workers report it, and their reads end in `on_loaded`.
 
     def waiting_prefillers(self) -> dict[str, str]:
         waiting = (claim.attempt for claim in self._claims.values() if not claim.dispatched)

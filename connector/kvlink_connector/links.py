@@ -133,6 +133,15 @@ class Links:
             if callback:
                 self._waits[incarnation].callbacks.append(callback)
 
+    def withdraw(self, incarnation: str, callback: Callback) -> bool:
+        """Returns whether the callback was still waiting. It will not be called now."""
+        with self._lock:
+            wait = self._waits.get(incarnation)
+            if wait is None or callback not in wait.callbacks:
+                return False
+            wait.callbacks.remove(callback)
+            return True
+
     def stop(self) -> None:
         """Ends pending handshakes. A load that has begun is waited for."""
         self._stopping = True

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import msgspec
 
 KEY = "kvlink"
-# What vLLM's connector acts on when it loads. Only checked values of these reach it.
+# What vLLM's connector acts on, apart from do_remote_decode. Only checked values of these reach it.
 LOAD_KEYS = frozenset(
     {
         KEY,
@@ -31,6 +31,7 @@ LOAD_KEYS = frozenset(
         "tp_size",
         "dcp_size",
         "pp_size",
+        "_p_side_truncated",
         "_remote_blocks_processed",
     }
 )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from kvlink_connector.fence import Check, FenceReader
-from kvlink_connector.links import READY, Link, Links
+from kvlink_connector.links import READY, Callback, Link, Links
 from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.messages import Attempt, Done, Renew
 from kvlink_connector.tally import Tally
@@ -33,6 +33,7 @@ class DataPath(Protocol):
 class _Read:
     attempt: Attempt
     waiting_since: float | None = None
+    resume: Callback | None = None
     link: Link | None = None
     posted: float = 0.0
     aborted: bool = False
@@ -110,31 +111,30 @@ class Reads:
                 return good, bad
 
     def on_aborted(self, request_ids: Iterable[str]) -> None:
+        """The lease is given up now, with a grace for a router's retry. A READ runs to its end."""
         for request_id in request_ids:
             if read := self._reads.get(request_id):
                 read.aborted = True
+                self._report(read.attempt, Outcome.OUTCOME_ABORTED)
+                if read.resume and self._links.withdraw(
+                    read.attempt.ticket.incarnation, read.resume
+                ):
+                    self._data_path.fail_read(request_id)
 
     def finish(self, request_id: str, failed: bool) -> None:
         read = self._reads.pop(request_id)
         attempt, link = read.attempt, read.link
-        # After an abort the lease stays for a moment, for a router's retry.
-        outcome = (
-            Outcome.OUTCOME_ABORTED
-            if read.aborted
-            else Outcome.OUTCOME_FAILED
-            if failed
-            else Outcome.OUTCOME_DONE
-        )
-        self._report(attempt, outcome)
+        if not read.aborted:
+            self._report(attempt, Outcome.OUTCOME_FAILED if failed else Outcome.OUTCOME_DONE)
         if link is None:
             if failed:
                 self._end_wait(read)
             return
-        if outcome == Outcome.OUTCOME_DONE and link.remote is not None:
+        if failed:
+            self._links.on_probe(link.incarnation)
+        elif not read.aborted and link.remote is not None:
             done = Done(attempt.ticket.lease, attempt.decoder, attempt.number, link.remote.senders)
             self._data_path.notify(link, done)
-        elif failed:
-            self._links.on_probe(link.incarnation)
         self._links.unpin(link, answered=bool(read.posted) and not failed)
 
     def abandon(self) -> None:
@@ -149,7 +149,7 @@ class Reads:
                 self._warn("link", request_id, f"no link to {read.attempt.engine_id!r}: {error!r}")
                 self._data_path.fail_read(request_id)
 
-        read.waiting_since = read.waiting_since or time.monotonic()
+        read.waiting_since, read.resume = read.waiting_since or time.monotonic(), resume
         self._links.need(read.attempt.engine_id, read.attempt.ticket.incarnation, resume)
 
     def _end_wait(self, read: _Read) -> None:

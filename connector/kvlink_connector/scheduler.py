@@ -7,6 +7,7 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_scheduler import (
     NixlPullConnectorScheduler,
 )
+from vllm.v1.request import RequestStatus
 
 from kvlink_connector import params as kv_params
 from kvlink_connector.claims import Claims
@@ -104,7 +105,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         request_id = request.request_id
-        self._claims.on_finished(request_id)
+        self._claims.on_finished(request_id, request.status == RequestStatus.FINISHED_ABORTED)
         if not request.kv_transfer_params:
             return False, None
         # The claim's end is reported above, so vLLM need not send the workers an empty read.

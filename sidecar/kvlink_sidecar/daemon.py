@@ -75,6 +75,9 @@ async def run(settings: Settings, identity: Identity | None) -> None:
         notify("READY=1")
         await runtime.run_until(stop)
         notify("STOPPING=1")
+    # The calls that the servers have just ended need a moment, or gRPC logs each as a crash.
+    if unfinished := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(unfinished, timeout=1)
     log.info("stopped")
 
 

@@ -6,7 +6,7 @@ vLLM's own expiry is the last resort.
 """
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from kvlink_proto.v1.engine_pb2 import Lease
@@ -51,12 +51,14 @@ class Ledger:
         self._held: dict[Key, _Entry] = {}
         self._early: OrderedDict[Key, _Entry] = OrderedDict()
         self._pending: set[Key] = set()  # Held leases with a release time.
+        self._retired: frozenset[str] = frozenset()
 
     def on_held(self, prefiller: str, lease: Lease, now: float) -> None:
         key = prefiller, lease.lease_id
         entry = self._held.get(key) or self._early.pop(key, None) or _Entry(now)
         entry.request_id = lease.request_id
         self._held[key] = entry
+        self._end_orphans(key, entry, now)
         if entry.release_at is not None:
             self._pending.add(key)
 
@@ -83,17 +85,17 @@ class Ledger:
         if attempt.ended or entry.cause == Cause.CAUSE_READ:
             return
         entry.release_at = None  # A live attempt ends any grace.
-        if not notice.HasField("report"):
-            return
-        attempt.outcomes.setdefault(notice.report.rank, notice.report.outcome)
-        if len(attempt.outcomes) >= notice.report.readers:
-            self._end(key, entry, attempt, *_verdict(set(attempt.outcomes.values())), now)
+        if notice.HasField("report"):
+            attempt.outcomes.setdefault(notice.report.rank, notice.report.outcome)
+            if len(attempt.outcomes) >= notice.report.readers:
+                self._end(key, entry, attempt, *_verdict(set(attempt.outcomes.values())), now)
+        self._end_orphans(key, entry, now)  # Word of a decoder's exit can outrun its notices.
 
-    def on_retired(self, decoders: Collection[str], now: float) -> None:
-        for key, entry in self._held.items():
-            for (decoder, _), attempt in entry.attempts.items():
-                if decoder in decoders and not attempt.ended and entry.cause != Cause.CAUSE_READ:
-                    self._end(key, entry, attempt, Cause.CAUSE_DECODER_GONE, GRACE, now)
+    def on_retired(self, retired: frozenset[str], now: float) -> None:
+        """Takes all the incarnations that are known to have exited."""
+        news, self._retired = retired - self._retired, retired
+        for key, entry in self._held.items() if news else ():
+            self._end_orphans(key, entry, now)
 
     def take_due(self, now: float) -> list[Release]:
         while self._early and now - next(iter(self._early.values())).created >= EARLY_NOTICE_TTL:
@@ -112,6 +114,11 @@ class Ledger:
         """Each lease's prefiller and request id, and whether it is claimed."""
         for (prefiller, _), entry in self._held.items():
             yield prefiller, entry.request_id, entry.claimed
+
+    def _end_orphans(self, key: Key, entry: _Entry, now: float) -> None:
+        for (decoder, _), attempt in entry.attempts.items():
+            if decoder in self._retired and not attempt.ended and entry.cause != Cause.CAUSE_READ:
+                self._end(key, entry, attempt, Cause.CAUSE_DECODER_GONE, GRACE, now)
 
     def _end(
         self,
@@ -142,6 +149,7 @@ def _verdict(outcomes: set[Outcome.ValueType]) -> tuple[Cause.ValueType, float]:
         return Cause.CAUSE_READ, 0.0
     if Outcome.OUTCOME_REJECTED in outcomes:
         return Cause.CAUSE_ABORTED, 0.0
-    if Outcome.OUTCOME_ABORTED in outcomes:
-        return Cause.CAUSE_ABORTED, GRACE
-    return Cause.CAUSE_READ_FAILED, GRACE
+    # One rank's failure can make vLLM abort the request for the others.
+    if Outcome.OUTCOME_FAILED in outcomes:
+        return Cause.CAUSE_READ_FAILED, GRACE
+    return Cause.CAUSE_ABORTED, GRACE

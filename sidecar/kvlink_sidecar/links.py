@@ -23,7 +23,10 @@ from kvlink_proto.v1.record_pb2 import Profile, Role
 from kvlink_sidecar.directory import Directory, Engine, meant_to_pair, obstacle
 from kvlink_sidecar.gossip.rings import hash64
 
+# How often a link is probed while no sidecar vouches for its engine, and while one does. A sidecar
+# cannot see that a worker is frozen, or that the data path is cut.
 PROBE_INTERVAL = 1.0
+ROUTINE_PROBE_INTERVAL = 10.0
 FIRST_RETRY = 1.0
 LAST_RETRY = 30.0
 # Over the cap, a link must be idle this long before it closes, so that busy ones do not churn.
@@ -55,7 +58,8 @@ class Link:
     fetching_since: float | None = None
     on_request: bool = False
     retry_delay: float = 0.0
-    due: float = 0.0  # When to retry a failed link, or to probe a ready one.
+    retry_at: float = 0.0
+    probed_at: float = 0.0
 
     @property
     def open(self) -> bool:
@@ -65,9 +69,9 @@ class Link:
         self.state, self.reason, self.fetching_since = state, reason, None
         if state == FAILED:
             self.retry_delay = min(max(2 * self.retry_delay, FIRST_RETRY), LAST_RETRY)
-            self.due = now + self.retry_delay
+            self.retry_at = now + self.retry_delay
         elif state == READY:
-            self.retry_delay = self.due = 0.0
+            self.retry_delay, self.probed_at = 0.0, now
 
 
 @dataclass
@@ -194,14 +198,17 @@ class Planner:
     def _tend(self, reader: Reader, now: float) -> Iterator[Order]:
         for incarnation, link in reader.links.items():
             engine = self._directory.engines.get(incarnation)
-            if link.state == CLOSING or (engine is not None and engine.vouched_for):
+            vouched_for = engine is not None and engine.vouched_for
+            interval = ROUTINE_PROBE_INTERVAL if vouched_for else PROBE_INTERVAL
+            if link.state == CLOSING:
                 continue
             if incarnation in self._directory.retired:
                 yield _close(reader, incarnation, "the prefiller has exited", now)
-            elif link.state == FAILED:
+            elif link.state == FAILED and not vouched_for:
                 yield _close(reader, incarnation, link.reason, now)
-            elif link.state == READY and now >= link.due:
-                link.due = now + PROBE_INTERVAL
+            # On a common beat, so that a worker wakes once for all its links.
+            elif link.state == READY and now // interval > link.probed_at // interval:
+                link.probed_at = now
                 yield Order(reader.session, AttachResponse(probe=incarnation))
 
     def _answer_lookups(self, reader: Reader, now: float) -> Iterator[Order | Fetch]:
@@ -246,7 +253,7 @@ class Planner:
             if room <= 0:
                 return
             link = reader.links.get(engine.entry.incarnation)
-            if link is None or (link.state == FAILED and now >= link.due):
+            if link is None or (link.state == FAILED and now >= link.retry_at):
                 room -= 1
                 yield _connect(reader, engine, now, on_request=False)
 

@@ -50,6 +50,7 @@ def command(context: click.Context, /, path: str | None, check: bool, **flags: o
 
 
 def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or each peer that leaves adds a line.
     try:
         command(standalone_mode=False)
     except click.ClickException as error:

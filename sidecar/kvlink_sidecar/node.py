@@ -97,10 +97,9 @@ class Node:
             self.gossip.publish(workers, self.agents.engines())
         if self._joined_revision != self.gossip.revision:
             self._joined_revision = self.gossip.revision
-            before, self.directory = self.directory, directory.join(self.gossip.everyone())
+            self.directory = directory.join(self.gossip.everyone())
             self.planner.on_directory(self.directory)
-            if newly_retired := self.directory.retired - before.retired:
-                self.ledger.on_retired(newly_retired, now)
+            self.ledger.on_retired(self.directory.retired, now)
             self._replan = True
         actions, self._actions = self._actions, []
         if self._replan:

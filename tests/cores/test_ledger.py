@@ -71,10 +71,23 @@ def test_a_rejection_releases_at_once_unless_another_request_has_a_claim():
 
 def test_only_the_claimants_exit_releases():
     ledger = ledger_after(claim())
-    ledger.on_retired({"other"}, 0)
+    ledger.on_retired(frozenset({"other"}), 0)
     assert ledger.take_due(10) == []
-    ledger.on_retired({"D"}, 10)
+    ledger.on_retired(frozenset({"D"}), 10)
     assert ledger.take_due(10 + GRACE) == [Release(KEY, CAUSE_DECODER_GONE)]
+
+
+@given(st.permutations(["held", "claim", "exit"]))
+def test_a_claimants_exit_releases_whichever_news_comes_first(events):
+    ledger = Ledger()
+    steps = {
+        "held": lambda: ledger.on_held("P", LEASE, 0),
+        "claim": lambda: ledger.on_notice(claim(), 0),
+        "exit": lambda: ledger.on_retired(frozenset({"D"}), 0),
+    }
+    for event in events:
+        steps[event]()
+    assert ledger.take_due(GRACE) == [Release(KEY, CAUSE_DECODER_GONE)]
 
 
 def test_a_release_that_the_scheduler_missed_comes_again_with_its_replay():

@@ -8,7 +8,15 @@ from kvlink_proto.v1.engine_pb2 import (
     Lookup,
 )
 from kvlink_sidecar.directory import join
-from kvlink_sidecar.links import FIRST_RETRY, IDLE_AFTER, PROBE_INTERVAL, Fetch, Planner, Reader
+from kvlink_sidecar.links import (
+    FIRST_RETRY,
+    IDLE_AFTER,
+    PROBE_INTERVAL,
+    ROUTINE_PROBE_INTERVAL,
+    Fetch,
+    Planner,
+    Reader,
+)
 from rig.records import BOTH, CONSUMER, node_with, profile
 
 
@@ -23,8 +31,9 @@ class Decoder:
     def sees(self, *others):
         self.planner.on_directory(join([node_with("D", self.role), *others]))
 
-    def plan(self, now=0):
-        return [describe(action) for action in self.planner.plan(now)]
+    def plan(self, now=0, probes=True):
+        actions = map(describe, self.planner.plan(now))
+        return [action for action in actions if probes or action[0] != "probe"]
 
     def reports(self, target, state, now=0):
         self.planner.on_report("session", LinkReport(incarnation=target, state=state), now)
@@ -86,9 +95,10 @@ def test_a_silent_sidecar_brings_probes_and_only_a_failed_one_closes():
 
 def test_a_restarted_sidecar_keeps_the_links_that_it_is_told_of():
     decoder = Decoder(replayed=[LinkReport(incarnation="P", state=LINK_STATE_READY)])
-    assert decoder.plan() == [("probe", "P")]
+    assert decoder.plan(1) == [("probe", "P")]
     decoder.sees(node_with("P"))
-    assert decoder.plan(10) == []
+    assert decoder.plan(ROUTINE_PROBE_INTERVAL - 1) == []
+    assert decoder.plan(ROUTINE_PROBE_INTERVAL) == [("probe", "P")]
 
 
 def test_retirement_closes_a_link_and_cancels_its_fetch():
@@ -138,7 +148,7 @@ def test_producers_come_first_also_when_they_come_late():
     decoder.link_all()
     decoder.sees(both[0], node_with("P"))
     assert decoder.plan(1) == []
-    assert decoder.plan(IDLE_AFTER) == [("close", "both-0"), ("fetch", "P")]
+    assert decoder.plan(IDLE_AFTER, probes=False) == [("close", "both-0"), ("fetch", "P")]
 
 
 def test_past_the_cap_the_link_that_has_been_idle_longest_closes():
@@ -148,7 +158,7 @@ def test_past_the_cap_the_link_that_has_been_idle_longest_closes():
     decoder.looks_up(extra, 1)
     assert decoder.link_all(1) == [extra]
     decoder.planner.on_used("session", busy, 2)
-    assert decoder.plan(IDLE_AFTER - 1) == []
-    assert decoder.plan(1000) == [("close", idle)]
+    assert decoder.plan(IDLE_AFTER - 1, probes=False) == []
+    assert decoder.plan(1000, probes=False) == [("close", idle)]
     decoder.reports(idle, LINK_STATE_CLOSED)
-    assert decoder.plan(2000) == []
+    assert decoder.plan(2000, probes=False) == []

@@ -64,6 +64,18 @@ def test_nodes_join_die_leave_and_come_back(fleet):
     wait_equal(members(c), all_alive)
 
 
+def test_sidecars_that_stop_together_log_only_their_own_lines(fleet):
+    first = fleet.sidecar("n0")
+    sidecars = [first, *(fleet.sidecar(f"n{number}", join=first) for number in (1, 2, 3))]
+    for sidecar in sidecars:
+        wait_equal(lambda s=sidecar: s.metric("kvlink_nodes", state="alive"), 4)
+    for sidecar in sidecars:
+        sidecar.process.popen.terminate()
+    for sidecar in sidecars:
+        assert sidecar.process.popen.wait(60) == 0
+        assert {line.split()[2] for line in sidecar.process.log.splitlines()} <= {"INFO", "WARNING"}
+
+
 def test_two_clusters_do_not_merge(fleet):
     ours = fleet.sidecar("ours")
     theirs = fleet.sidecar("theirs", "--cluster", "other", join=ours)

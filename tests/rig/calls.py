@@ -1,5 +1,7 @@
 """Functions that tests run inside a host. They import vLLM late, as pytest imports this too."""
 
+import ctypes
+import gc
 import importlib
 import os
 import threading
@@ -67,4 +69,16 @@ def import_connector_without(host, method):
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
 
     delattr(base_worker.NixlBaseConnectorWorker, method)
-    importlib.import_module("kvlink_connector.connector")
+    importlib.reload(importlib.import_module("kvlink_connector.seam"))
+
+
+def enter_network(host, namespace):
+    """For this thread and those that it starts, so call it before any engine."""
+    with open(f"/run/netns/{namespace}") as handle:
+        assert ctypes.CDLL(None).setns(handle.fileno(), 0) == 0
+
+
+def collect_garbage(host):
+    gc.unfreeze()  # Each engine freezes the heap as it starts, with its predecessors in it.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)

@@ -52,6 +52,9 @@ class Host:
     def begin(self, function, *arguments, **options):
         self._connection.send((function, arguments, options))
 
+    def answered(self):
+        return self._connection.poll()
+
     def finish(self):
         try:
             succeeded, value = self._connection.recv()
@@ -78,8 +81,8 @@ class Host:
 class Engine:
     """Methods that are not defined here run on rig.weightless.Engine, in the host."""
 
-    def __init__(self, host, name):
-        self.host, self.name = host, name
+    def __init__(self, host, name, faults=None):
+        self.host, self.name, self.faults = host, name, faults
 
     def __getattr__(self, method):
         return lambda *args, **options: self.host.call(
@@ -116,3 +119,10 @@ def assert_loaded(result, prompt):
 def assert_computed(result, prompt):
     assert result["finish"] == "length"
     assert (result["computed_tokens"], result["wrong_bytes"]) == (len(prompt), 0)
+
+
+def assert_failed_load(result, prompt, policy):
+    if policy == "recompute":
+        assert_computed(result, prompt)
+    else:
+        assert (result["finish"], result["computed_tokens"]) == ("error", 0)

@@ -6,6 +6,7 @@ from pathlib import Path
 from rig import calls
 from rig.connector_config import transfer_config
 from rig.engines import Engine, Host
+from rig.faults import Faults
 from rig.serve import Server
 from rig.sidecar import Sidecar
 
@@ -19,6 +20,12 @@ class Fleet:
         self._fork_server = fork_server
         self._sidecars, self._servers, self._hosts = [], [], []
         self._numbers = itertools.count()
+        self._logged_before = len(fork_server.process.log) if fork_server else 0
+
+    @property
+    def engine_log(self):
+        """What this fleet's weightless engines have logged."""
+        return self._fork_server.process.log[self._logged_before :]
 
     def __enter__(self):
         return self
@@ -50,11 +57,16 @@ class Fleet:
         host, name = host or self.host(), f"{engine_id}#{next(self._numbers)}"
         socket = getattr(sidecar, "socket", sidecar)
         transfer = transfer_config(engine_id, role, socket, **extra or {})
+        faults = None
+        if options.pop("faulty", False):
+            faults = Faults(self.folder / name)
+            host.call(calls.set_environment, **faults.environment)
+            transfer["kv_connector_module_path"] = Faults.MODULE
         model_dir = options.pop("model_dir", self._fork_server.model_dir)
         host.begin(calls.start_engine, name, model_dir, transfer, **options)
         if wait:
             host.finish()
-        return Engine(host, name)
+        return Engine(host, name, faults)
 
     def prefiller(self, sidecar, engine_id="P", extra=None, **options):
         """Its leases outlast any test, so a block that comes free was released."""

@@ -36,7 +36,7 @@ class Host:
 def main(address, model_dir):
     from rig import weightless
 
-    weightless.build_config(model_dir)  # Pays for the imports that a first engine needs.
+    weightless.warm_up(model_dir)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with Listener(address) as listener:
         while True:

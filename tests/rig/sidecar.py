@@ -22,13 +22,16 @@ class Sidecar:
         self._bin = bin_dir
         self._env = clean_environment(**env or {})
 
-    def start(self):
+    def launch(self):
         command = [
             *(self._bin / "kvlink-sidecar", "--socket", self.socket, "--node-name", self.name),
             *("--listen", self.address, "--metrics-listen", self.metrics_address, *self._flags),
         ]
         self.process = Process(command, self._log_path, self._env)
-        status = wait_for(self._status, f"sidecar {self.name} to answer")
+
+    def start(self):
+        self.launch()
+        status = wait_for(self.status, f"sidecar {self.name} to answer")
         self.address, self.metrics_address = status.address, status.metrics_address
         return self
 
@@ -55,7 +58,8 @@ class Sidecar:
     def metric(self, name, **labels):
         return scrape(f"http://{self.metrics_address}/metrics", name, **labels)
 
-    def _status(self):
+    def status(self):
+        """None until the sidecar answers."""
         self.process.check_running()
         try:
             return self._call("GetStatus", admin_pb2.GetStatusRequest())

@@ -8,6 +8,8 @@ This module is imported only in a host process (see host.py), never by pytest.
 """
 
 import copy
+import gc
+import importlib
 import inspect
 import pickle
 import time
@@ -18,15 +20,19 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig, set_current_vllm_config
-from vllm.distributed import parallel_state
+from vllm.distributed import nixl_utils, parallel_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.attention import Attention
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
@@ -39,6 +45,7 @@ from rig import model
 from rig.waiting import wait_for
 
 KV_BYTES = 32 << 20
+PAINT = 0x5A5A
 
 
 def build_config(model_dir, transfer=None, tp=1, **options):
@@ -57,8 +64,27 @@ def build_config(model_dir, transfer=None, tp=1, **options):
         return EngineArgs(**arguments | options).create_engine_config()
 
 
+def warm_up(model_dir):
+    """Pays once, before the fork, for what each process's first engine would."""
+    build_config(model_dir)
+    importlib.import_module("kvlink_connector.connector")
+    if hasattr(nixl_utils, "check_nixl_version"):
+        nixl_utils.check_nixl_version("1.5.0")
+    gc.freeze()
+
+
 def across_processes(message):
     return pickle.loads(pickle.dumps(message))
+
+
+def prefix_hashes(request, count):
+    """For each of the first tokens, a hash of all that would decide its KV."""
+    lora = request.lora_request and request.lora_request.lora_name
+    media = [feature.identifier for feature in request.mm_features]
+    running, hashes = zlib.crc32(repr((request.cache_salt, lora, media)).encode()), []
+    for token in request.all_token_ids[:count]:
+        hashes.append(running := zlib.crc32(token.to_bytes(4), running))
+    return np.array(hashes, np.uint32)
 
 
 class Rank(WorkerBase):
@@ -69,7 +95,7 @@ class Rank(WorkerBase):
         if socket:
             config.kv_transfer_config.kv_connector_extra_config["kvlink_socket"] = socket
         kv_heads = max(1, model.KV_HEADS // self.size)
-        self.heads = torch.arange(kv_heads) + rank * model.KV_HEADS // self.size
+        self.heads = np.arange(kv_heads) + rank * model.KV_HEADS // self.size
         with self.in_place(), set_default_torch_dtype(config.model_config.dtype):
             for layer in range(model.LAYERS):
                 Attention(
@@ -111,6 +137,7 @@ class Rank(WorkerBase):
         layout = config.cache_config.get_resolved_kv_cache_layout()
         self.caches = allocate_kv_cache(kv_cache_config, torch.device("cpu"), layout)
         self.connector.register_kv_caches(self.caches)
+        self.values = [cache.view(torch.int16).numpy() for cache in self.caches.values()]
 
     def notify_kv_cache_ready(self):
         pass
@@ -136,21 +163,17 @@ class Rank(WorkerBase):
         connector.clear_connector_metadata()
         return across_processes(output)
 
-    def forward(self, tokens, cached, blocks, result):
-        running, prefix_hashes = 0, []
-        for token in tokens:
-            running = zlib.crc32(token.to_bytes(4), running)
-            prefix_hashes.append(running)
-        for layer, cache in enumerate(self.caches.values()):
-            _, _, block_size, width = cache.shape  # Blocks, heads, tokens, K and V.
-            positions = torch.arange(len(tokens))
-            block, offset = torch.tensor(blocks)[positions // block_size], positions % block_size
-            cells = (layer * model.KV_HEADS + self.heads[:, None]) * width + torch.arange(width)
-            right = (torch.tensor(prefix_hashes)[:, None, None] * (cells + 1) % 32749).short()
-            values = cache.view(torch.int16)
+    def forward(self, hashes, cached, blocks, result):
+        for layer, values in enumerate(self.values):
+            _, _, block_size, width = values.shape  # Blocks, heads, tokens, K and V.
+            index, offset = np.divmod(np.arange(len(hashes)), block_size)
+            block = blocks[index]
+            cells = (layer * model.KV_HEADS + self.heads[:, None]) * width + np.arange(width)
+            mixed = hashes[:, None, None] * (2 * cells + 65537).astype(np.uint32)
+            right = (mixed >> 16).astype(np.int16)
             found = values[block[:cached], :, offset[:cached]]
-            result["compared_bytes"] += 2 * found.numel()
-            result["wrong_bytes"] += 2 * int((found != right[:cached]).sum())
+            result["compared_bytes"] += found.nbytes
+            result["wrong_bytes"] += 2 * int(np.count_nonzero(found != right[:cached]))
             values[block[cached:], :, offset[cached:]] = right[cached:]
 
     def shutdown(self):
@@ -187,7 +210,7 @@ class InProcessExecutor(Executor):
             request, result = scheduler.requests[request_id], self.engine.results[request_id]
             end = request.num_computed_tokens
             (blocks,) = scheduler.kv_cache_manager.get_block_ids(request_id)
-            work.append((request.all_token_ids[:end], end - count, blocks, result))
+            work.append((prefix_hashes(request, end), end - count, np.array(blocks), result))
             result["computed_tokens"] += count
             sampled.append([1000] if end >= request.num_tokens else [])
         request_ids = list(scheduler_output.num_scheduled_tokens)
@@ -216,6 +239,9 @@ class Engine:
         self.core = EngineCore(
             config, lambda config: InProcessExecutor(config, self, rank_sockets, gate), False
         )
+        # Room to schedule images, which the text model's config does not give.
+        self.core.scheduler.max_num_encoder_input_tokens = 2048
+        self.core.scheduler.encoder_cache_manager = EncoderCacheManager(2048)
 
     @property
     def busy(self):
@@ -229,13 +255,18 @@ class Engine:
         outputs, _ = self.core.step()
         for batch in outputs.values():
             for output in batch.outputs:
-                if output.finished:
+                if output.finished and output.request_id in self.results:
                     self.results[output.request_id] |= {
                         "finish": str(output.finish_reason),
                         "params": output.kv_transfer_params,
                     }
 
-    def submit(self, request_id, prompt, params, max_tokens=1, **fields):
+    def submit(self, request_id, prompt, params, max_tokens=1, lora=None, image=None, **fields):
+        if lora:
+            fields["lora_request"] = LoRARequest(lora, 1, "/no/weights")
+        if image:
+            place = PlaceholderRange(offset=1, length=8)
+            fields["mm_features"] = [MultiModalFeatureSpec(None, "image", image, place)]
         self.results[request_id] = {"computed_tokens": 0, "compared_bytes": 0, "wrong_bytes": 0}
         sampling = SamplingParams(
             max_tokens=max_tokens, temperature=0, extra_args={"kv_transfer_params": params}
@@ -250,22 +281,41 @@ class Engine:
             | fields,
         )
         self.core.add_request(*self.core.preprocess_add_request(request))
+        if request.abort_immediately:
+            self.results[request_id]["finish"] = "abort"
 
     def abort(self, request_id):
         self.core.abort_requests([request_id])
+        if request_id in self.results:
+            self.results[request_id].setdefault("finish", "abort")
 
     def result(self, request_id):
         return self.results[request_id] if "finish" in self.results[request_id] else None
 
+    def exchange(self, submissions=(), aborts=()):
+        """Submits and aborts in bulk, and returns and forgets the results that are in."""
+        for request_id, prompt, params, options in submissions:
+            self.submit(request_id, prompt, params, **options)
+        for request_id in aborts:
+            self.abort(request_id)
+        finished = [id_ for id_, result in self.results.items() if "finish" in result]
+        return {request_id: self.results.pop(request_id) for request_id in finished}
+
     def pause(self, paused=True):
         self.paused = paused
 
+    def free_blocks(self):
+        return self.core.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+
     def used_blocks(self):
         pool = self.core.scheduler.kv_cache_manager.block_pool
-        return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()  # One is the null block.
+        return pool.num_gpu_blocks - 1 - self.free_blocks()  # One is the null block.
 
     def remote_agents(self):
         return sum(len(worker.nixl_wrapper.loaded) for worker in self.workers)
+
+    def reads_in_flight(self):
+        return sum(len(worker._recving_transfers) for worker in self.workers)
 
     def agent(self):
         """Rank 0's agent, as NIXL itself describes it."""
@@ -283,3 +333,20 @@ class Engine:
             return type(manager).allocate_slots(manager, request, *arguments, **options)
 
         manager.allocate_slots = allocate_slots
+
+    def remote_engines(self):
+        """How many other engines vLLM's own tables still hold descriptors or plans for."""
+        worker = self.workers[0]
+        tables = [worker.tp_mappings, worker.dst_num_blocks, worker.kv_caches_base_addr]
+        return len(set().union(*tables) - {worker.engine_id})
+
+    def paint_free_blocks(self):
+        """Overwrites every block that no request has, and returns their ids."""
+        pool = self.core.scheduler.kv_cache_manager.block_pool
+        free = [block.block_id for block in pool.free_block_queue.get_all_free_blocks()]
+        for values in self.core.model_executor.ranks[0].values:
+            values[free] = PAINT
+        return free
+
+    def still_painted(self, blocks):
+        return all((v[blocks] == PAINT).all() for v in self.core.model_executor.ranks[0].values)

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from rig.connector_config import transfer_config
+from rig.faults import Faults
 from rig.fleet import Fleet
 from rig.model import prompt
 from rig.waiting import wait_equal
@@ -31,8 +32,8 @@ def job(tiny_model):
             return fleet.serve(name, tiny_model, transfer, env=env)
 
         alone = fleet.serve("alone", tiny_model)
-        faults = {"RIG_FAULTS": str(fleet.folder)}
-        early = serve("early", "kv_consumer", node_early, faults, module="rig.faulty_connector")
+        faults = Faults(fleet.folder / "faults")
+        early = serve("early", "kv_consumer", node_early, faults.environment, module=Faults.MODULE)
         early.wait_healthy()
         lazy = serve("lazy", "kv_consumer", node_lazy)
         prefiller = serve("P", "kv_producer", node_p, kv_lease_duration=3600).wait_healthy()
@@ -41,7 +42,7 @@ def job(tiny_model):
         links_when_healthy["late"] = node_late.tool("links")
 
         yield SimpleNamespace(
-            folder=fleet.folder,
+            faults=faults,
             alone=alone.wait_healthy(),
             prefiller=prefiller,
             node_p=node_p,
@@ -72,17 +73,9 @@ def released(job):
 
 
 @pytest.fixture
-def fault(job):
-    switches = []
-
-    def switch_on(name):
-        switches.append(job.folder / name)
-        switches[-1].touch()
-        return switches[-1]
-
-    yield switch_on
-    for switch in switches:
-        switch.unlink()
+def faults(job):
+    yield job.faults
+    job.faults.clear()
 
 
 @pytest.mark.parametrize("name", ["early", "late"])
@@ -128,16 +121,17 @@ def test_with_max_links_0_concurrent_requests_share_one_handshake(job, released)
     assert node.metric(HANDSHAKES) == 1
 
 
-def test_with_nixls_notification_dropped_the_sidecars_free_the_blocks(job, released, fault):
-    dropped, tokens = fault("drop-notifications"), prompt("dropped")
+def test_with_nixls_notification_dropped_the_sidecars_free_the_blocks(job, released, faults):
+    faults.on("drop-notifications")
+    tokens = prompt("dropped")
     answer = job.decoders["early"].tokens(tokens, job.prefiller.prefill(tokens))
     assert answer == job.alone.tokens(tokens)
     released(1)
-    assert "dropped" in dropped.read_text()
+    assert faults.struck("drop-notifications")
 
 
-def test_one_wrong_block_would_change_this_models_output(job, fault):
-    fault("wrong-block")
+def test_one_wrong_block_would_change_this_models_output(job, faults):
+    faults.on("wrong-block")
     tokens = prompt("wrong block")
     answer = job.decoders["early"].tokens(tokens, job.prefiller.prefill(tokens))
     assert answer != job.alone.tokens(tokens)

@@ -2,8 +2,7 @@ import signal
 
 import pytest
 
-from rig import calls
-from rig.engines import assert_loaded
+from rig.engines import assert_failed_load, assert_loaded
 from rig.model import prompt
 from rig.waiting import wait_equal, wait_for
 
@@ -13,14 +12,9 @@ RELEASES = "kvlink_lease_releases_total"
 @pytest.mark.parametrize("decoder_tp", [1, 2])
 def test_the_sidecar_route_alone_frees_the_blocks(weightless, nodes, decoder_tp):
     node_p, node_d = nodes
-    dropped = weightless.folder / "drop-notifications"
-    dropped.touch()
-    host = weightless.host()
-    host.call(calls.set_environment, RIG_FAULTS=str(weightless.folder))
     prefiller = weightless.prefiller(node_p)
-    decoder = weightless.decoder(
-        node_d, host=host, tp=decoder_tp, extra={"module": "rig.faulty_connector"}
-    )
+    decoder = weightless.decoder(node_d, tp=decoder_tp, faulty=True)
+    decoder.faults.on("drop-notifications")
 
     params = prefiller.prefill(prompt(1))
     assert prefiller.used_blocks() > 0
@@ -28,32 +22,7 @@ def test_the_sidecar_route_alone_frees_the_blocks(weightless, nodes, decoder_tp)
 
     wait_equal(prefiller.used_blocks, 0)
     wait_equal(lambda: node_p.metric(RELEASES, cause="read"), 1)
-    assert "dropped" in dropped.read_text()
-
-
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
-def test_requests_go_on_without_sidecars_which_then_catch_up(weightless, nodes, fate):
-    node_p, node_d = nodes
-    prefiller, decoder = weightless.prefiller(node_p), weightless.decoder(node_d)
-    decoder.host.call(calls.watch_loads)
-    for node in nodes:
-        node.process.signal(fate)
-        if fate != signal.SIGSTOP:
-            node.process.popen.wait(60)
-
-    assert_loaded(decoder.run(prompt(1), prefiller.prefill(prompt(1))), prompt(1))
-    wait_equal(prefiller.used_blocks, 0)  # By NIXL's route alone.
-    held = prefiller.prefill(prompt(2), request_id="held")
-
-    for node in nodes:
-        node.process.signal(signal.SIGCONT) if fate == signal.SIGSTOP else node.start()
-    wait_equal(lambda: node_d.states("engines", "engine_id"), {"P": "ready", "D": "ready"})
-    wait_equal(lambda: node_p.states("leases", "request_id"), {"held": "held"})
-    assert node_d.links() == [("D", "P", "ready")]
-    assert_loaded(decoder.run(prompt(2), held), prompt(2))
-    wait_equal(lambda: node_p.metric(RELEASES, cause="read"), 2)
-    wait_equal(lambda: node_d.metric("kvlink_reads_total", result="ok"), 2)
-    assert decoder.host.call(calls.loads) == []
+    assert decoder.faults.struck("drop-notifications")
 
 
 def test_a_lease_is_held_then_claimed_then_gone(weightless, nodes):
@@ -74,28 +43,73 @@ def test_a_lease_is_held_then_claimed_then_gone(weightless, nodes):
     wait_equal(lambda: node_p.rows("leases"), [])
 
 
-@pytest.mark.parametrize(
-    ("fault", "cause"),
-    [("abort", "aborted"), ("reject", "aborted"), ("kill", "decoder_gone")],
-)
-def test_a_lease_that_will_not_be_read_is_released(weightless, nodes, fault, cause):
+def test_a_request_that_the_api_rejects_releases_its_lease(weightless, nodes):
     node_p, node_d = nodes
     prefiller, decoder = weightless.prefiller(node_p), weightless.decoder(node_d)
     params = prefiller.prefill(prompt(1))
-    decoder.pause()
-    if fault == "reject":
-        decoder.send([0], params, abort_immediately=True)  # As vLLM's API server does.
+    decoder.send([0], params, abort_immediately=True)  # As vLLM's API server does.
+    wait_equal(prefiller.used_blocks, 0)
+    wait_equal(lambda: node_p.metric(RELEASES, cause="aborted"), 1)
+    assert node_d.metric("kvlink_reads_total") == 0
+
+
+@pytest.mark.parametrize("fault", ["killed", "read fails", "aborted queued", "aborted reading"])
+def test_a_retry_on_another_decoder_reads_and_no_retry_frees(weightless, nodes, fault):
+    node_p, node_d = nodes
+    prefiller = weightless.prefiller(node_p, tp=2)
+    unlucky = weightless.decoder(node_d, "unlucky", tp=2, faulty=True)
+    other = weightless.decoder(node_d, "other")
+    offers = {seed: prefiller.prefill(prompt(seed)) for seed in (1, 2)}
+    unlucky.pause(fault in ("killed", "aborted queued"))
+    unlucky.faults.on("fail-reads" if fault == "read fails" else "hold-reads")
+    requests = [unlucky.send(prompt(seed), params) for seed, params in offers.items()]
+    if fault == "read fails":
+        assert [unlucky.wait(request)["finish"] for request in requests] == ["error", "error"]
     else:
-        request = decoder.send(prompt(1), params)
-        wait_for(lambda: node_p.metric("kvlink_leases", state="claimed"))
-        decoder.abort(request) if fault == "abort" else decoder.host.kill()
+        wait_equal(lambda: node_p.metric("kvlink_leases", state="claimed"), 2)
+        unlucky.host.kill() if fault == "killed" else unlucky.exchange(aborts=requests)
+    wait_equal(lambda: node_p.metric("kvlink_leases", state="claimed"), 0)
+
+    assert_loaded(other.run(prompt(1), offers[1]), prompt(1))
 
     wait_equal(prefiller.used_blocks, 0)
-    wait_equal(lambda: node_p.metric(RELEASES, cause=cause), 1)
-    assert node_p.metric(RELEASES) == 1
+    cause = {"killed": "decoder_gone", "read fails": "read_failed"}.get(fault, "aborted")
+    wait_equal(lambda: [node_p.metric(RELEASES, cause=c) for c in ("read", cause)], [1, 1])
 
 
-def test_a_request_that_queues_on_the_decoder_keeps_its_lease(weightless, nodes):
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
+def test_one_ranks_failure_fails_the_load_once_the_slow_rank_is_done(weightless, nodes, policy):
+    node_p, node_d = nodes
+    prefiller = weightless.prefiller(node_p)
+    decoder = weightless.decoder(node_d, tp=2, faulty=True, extra={"policy": policy})
+    decoder.faults.on("fail-reads", "tp0")
+    decoder.faults.on("hold-reads", "tp1")
+    request = decoder.send(prompt(1), prefiller.prefill(prompt(1)))
+    wait_for(lambda: decoder.faults.struck("hold-reads") and decoder.reads_in_flight() == 1)
+    assert decoder.used_blocks() > 0
+
+    decoder.faults.off("hold-reads")
+    assert_failed_load(decoder.wait(request), prompt(1), policy)
+    wait_equal(lambda: (prefiller.used_blocks(), decoder.used_blocks()), (0, 0))
+    wait_equal(lambda: node_p.metric(RELEASES, cause="read_failed"), 1)
+
+
+def test_an_abort_does_not_wait_for_the_link(weightless, nodes):
+    node_p, node_d = nodes
+    prefiller = weightless.prefiller(node_p)
+    params = prefiller.prefill(prompt(1))
+    prefiller.host.signal(signal.SIGSTOP)
+    decoder = weightless.decoder(node_d, extra={"kvlink_lookup_timeout": 3600})
+    request = decoder.send(prompt(1), params)
+    wait_for(decoder.used_blocks)
+
+    decoder.abort(request)
+    wait_equal(decoder.used_blocks, 0)
+    prefiller.host.signal(signal.SIGCONT)
+    wait_equal(lambda: node_p.metric(RELEASES, cause="aborted"), 1)
+
+
+def test_a_request_that_queues_on_the_decoder_keeps_its_lease_for_three_lengths(weightless, nodes):
     node_p, node_d = nodes
     short = {"kv_lease_duration": 6}
     prefiller = weightless.prefiller(node_p, extra=short)
@@ -103,7 +117,7 @@ def test_a_request_that_queues_on_the_decoder_keeps_its_lease(weightless, nodes)
     decoder.hold_back("queued")
     request = decoder.send(prompt(1), prefiller.prefill(prompt(1)), request_id="queued")
 
-    for expired in (1, 2):  # Leases that nobody claims are the clock.
+    for expired in (1, 2, 3):  # Leases that nobody claims are the clock.
         prefiller.prefill(prompt(100 + expired))
         wait_equal(lambda: node_p.metric(RELEASES, cause="expired"), expired)
     decoder.hold_back(None)

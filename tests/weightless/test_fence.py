@@ -1,12 +1,24 @@
+import socket
+
 import pytest
 
 from kvlink_connector import params as kv_params
 from rig import calls
-from rig.engines import CPU_BUILD, assert_computed, assert_loaded
+from rig.connector_config import PREFILL
+from rig.engines import CPU_BUILD, assert_computed, assert_failed_load, assert_loaded
 from rig.model import prompt
-from rig.waiting import wait_equal
+from rig.waiting import wait_equal, wait_for
 
 READS = "kvlink_reads_total"
+
+
+def overwrite(prefiller, params):
+    """Once a lease has ended, fills its blocks with other requests' KV."""
+    wait_equal(prefiller.used_blocks, 0)
+    old_blocks, seed = set(params["remote_block_ids"][0]), 1000
+    while old_blocks:
+        old_blocks -= set(prefiller.prefill(prompt(seed))["remote_block_ids"][0])
+        seed += 1
 
 
 def read_too_late(weightless, nodes, policy, before_the_read=None):
@@ -17,11 +29,7 @@ def read_too_late(weightless, nodes, policy, before_the_read=None):
     second = weightless.decoder(node_d, "second", extra={"policy": policy})
     params = prefiller.prefill(prompt(1))
     assert_loaded(first.run(prompt(1), params), prompt(1))
-    wait_equal(prefiller.used_blocks, 0)
-    old_blocks, seed = set(params["remote_block_ids"][0]), 2
-    while old_blocks:
-        old_blocks -= set(prefiller.prefill(prompt(seed))["remote_block_ids"][0])
-        seed += 1
+    overwrite(prefiller, params)
     if before_the_read:
         second.host.call(before_the_read)
     return second.run(prompt(1), params)
@@ -29,11 +37,7 @@ def read_too_late(weightless, nodes, policy, before_the_read=None):
 
 @pytest.mark.parametrize("policy", ["fail", "recompute"])
 def test_a_late_read_is_stale_and_keeps_its_link(weightless, nodes, policy):
-    result = read_too_late(weightless, nodes, policy)
-    if policy == "fail":
-        assert (result["finish"], result["computed_tokens"]) == ("error", 0)
-    else:
-        assert_computed(result, prompt(1))
+    assert_failed_load(read_too_late(weightless, nodes, policy), prompt(1), policy)
     node_d = nodes[1]
     wait_equal(lambda: node_d.metric(READS, result="stale"), 1)
     assert node_d.links() == [("first", "P", "ready"), ("second", "P", "ready")]
@@ -52,6 +56,123 @@ def test_a_read_after_the_lease_expired_is_stale(weightless, nodes):
     wait_equal(lambda: node_p.metric("kvlink_lease_releases_total", cause="expired"), 1)
     assert_computed(decoder.run(prompt(1), params), prompt(1))
     wait_equal(lambda: node_d.metric(READS, result="stale"), 1)
+
+
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
+def test_blocks_that_are_freed_in_the_middle_of_a_read_make_it_stale(weightless, nodes, policy):
+    node_p, node_d = nodes
+    prefiller = weightless.prefiller(node_p, enable_prefix_caching=False)
+    slow = weightless.decoder(node_d, "slow", faulty=True, extra={"policy": policy})
+    fast = weightless.decoder(node_d, "fast")
+    params = prefiller.prefill(prompt(1))
+    slow.faults.on("hold-reads")
+    request = slow.send(prompt(1), params)
+    wait_for(slow.reads_in_flight)
+
+    assert_loaded(fast.run(prompt(1), params), prompt(1))
+    overwrite(prefiller, params)
+    slow.faults.off("hold-reads")
+
+    assert_failed_load(slow.wait(request), prompt(1), policy)
+    wait_equal(lambda: node_d.metric(READS, result="stale"), 1)
+
+
+def test_params_replayed_to_the_same_decoder_are_stale_without_a_read(weightless, nodes):
+    node_p, node_d = nodes
+    prefiller = weightless.prefiller(node_p)
+    decoder = weightless.decoder(node_d, enable_prefix_caching=False)
+    params = prefiller.prefill(prompt(1))
+    assert_loaded(decoder.run(prompt(1), params), prompt(1))
+    assert_computed(decoder.run(prompt(1), params), prompt(1))
+    wait_equal(lambda: node_d.metric(READS, result="stale"), 1)
+
+
+def test_a_request_id_that_repeats_does_not_revive_its_old_lease(weightless, nodes):
+    node_p, node_d = nodes
+    prefiller = weightless.prefiller(node_p, enable_prefix_caching=False)
+    first = weightless.decoder(node_d, "first")
+    second = weightless.decoder(node_d, "second", extra={"policy": "recompute"})
+    old = prefiller.prefill(prompt(1), request_id="same")
+    assert_loaded(first.run(prompt(1), old), prompt(1))
+    wait_equal(prefiller.used_blocks, 0)
+    new = prefiller.prefill(prompt(2), request_id="same")
+    assert new["kvlink"]["slot"] == old["kvlink"]["slot"]
+
+    assert_computed(second.run(prompt(1), old), prompt(1))
+    assert_loaded(second.run(prompt(2), new), prompt(2))
+
+
+def test_no_read_fails_with_every_block_leased(weightless, nodes):
+    node_p, node_d = nodes
+    prefiller = weightless.prefiller(node_p)
+    decoder = weightless.decoder(node_d, max_num_seqs=512)
+    prompts = {f"r{number}": prompt(number, 20) for number in range(prefiller.free_blocks())}
+
+    def run_all(engine, params_of):
+        results = engine.exchange([(id_, p, params_of(id_), {}) for id_, p in prompts.items()])
+        wait_for(lambda: results.update(engine.exchange()) or len(results) == len(prompts))
+        return results
+
+    offers = run_all(prefiller, lambda _: PREFILL)
+    assert prefiller.free_blocks() == 0
+    for request_id, result in run_all(decoder, lambda id_: offers[id_]["params"]).items():
+        assert_loaded(result, prompts[request_id])
+    wait_equal(prefiller.used_blocks, 0)
+
+
+@pytest.mark.parametrize("what", ["image", "lora", "cache_salt"])
+def test_params_are_bound_to_more_than_the_tokens(weightless, nodes, what):
+    node_p, node_d = nodes
+    prefiller, decoder = weightless.prefiller(node_p), weightless.decoder(node_d)
+    for other in ({what: "theirs"}, {}):
+        params = prefiller.prefill(prompt(1), **{what: "ours"})
+        assert_computed(decoder.run(prompt(1), params, **other), prompt(1))
+    params = prefiller.prefill(prompt(2), **{what: "ours"})
+    assert_loaded(decoder.run(prompt(2), params, **{what: "ours"}), prompt(2))
+    wait_equal(prefiller.used_blocks, 0)
+
+
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
+def test_no_address_in_params_is_dialled(weightless, nodes, policy):
+    node_p, node_d = nodes
+    prefiller = weightless.prefiller(node_p)
+    decoder = weightless.decoder(node_d, extra={"policy": policy, "kvlink_lookup_timeout": 0.5})
+    with socket.create_server(("127.0.0.1", 0)) as bait:
+        port = bait.getsockname()[1]
+        params = prefiller.prefill(prompt(1)) | {"remote_host": "127.0.0.1", "remote_port": port}
+        of_stock = {key: value for key, value in params.items() if key != "kvlink"}
+        assert_computed(decoder.run(prompt(2), of_stock), prompt(2))
+        grant = kv_params.Grant("a" * 32, 0, b"a guess")
+        content, node = kv_params.Content(prompt(3)), f"127.0.0.1:{port}"
+        unknown = kv_params.issue(params, content, grant, "b" * 32, node)
+        assert_failed_load(decoder.run(prompt(3), unknown), prompt(3), policy)
+        assert_loaded(decoder.run(prompt(1), params), prompt(1))
+
+        bait.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            bait.accept()
+
+
+def test_a_prefiller_refuses_bad_params_too_and_still_prefills(weightless, nodes):
+    node_p, node_d = nodes
+    prefiller, decoder = weightless.prefiller(node_p), weightless.decoder(node_d)
+    named = {
+        "remote_engine_id": "x",
+        "remote_request_id": "x",
+        "remote_host": "x",
+        "remote_port": 1,
+    }
+    junk = [
+        {"remote_block_ids": [[1]], "remote_num_tokens": 200, **named},  # Stock waits for ever.
+        {"do_remote_prefill": True},
+        {"tp_size": "many", "remote_block_ids": "all", "kvlink": []},
+        prefiller.prefill(prompt(0)) | {"do_remote_decode": True},
+    ]
+    for seed, more in enumerate(junk, 1):
+        params = prefiller.run(prompt(seed), PREFILL | more)["params"]
+        assert_loaded(decoder.run(prompt(seed), params), prompt(seed))
+    wait_equal(lambda: node_p.metric(READS, result="refused"), len(junk))
+    wait_equal(prefiller.used_blocks, 0)
 
 
 def test_bad_params_are_refused_and_the_prompt_is_computed(weightless, nodes):
@@ -73,6 +194,8 @@ def test_bad_params_are_refused_and_the_prompt_is_computed(weightless, nodes):
     assert_computed(decoder.run(prompt(1), "not even an object"), prompt(1))
 
     wait_equal(lambda: node_d.metric(READS, result="refused"), len(bad))
+    assert 1 <= weightless.engine_log.count("refused its kv_transfer_params") < len(bad)
+    assert "they were altered, or made for another prompt" in weightless.engine_log
     assert node_d.metric(READS) == len(bad)
     wait_equal(prefiller.used_blocks, 0)
 

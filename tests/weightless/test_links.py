@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from rig import calls
-from rig.engines import assert_computed, assert_loaded
+from rig.engines import assert_computed, assert_failed_load, assert_loaded
 from rig.model import prompt
 from rig.waiting import wait_equal
 
@@ -84,10 +84,7 @@ def test_a_failed_lookup_fails_its_own_requests_and_the_next_tries_again(weightl
 
     unlucky = decoder.send(prompt(1), prefiller.prefill(prompt(1)))
     assert_computed(decoder.run(prompt(2), None), prompt(2))
-    if policy == "fail":
-        assert decoder.wait(unlucky)["finish"] == "error"
-    else:
-        assert_computed(decoder.wait(unlucky), prompt(1))
+    assert_failed_load(decoder.wait(unlucky), prompt(1), policy)
     wait_equal(lambda: node_d.metric(HANDSHAKES, trigger="request", result="error"), 1)
     wait_equal(lambda: node_d.metric("kvlink_reads_total", result="failed"), 1)
 

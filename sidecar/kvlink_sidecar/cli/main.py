@@ -1,6 +1,8 @@
 """The `kvlink` command."""
 
+import io
 import socket
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -36,6 +38,8 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 def main(context: click.Context, path: str) -> None:
     """Show what this node's KVLink sidecar knows."""
     context.obj = path
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names may not fit the locale.
 
 
 @main.command()

@@ -42,10 +42,10 @@ class Members:
     def __init__(self) -> None:
         self.by_name: dict[str, Member] = {}
         self.live: set[str] = set()
-        self.gone_since: dict[str, float] = {}
+        self._gone_since: dict[str, float] = {}
         self.summary = 0
         self.revision = 0  # Grows with any change.
-        self.roster_revision = 0  # Grows when `live` changes.
+        self.roster_revision = 0  # Grows when a name comes, goes, or enters or leaves `live`.
         self._suspicions: dict[str, Suspicion] = {}
 
     def merge(self, record: Record, now: float) -> bool:
@@ -76,10 +76,11 @@ class Members:
         for name, suspicion in list(self._suspicions.items()):
             if now >= suspicion.deadline:
                 self._put(Member(self.by_name[name].record, NodeState.NODE_STATE_DEAD), now)
-        for name, since in list(self.gone_since.items()):
+        for name, since in list(self._gone_since.items()):
             if now - since >= FORGET_AFTER:
-                del self.by_name[name], self.gone_since[name]
+                del self.by_name[name], self._gone_since[name]
                 self.revision += 1
+                self.roster_revision += 1
 
     def restart_suspicions(self, now: float) -> None:
         for suspicion in self._suspicions.values():
@@ -110,9 +111,9 @@ class Members:
         if member.live:
             self.summary ^= fingerprint(member.record)
             self.live.add(name)
-            self.gone_since.pop(name, None)
+            self._gone_since.pop(name, None)
         else:
             self.live.discard(name)
-            self.gone_since[name] = now
+            self._gone_since[name] = now
         self.revision += 1
         self.roster_revision += was_live != member.live

@@ -259,6 +259,10 @@ class Protocol:
         if self._neighbours_revision != self.members.roster_revision:
             self._neighbours_revision = self.members.roster_revision
             self._neighbours = rings.neighbours(self.record.node, self.members.live)
+            # Those that would be neighbours if they lived are dialled too. That finds a restarted
+            # node which has no seeds, and heals a partition, at a cost that has a bound.
+            would_be = rings.neighbours(self.record.node, self.members.by_name)
+            self._neighbours += [name for name in would_be if name not in self.members.live]
             self._redial_at = {n: t for n, t in self._redial_at.items() if n in self._neighbours}
         return self._neighbours
 

@@ -1,4 +1,4 @@
-"""Which addresses to dial besides the neighbours, so that nodes join and partitions heal."""
+"""Which addresses to dial besides the neighbours, so that nodes find the cluster."""
 
 from collections.abc import Collection
 from random import Random
@@ -51,11 +51,7 @@ class Seeds:
             for address, name in self._names.items()
             if name != self._me and name not in members.live
         }
-        gone = {members.by_name[name].record.address for name in members.gone_since}
-        return [
-            *self._sample(strangers - covered, 1 if members.live else DIALS_AT_ONCE),
-            *self._sample(gone - strangers - covered, 1),
-        ]
+        return self._sample(strangers - covered, 1 if members.live else DIALS_AT_ONCE)
 
     def _sample(self, addresses: set[str], count: int) -> list[str]:
         return self._random.sample(sorted(addresses), max(0, min(count, len(addresses))))

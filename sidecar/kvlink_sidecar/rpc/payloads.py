@@ -39,6 +39,11 @@ class Payloads:
             for r in engine.entry.ranks
         ]
 
+    def prune(self) -> None:
+        """Forgets the payloads of engines that are gone."""
+        for key in self._cache.keys() - self._node.directory.owners.keys():
+            self._cached_bytes -= len(self._cache.pop(key))
+
     async def _fetch(self, home: str, hashes: list[bytes]) -> dict[bytes, bytes]:
         try:
             call = self._peers.stub(self._node.address_of(home)).FetchPayloads(

@@ -86,8 +86,11 @@ class Runtime:
         while True:
             await self._woken.wait()
             self._woken.clear()
+            known = self.node.directory
             for action in self.node.advance(time.monotonic()):
                 self._carry_out(action)
+            if self.node.directory is not known:
+                self._payloads.prune()
             for line in self._news.take():
                 log.info("%s", line)
             for met, condition in self._waiters.items():

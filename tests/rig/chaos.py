@@ -1,0 +1,238 @@
+"""Every fault at once, over a weightless fleet, with every KV byte, block and engine checked.
+
+The seed fixes the random choices. Timing still varies, so a run is not repeated exactly.
+"""
+
+import signal
+from functools import partial
+from random import Random
+
+from rig import calls
+from rig.traffic import Seat, Traffic, Witness, advance, lasting, until
+
+LEASE = 6
+AUDIT_EVERY = 5000
+MANGLINGS = [
+    {"remote_block_ids": []},
+    {"remote_block_ids": [[]]},
+    {"remote_block_ids": [1, 2, 3]},
+    {"remote_block_ids": [[1, 2, 3]]},
+    {"remote_engine_id": "nobody"},
+    {"remote_num_tokens": -1},
+    {"tp_size": 64},
+    {"kvlink": None},
+]
+
+
+class Chaos(Traffic):
+    def __init__(self, fleet, seed, fence=True):
+        first = fleet.sidecar("node-0")
+        self.nodes = [first, *(fleet.sidecar(f"node-{n}", join=first) for n in (1, 2, 3))]
+        self._fleet, self._fence = fleet, fence
+        self._homes = {}
+        prefillers = [self._seat("P0", 0), self._seat("P1", 0, tp=2), self._seat("P2", 1)]
+        decoders = [
+            self._seat("D0", 2, "recompute"),
+            self._seat("D1", 2, "fail", tp=2),
+            self._seat("D2", 3, "recompute", tp=2),
+            self._seat("D3", 1, "fail"),
+        ]
+        super().__init__(prefillers, decoders, Random(seed), concurrency=48)
+        self._seats = [*prefillers, *decoders]
+        self._fault_random = Random(f"faults {seed}")
+        self._sidecars_out = self._engines_out = 0
+
+    def _seat(self, name, node, policy="fail", **options):
+        def start(engine_id=name, **more):
+            reads, host = name.startswith("D"), self._fleet.host()
+            if not self._fence:
+                host.call(calls.open_the_fence)
+            return (self._fleet.decoder if reads else self._fleet.prefiller)(
+                self._homes[name],
+                engine_id,
+                host=host,
+                extra={"policy": policy, "kv_lease_duration": LEASE},
+                faulty=reads,
+                **options | more,
+            )
+
+        self._homes[name] = self.nodes[node]
+        return Seat(name, start, policy)
+
+    def play(self, requests):
+        """Goes on past `requests` until each kind of fault has struck once."""
+        faults = [
+            *(partial(self.restart_engine, seats) for seats in (self.prefillers, self.decoders)),
+            *(partial(self.freeze_engine, seats) for seats in (self.prefillers, self.decoders)),
+            *(partial(self.break_nixl, f) for f in ("hold-reads", "fail-reads")),
+            partial(self.break_nixl, "drop-notifications"),
+            *(partial(self.lose_sidecars, s) for s in ("SIGKILL", "SIGSTOP", "SIGTERM")),
+            self.kill_engine_unseen,
+        ]
+        while not self.counts["audits"] or self.counts["requests"] < requests:
+            goal = min(self.counts["requests"] + AUDIT_EVERY, requests)
+            self.run(self._strike(faults, goal))
+            self.audit()
+        return self.counts
+
+    def _strike(self, faults, goal):
+        """Up to two faults at a time, in a shuffled order."""
+        deck, active, dealt = [], [], False
+        while deck or active or not dealt or self.counts["requests"] < goal:
+            if not deck and (not dealt or self.counts["requests"] < goal):
+                deck, dealt = self._fault_random.sample(faults, len(faults)), True
+            if deck and len(active) < 2:
+                active.append(self._after_a_lull(deck.pop()))
+            active = [fault for fault in active if advance(fault)]
+            yield
+
+    def _after_a_lull(self, fault):
+        yield from lasting(self._fault_random.uniform(0, 2))
+        yield from fault()
+
+    def audit(self):
+        """With traffic stopped, every block comes free, and every pair is linked exactly once."""
+        self.drain()
+        for script in (
+            until(lambda: not any(s.engine.used_blocks() for s in self._seats), "free blocks"),
+            until(lambda: not any(node.rows("leases") for node in self.nodes), "no leases"),
+            until(self._all_linked, "all links"),
+        ):
+            while advance(script):
+                self.turn(new_requests=False)
+        self.counts["audits"] += 1
+
+    def _all_linked(self):
+        states = [state for node in self.nodes for *_, state in node.links()]
+        return states == ["ready"] * len(self.prefillers) * len(self.decoders)
+
+    # What happens to single requests.
+
+    def request(self):
+        if self.random.random() < 0.85:
+            return super().request()
+        mishaps = [self.late, self.replayed, self.mangled, self.misdirected, self.aborted]
+        return self._with(self.random.choice([*mishaps, self.rejected, self.siblings]))
+
+    def _with(self, mishap):
+        prefiller, decoder = self.pick(self.prefillers), self.pick(self.decoders)
+        witness, prompt = Witness(prefiller, decoder), self.prompt()
+        if params := (yield from self.prefill(prefiller, prompt)):
+            self.counts[f"mishap: {mishap.__name__}"] += 1
+            yield from mishap(decoder, prompt, params, witness)
+
+    def late(self, decoder, prompt, params, _):
+        self.concurrency += 1  # It only waits, so it leaves its place to another.
+        yield from lasting(LEASE + self.random.uniform(-0.5, 2))
+        self.concurrency -= 1
+        yield from self.decode(decoder, prompt, params)
+
+    def replayed(self, decoder, prompt, params, witness):
+        yield from self.decode(decoder, prompt, params, witness)
+        yield from self.decode(self.pick(self.decoders), prompt, params)
+
+    def mangled(self, decoder, prompt, params, _):
+        outcome = yield from self.decode(decoder, prompt, params | self.random.choice(MANGLINGS))
+        assert outcome != "error"
+
+    def misdirected(self, decoder, _prompt, params, _):
+        assert (yield from self.decode(decoder, self.prompt(), params)) in ("computed", "lost")
+
+    def aborted(self, decoder, prompt, params, _):
+        request_id = self.send(decoder, prompt, params)
+        for _ in range(self.random.randint(0, 2)):
+            yield
+        decoder.abort(request_id)
+        self.judge(decoder, (yield from decoder.result(request_id)))
+        yield from self.decode(self.pick(self.decoders), prompt, params)
+
+    def rejected(self, decoder, _prompt, params, _):
+        request_id = self.send(decoder, [0], params, abort_immediately=True)
+        self.judge(decoder, (yield from decoder.result(request_id)))
+
+    def siblings(self, decoder, prompt, params, witness):
+        for request_id in [self.send(decoder, prompt, params) for _ in range(3)]:
+            outcome = self.judge(decoder, (yield from decoder.result(request_id)))
+            assert outcome != "error" or witness.hit
+
+    # What happens to processes.
+
+    def _take(self, seats):
+        yield from until(lambda: not all(seat.upset for seat in seats))
+        seat = self._fault_random.choice([seat for seat in seats if not seat.upset])
+        seat.mark(True)
+        return seat
+
+    def _start_again(self, seat):
+        """An engine that starts while sidecars are away has no links, and promises need them."""
+        yield from until(lambda: not self._sidecars_out)
+        self.counts["fault: engine killed"] += 1
+        new_id = f"{seat.name}-{self.counts['fault: engine killed']}"
+        if self._fault_random.random() < 0.5:
+            self._homes[seat.name] = self._fault_random.choice(self.nodes)
+        yield from seat.start_again(engine_id=self._fault_random.choice([seat.name, new_id]))
+
+    def restart_engine(self, seats):
+        self._engines_out += 1
+        seat = yield from self._take(seats)
+        seat.kill()
+        yield from self._start_again(seat)
+        self._engines_out -= 1
+
+    def freeze_engine(self, seats):
+        seat = yield from self._take(seats)
+        seat.engine.host.signal(signal.SIGSTOP)
+        seat.frozen = True
+        self.counts["fault: engine frozen"] += 1
+        yield from lasting(self._fault_random.uniform(0.2, LEASE + 2))
+        seat.engine.host.signal(signal.SIGCONT)
+        seat.frozen = False
+        seat.mark(False)
+
+    def break_nixl(self, fault):
+        harmless = fault == "drop-notifications"  # It excuses no request.
+        seat = self.pick(self.decoders) if harmless else (yield from self._take(self.decoders))
+        faults = seat.engine.faults
+        faults.on(fault, self._fault_random.choice(["", "tp0"]))
+        self.counts[f"fault: {fault}"] += 1
+        yield from lasting(self._fault_random.uniform(0.2, 2))
+        faults.off(fault)
+        if not harmless:
+            seat.mark(False)
+
+    def lose_sidecars(self, fate, nodes=None, meanwhile=lambda: None):
+        yield from until(
+            lambda: not self._sidecars_out and not self._engines_out and self._all_linked()
+        )
+        self._sidecars_out += 1
+        nodes = nodes or self._fault_random.sample(self.nodes, self._fault_random.randint(1, 4))
+        for node in nodes:
+            node.process.signal(getattr(signal, fate))
+        self.counts[f"fault: sidecars got {fate}"] += 1
+        meanwhile()
+        yield from lasting(self._fault_random.uniform(0.2, 5))
+        for node in nodes:
+            if fate == "SIGSTOP":
+                node.process.signal(signal.SIGCONT)
+            else:
+                yield from until(lambda node=node: node.process.popen.poll() is not None)
+                node.launch()
+        for node in nodes:
+            yield from until(node.status)
+        yield from until(lambda: all(self._knows_everyone(node) for node in self.nodes))
+        self._sidecars_out -= 1
+
+    def _knows_everyone(self, node):
+        return [*node.states("nodes", "name").values()] == ["alive"] * len(self.nodes)
+
+    def kill_engine_unseen(self):
+        victims = []
+
+        def kill():
+            self._engines_out += 1
+            victims.append(self._fault_random.choice([s for s in self._seats if not s.upset]))
+            victims[0].kill()
+
+        yield from self.lose_sidecars("SIGKILL", self.nodes, kill)
+        yield from self._start_again(victims[0])
+        self._engines_out -= 1

@@ -1,0 +1,16 @@
+import pytest
+
+from rig.chaos import Chaos
+from rig.traffic import WrongBytes
+
+
+def test_a_short_chaos_run(weightless):
+    counts = Chaos(weightless, seed=1).play(2000)
+    assert counts["loaded"] > 1000
+    assert counts["computed"] > 0
+    assert sum(name.startswith("mishap") for name in counts) == 7
+
+
+def test_with_the_fence_off_the_same_run_finds_wrong_bytes(weightless):
+    with pytest.raises(WrongBytes):
+        Chaos(weightless, seed=1, fence=False).play(20_000)

@@ -1,0 +1,79 @@
+"""Prefillers that neither answer nor fail."""
+
+import contextlib
+import signal
+
+import pytest
+
+from rig import calls
+from rig.engines import assert_failed_load, assert_loaded
+from rig.model import prompt
+from rig.namespace import namespace
+from rig.waiting import wait_equal
+
+
+@pytest.mark.parametrize("max_links", ["64", "0"])
+def test_seven_silent_prefillers_do_not_hold_up_a_healthy_one(weightless, max_links):
+    node_p = weightless.sidecar("node-p")
+    node_d = weightless.sidecar("node-d", "--max-links", max_links, join=node_p)
+    host = weightless.host()
+    silent = [weightless.prefiller(node_p, f"silent-{number}", host=host) for number in range(7)]
+    healthy = weightless.prefiller(node_p, "healthy")
+    decoder = weightless.decoder(node_d, extra={"kvlink_lookup_timeout": 3600})
+    offers = [prefiller.prefill(prompt(seed)) for seed, prefiller in enumerate(silent)]
+    host.signal(signal.SIGSTOP)
+
+    stuck = [decoder.send(prompt(seed), params) for seed, params in enumerate(offers)]
+    assert_loaded(decoder.run(prompt(100), healthy.prefill(prompt(100))), prompt(100))
+
+    assert not any(decoder.result(request) for request in stuck)
+    host.signal(signal.SIGCONT)
+    for seed, request in enumerate(stuck):
+        assert_loaded(decoder.wait(request), prompt(seed))
+
+
+@pytest.mark.parametrize(("silence", "policy"), [("frozen", "recompute"), ("partitioned", "fail")])
+def test_a_peer_goes_silent_in_the_middle_of_a_read(weightless, nodes, silence, policy):
+    node_p, node_d = nodes
+    hosts = weightless.host(), weightless.host()
+    with contextlib.ExitStack() as stack:
+        if silence == "partitioned":
+            network = stack.enter_context(namespace())
+            for host in hosts:
+                host.call(calls.enter_network, network.name)
+        prefiller = weightless.prefiller(node_p, host=hosts[0])
+        extra = {"policy": policy, "kvlink_lookup_timeout": 0.5}
+        decoder = weightless.decoder(node_d, host=hosts[1], extra=extra)
+        offers = [prefiller.prefill(prompt(seed)) for seed in range(4)]
+        network.cut() if silence == "partitioned" else hosts[0].signal(signal.SIGSTOP)
+
+        kept, aborted = (decoder.send(prompt(seed), offers[seed]) for seed in (0, 1))
+        wait_equal(decoder.reads_in_flight, 2)
+        targets = decoder.used_blocks()
+        decoder.abort(aborted)
+        wait_equal(node_d.links, [("D", "P", "stalled")])
+        assert_failed_load(decoder.run(prompt(2), offers[2]), prompt(2), policy)
+        # No new read was posted, and the blocks that the old ones aim at were not given back.
+        assert (decoder.reads_in_flight(), decoder.used_blocks()) == (2, targets)
+
+        # All other blocks are filled with a pattern, which a stray write would spoil.
+        painted = decoder.paint_free_blocks()
+        network.mend() if silence == "partitioned" else hosts[0].signal(signal.SIGCONT)
+
+        assert_loaded(decoder.wait(kept), prompt(0))
+        wait_equal(decoder.used_blocks, 0)
+        assert painted
+        assert decoder.still_painted(painted)
+        wait_equal(node_d.links, [("D", "P", "ready")])
+        assert_loaded(decoder.run(prompt(3), offers[3]), prompt(3))
+        wait_equal(prefiller.used_blocks, 0)
+
+
+def test_an_idle_decoder_notices_a_frozen_prefiller(weightless, nodes):
+    node_p, node_d = nodes
+    prefiller = weightless.prefiller(node_p)
+    weightless.decoder(node_d)
+    prefiller.host.signal(signal.SIGSTOP)
+    wait_equal(node_d.links, [("D", "P", "stalled")])
+    prefiller.host.kill()
+    wait_equal(node_d.links, [])
