@@ -11,7 +11,8 @@ PROTOC = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 	--plugin=.venv-protoc/bin/protoc-gen-mypy --plugin=.venv-protoc/bin/protoc-gen-mypy_grpc \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: demo test lint bench-idle proto check-proto
+.SECONDARY: $(RELEASES)
+.PHONY: demo test lint proto check-proto
 
 demo: $(DEMO_ENV)/.done
 	@exec $(DEMO_ENV)/bin/python scripts/demo.py
@@ -24,8 +25,9 @@ lint: .venv/.done
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
-bench-idle: .venv/.done
-	PYTHONPATH=tests $(BIN)/python benchmarks/idle.py
+# bench-idle runs benchmarks/idle.py, and so on.
+bench-%: .venv/.done $(RELEASES)
+	VLLM_RELEASES="$(VLLM_RELEASES)" PYTHONPATH=tests $(BIN)/python benchmarks/$*.py $(ARGS)
 
 proto: .venv-protoc/.done
 	$(call PROTOC,proto)

@@ -3,24 +3,19 @@
 import sys
 import time
 
-from rig import model
 from rig.chaos import Chaos
-from rig.engines import RELEASES, ForkServer
-from rig.fleet import Fleet
+from rig.engines import RELEASES
+from rig.fleet import Fleet, fork_server
 
 
-def main(requests, seed="1", release=RELEASES[-1]):
-    with Fleet() as scratch:
-        server = ForkServer(scratch.folder, release, model.write_config(scratch.folder))
+def main(requests="100000", seed="1", release=RELEASES[-1]):
+    with fork_server(release) as server, Fleet(server) as fleet:
+        started = time.monotonic()
         try:
-            with Fleet(server) as fleet:
-                started = time.monotonic()
-                counts = Chaos(fleet, int(seed)).play(int(requests))
+            counts = Chaos(fleet, int(seed)).play(int(requests))
         except BaseException:
-            print(server.process.log[-20000:])
+            print(fleet.engine_log[-20000:])
             raise
-        finally:
-            server.process.kill()
     print(f"vLLM {release}, seed {seed}, {time.monotonic() - started:.0f} s: all checks held")
     for name, count in sorted(counts.items()):
         print(f"{count:16,} {name}")

@@ -1,6 +1,6 @@
+import contextlib
+import functools
 import os
-import tempfile
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -8,8 +8,8 @@ from hypothesis import settings
 pytest.register_assert_rewrite("rig")
 
 from rig import model  # noqa: E402
-from rig.engines import RELEASES, ForkServer  # noqa: E402
-from rig.fleet import Fleet  # noqa: E402
+from rig.engines import RELEASES  # noqa: E402
+from rig.fleet import Fleet, fork_server  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -30,20 +30,9 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def fork_servers(tmp_path_factory):
-    model_dir = model.write_config(tmp_path_factory.mktemp("weightless-model"))
-    servers = {}
-    with tempfile.TemporaryDirectory(prefix="kvlink-") as folder:
-
-        def server_for(release):
-            if release not in servers:
-                Path(folder, release).mkdir()
-                servers[release] = ForkServer(Path(folder, release), release, model_dir)
-            return servers[release]
-
-        yield server_for
-        for server in servers.values():
-            server.process.kill()
+def fork_servers():
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda release: stack.enter_context(fork_server(release)))
 
 
 @pytest.fixture(params=RELEASES)

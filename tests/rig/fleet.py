@@ -1,14 +1,27 @@
 import itertools
 import shutil
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
-from rig import calls
+from rig import calls, model
 from rig.connector_config import transfer_config
-from rig.engines import Engine, Host
+from rig.engines import Engine, ForkServer, Host
 from rig.faults import Faults
-from rig.serve import Server
+from rig.serve import Router, Server
 from rig.sidecar import Sidecar
+
+
+@contextmanager
+def fork_server(release):
+    """What a fleet needs to start weightless engines on this release."""
+    with tempfile.TemporaryDirectory(prefix="kvlink-") as name:
+        folder = Path(name)
+        server = ForkServer(folder, release, model.write_config(folder))
+        try:
+            yield server
+        finally:
+            server.process.kill()
 
 
 class Fleet:
@@ -47,6 +60,10 @@ class Fleet:
     def serve(self, name, model_dir, transfer=None, **options):
         self._servers.append(Server(self.folder, name, model_dir, transfer, **options))
         return self._servers[-1]
+
+    def router(self, prefiller, decoder):
+        self._servers.append(Router(self.folder, prefiller, decoder))
+        return self._servers[-1].wait_healthy()
 
     def host(self):
         self._hosts.append(Host(self._fork_server))

@@ -3,7 +3,7 @@
 import json
 import random
 
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS, HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, INNER, VOCABULARY = 2, 128, 8, 4, 64, 256, 49152
 
 
@@ -57,7 +57,7 @@ def write_model(folder):
         }
         weights |= {f"model.layers.{layer}.{name}.weight": part for name, part in parts.items()}
     save_file({name: w.bfloat16() for name, w in weights.items()}, folder / "model.safetensors")
-    snapshot_download(TOKENIZER, allow_patterns=["tokenizer*.json"], local_dir=folder)
+    snapshot_download(REAL_MODEL, allow_patterns=["tokenizer*.json"], local_dir=folder)
     return write_config(folder)
 
 

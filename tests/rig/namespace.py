@@ -7,9 +7,7 @@ import pytest
 
 from rig.clone import run
 
-CUT = (
-    "add table inet cut; add chain inet cut in { type filter hook input priority 0; policy drop; }"
-)
+CUT = "table inet cut { chain incoming { type filter hook input priority 0; policy drop; }; }"
 
 
 class Namespace:

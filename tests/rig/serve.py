@@ -4,49 +4,84 @@ import urllib.request
 import psutil
 
 from rig.connector_config import PREFILL
-from rig.processes import BIN, Process, free_port, http, scrape, vllm_environment
+from rig.processes import BIN, Process, clean_environment, free_port, http, scrape, vllm_environment
 from rig.waiting import wait_for
 
 START_TIMEOUT = 400
 
 
-class Server:
+class Endpoint:
+    """A process that serves the OpenAI API."""
+
+    def __init__(self):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def wait_healthy(self):
+        wait_for(self._healthy, f"{self.url} to be healthy", START_TIMEOUT)
+        return self
+
+    def post(self, path, **body):
+        """Returns the answer, or a stream's list of chunks."""
+        request = urllib.request.Request(
+            f"{self.url}/v1/{path}",
+            json.dumps({"model": "tiny", "temperature": 0} | body).encode(),
+            {"Content-Type": "application/json"},
+        )
+        with http.open(request, timeout=120) as response:
+            if not body.get("stream"):
+                return json.load(response)
+            return [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
+
+    def _healthy(self):
+        self.process.check_running()
+        try:
+            with http.open(f"{self.url}/health", timeout=5):
+                return True
+        except OSError:
+            return False
+
+
+class Router(Endpoint):
+    """The real `vllm-router`, in front of one pair. It does not retry, which would hide errors."""
+
+    def __init__(self, folder, prefiller, decoder):
+        super().__init__()
+        command = [
+            *(BIN / "vllm-router", "--host", "127.0.0.1", "--port", self.port),
+            *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
+            *("--vllm-pd-disaggregation", "--kv-connector", "nixl"),
+            *("--prefill", prefiller.url, "--decode", decoder.url),
+            *("--disable-retries", "--disable-circuit-breaker"),
+        ]
+        env = clean_environment(no_proxy="127.0.0.1")
+        self.process = Process(command, folder / f"router-{self.port}.log", env)
+
+
+class Server(Endpoint):
     """A plain `vllm serve` on the CPU build."""
 
-    def __init__(self, folder, name, model, transfer=None, env=None, python=None):
-        port = free_port()
-        self.url = f"http://127.0.0.1:{port}"
+    def __init__(self, folder, name, model, transfer=None, env=None, python=None, flags=()):
+        super().__init__()
         command = [
             *((python,) if python else ()),
-            *(BIN / "vllm", "serve", model, "--host", "127.0.0.1", "--port", port),
+            *(BIN / "vllm", "serve", model, "--host", "127.0.0.1", "--port", self.port),
             *("--served-model-name", "tiny", "--enforce-eager", "--dtype", "bfloat16"),
-            *("--kv-cache-memory-bytes", 64 << 20),
+            *("--kv-cache-memory-bytes", 64 << 20, *flags),
             *(("--kv-transfer-config", json.dumps(transfer)) if transfer else ()),
         ]
         self.process = Process(command, folder / f"{name}.log", vllm_environment(**env or {}))
 
-    def wait_healthy(self):
-        wait_for(self._healthy, "vllm serve to be healthy", START_TIMEOUT)
-        return self
-
     def complete(self, prompt, params=None, max_tokens=12, **options):
-        body = {
-            "model": "tiny",
-            "prompt": prompt,
-            "max_tokens": max_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "return_token_ids": True,
-            "kv_transfer_params": params,
+        return self.post(
+            "completions",
+            prompt=prompt,
+            max_tokens=max_tokens,
+            ignore_eos=True,
+            return_token_ids=True,
+            kv_transfer_params=params,
             **options,
-        }
-        request = urllib.request.Request(
-            f"{self.url}/v1/completions",
-            json.dumps(body).encode(),
-            {"Content-Type": "application/json"},
         )
-        with http.open(request, timeout=120) as response:
-            return json.load(response)
 
     def tokens(self, prompt, params=None):
         return self.complete(prompt, params)["choices"][0]["token_ids"]
@@ -63,11 +98,3 @@ class Server:
     def processes(self):
         top = psutil.Process(self.process.pid)
         return [top, *top.children(recursive=True)]
-
-    def _healthy(self):
-        self.process.check_running()
-        try:
-            with http.open(f"{self.url}/health", timeout=5):
-                return True
-        except OSError:
-            return False

@@ -259,6 +259,7 @@ class Engine:
                     self.results[output.request_id] |= {
                         "finish": str(output.finish_reason),
                         "params": output.kv_transfer_params,
+                        "finished_at": time.monotonic(),
                     }
 
     def submit(self, request_id, prompt, params, max_tokens=1, lora=None, image=None, **fields):
@@ -268,6 +269,7 @@ class Engine:
             place = PlaceholderRange(offset=1, length=8)
             fields["mm_features"] = [MultiModalFeatureSpec(None, "image", image, place)]
         self.results[request_id] = {"computed_tokens": 0, "compared_bytes": 0, "wrong_bytes": 0}
+        self.results[request_id]["submitted_at"] = time.monotonic()
         sampling = SamplingParams(
             max_tokens=max_tokens, temperature=0, extra_args={"kv_transfer_params": params}
         )
