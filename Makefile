@@ -6,6 +6,7 @@ VLLM_RELEASES := 0.35.0
 BIN := .venv/bin
 RELEASES := $(VLLM_RELEASES:%=.venv/releases/%/.done)
 DEMO_ENV := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),.venv-gpu,.venv)
+PYTEST := VLLM_RELEASES="$(VLLM_RELEASES)" $(BIN)/pytest
 PROTOS := $(wildcard proto/kvlink_proto/v1/*.proto)
 PROTOC = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 	--plugin=.venv-protoc/bin/protoc-gen-mypy --plugin=.venv-protoc/bin/protoc-gen-mypy_grpc \
@@ -17,8 +18,14 @@ PROTOC = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 demo: $(DEMO_ENV)/.done
 	@exec $(DEMO_ENV)/bin/python scripts/demo.py
 
+# Real engines keep two cores busy. The other tests mostly wait, so two run at a time.
 test: .venv/.done $(RELEASES)
-	VLLM_RELEASES="$(VLLM_RELEASES)" $(BIN)/pytest $(ARGS)
+ifdef ARGS
+	$(PYTEST) $(ARGS)
+else
+	$(PYTEST) --ignore tests/serve -n 2 --dist worksteal
+	$(PYTEST) tests/serve
+endif
 
 lint: .venv/.done
 	$(BIN)/ruff check .

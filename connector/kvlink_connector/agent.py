@@ -72,9 +72,11 @@ class Agent(NixlWrapper):  # type: ignore[misc]
         self._host_buffers.append((buffer, descriptors))
         return address
 
-    def read_host(self, remote_agent: str, source: int, target: int, length: int) -> "HostRead":
-        local = self.get_xfer_descs([(target, length, 0)], "DRAM")
-        remote = self.get_xfer_descs([(source, length, 0)], "DRAM")
+    def read_host(
+        self, remote_agent: str, source: int, target: int, length: int, times: int = 1
+    ) -> "HostRead":
+        local = self.get_xfer_descs([(target, length, 0)] * times, "DRAM")
+        remote = self.get_xfer_descs([(source, length, 0)] * times, "DRAM")
         try:
             handle = self.initialize_xfer("READ", local, remote, remote_agent)
             self.transfer(handle)

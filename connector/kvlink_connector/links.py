@@ -13,6 +13,7 @@ from typing import Protocol
 
 from kvlink_connector.fence import RemoteTable, Transfer
 from kvlink_connector.logs import log
+from kvlink_connector.sweeper import Sweeper
 from kvlink_connector.tally import Tally
 from kvlink_proto.metrics import HANDSHAKE_DURATION, HANDSHAKES
 from kvlink_proto.v1.engine_pb2 import Connect, Event, LinkReport, LinkState, Lookup
@@ -44,6 +45,8 @@ class Transport(Protocol):
     def unload(self, incarnation: str) -> None: ...
 
     def probe(self, table: RemoteTable) -> Transfer: ...
+
+    def sweep(self) -> Transfer: ...
 
 
 @dataclass
@@ -89,6 +92,7 @@ class Links:
         self._send = send
         self._tally = tally
         self._timeout = timeout
+        self._sweeper = Sweeper(transport.sweep)
         self._links: dict[str, Link] = {}
         self._waits: dict[str, _Wait] = {}
         self._lock = threading.Lock()
@@ -147,6 +151,7 @@ class Links:
         self._stopping = True
         self._work.set()
         self._thread.join()
+        self._sweeper.stop()
         with self._lock:
             for link in self._links.values():
                 _abandon_probes(link)
@@ -224,7 +229,8 @@ class Links:
             if unloaded:
                 self._load(min(unloaded, key=lambda link: link.incarnation not in wanted))
             else:
-                self._work.wait(self._poll_interval(links))
+                waits = (self._poll_interval(links), self._sweeper.advance())
+                self._work.wait(min((wait for wait in waits if wait is not None), default=None))
 
     def _poll_interval(self, links: list[Link]) -> float | None:
         if probes_started := [link.probe_started for link in links if link.probes]:
@@ -283,6 +289,7 @@ class Links:
         _abandon_probes(link)
         if link.remote is not None:
             link.remote = None
+            self._sweeper.on_unload()
             try:
                 self._transport.unload(link.incarnation)
             except Exception:

@@ -1,6 +1,7 @@
 """The worker's half of the connector: vLLM's pull worker, with its agent under the sidecar."""
 
 import copy
+import ctypes
 import threading
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -34,6 +35,8 @@ from kvlink_proto.v1.engine_pb2 import (
 from kvlink_proto.v1.lease_pb2 import Outcome
 
 VLLM_DEFAULT_THREADS = 4
+# NIXL gives its threads a READ of 1,024 pieces or more, in chunks that any of them may take.
+SWEEP_PIECES_A_THREAD = 2048
 
 
 @dataclass
@@ -95,6 +98,7 @@ class Worker(SeamWorker):
         # Registered before the KV cache, so that the agent's metadata covers the table.
         self._table = FenceTable(self._agent, kv_cache_config.num_blocks)
         self._fence = FenceReader(self._agent)
+        self._scratch = self._agent.register_host(ctypes.create_string_buffer(2))
         self._holds = Holds(self._table)
         self._reads = Reads(self, self._links, self._fence, self._report, self._client.tally)
         extra_config = vllm_config.kv_transfer_config.kv_connector_extra_config
@@ -194,6 +198,10 @@ class Worker(SeamWorker):
 
     def probe(self, table: RemoteTable) -> Transfer:
         return self._fence.probe(table)
+
+    def sweep(self) -> Transfer:
+        pieces = max(1, SWEEP_PIECES_A_THREAD * self._state.settings.threads)
+        return self._agent.read_host(self._agent.name, self._scratch, self._scratch + 1, 1, pieces)
 
     def notify(self, link: Link, notification: Done | Renew) -> None:
         for table in link.remote.tables if link.remote else ():

@@ -29,7 +29,8 @@ class ForkServer:
     def __init__(self, folder, release, model_dir):
         self.release, self.model_dir = release, model_dir
         self.address = str(folder / "fork.sock")
-        env = vllm_environment()
+        # As between two machines. On one, UCX would read a frozen peer's memory without its help.
+        env = vllm_environment(UCX_TLS="tcp")
         if release != CPU_BUILD:
             overlay = os.path.join(sys.prefix, "releases", release)
             assert os.path.isdir(overlay), f"vLLM {release} is not installed: run `make test`"

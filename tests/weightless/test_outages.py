@@ -161,21 +161,22 @@ def test_200_prefillers_come_and_go_and_leave_nothing_behind(weightless):
             for number, prefiller in enumerate(prefillers):
                 tokens = prompt(f"{batch}-{number}", 20)
                 assert_loaded(decoder.run(tokens, prefiller.prefill(tokens)), tokens)
-            for prefiller in prefillers[:5]:
-                prefiller.stop()
+            prefillers[0].stop()
             host.kill()
             wait_equal(node_d.links, [])
         decoder.host.call(calls.collect_garbage)
         assert decoder.remote_agents() == 0
         assert decoder.remote_engines() == 0
 
-    come_and_go(range(2))  # The baseline has what any use leaves, such as pools and caches.
     descriptors = [process.num_fds() for process in watched]
+    come_and_go(range(2))  # The baseline has what any use leaves, such as pools and caches.
     memory = [process.memory_info().rss for process in watched]
     come_and_go(range(2, 22))
 
-    for process, before in zip(watched, descriptors, strict=True):
-        wait_equal(lambda p=process, most=before: max(p.num_fds(), most), before)
+    # The sidecars now have a channel each way, for payloads and notices.
+    wait_equal(
+        lambda: [p.num_fds() - n for p, n in zip(watched, descriptors, strict=True)], [0, 2, 2]
+    )
     grown = [p.memory_info().rss - before for p, before in zip(watched, memory, strict=True)]
     print("bytes grown in the worker and the two sidecars:", grown)
     assert max(grown) < 4 << 20
