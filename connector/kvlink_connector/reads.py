@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from kvlink_connector.fence import Check, FenceReader
-from kvlink_connector.links import READY, Callback, Link, Links
+from kvlink_connector.links import READY, STALL_AFTER, STALLED, Callback, Link, Links
 from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.messages import Attempt, Done, Renew
 from kvlink_connector.tally import Tally
@@ -36,6 +36,7 @@ class _Read:
     resume: Callback | None = None
     link: Link | None = None
     posted: float = 0.0
+    landed: float = 0.0
     aborted: bool = False
 
 
@@ -97,7 +98,8 @@ class Reads:
             try:
                 check = self._fence.start(read.link.remote.tables[0], read.attempt.ticket)
                 self._checks[request_id] = check
-                spin_until = time.monotonic() + FENCE_SPIN
+                read.landed = time.monotonic()
+                spin_until = read.landed + FENCE_SPIN
             except ConnectionError as error:
                 self._warn("fence", request_id, f"cannot read the fence: {error}")
                 bad.add(request_id)
@@ -123,6 +125,8 @@ class Reads:
 
     def finish(self, request_id: str, failed: bool) -> None:
         read = self._reads.pop(request_id)
+        if check := self._checks.pop(request_id, None):  # vLLM failed it before the verdict.
+            check.transfer.abandon()
         attempt, link = read.attempt, read.link
         if not read.aborted:
             self._report(attempt, Outcome.OUTCOME_FAILED if failed else Outcome.OUTCOME_DONE)
@@ -157,13 +161,16 @@ class Reads:
         self._tally.observe(REQUEST_WAIT, waited)
 
     def _verdict(self, request_id: str) -> bool | None:
-        check, link = self._checks[request_id], self._reads[request_id].link
+        check, read = self._checks[request_id], self._reads[request_id]
         try:
             verdict = self._fence.verdict(check)
         except ConnectionError as error:
             self._warn("fence", request_id, f"cannot read the fence: {error}")
             return False
+        link = read.link
         if verdict is None and link is not None and link.state != READY and link.reason:
+            if link.state == STALLED and time.monotonic() - read.landed < STALL_AFTER:
+                return None  # The data has just come, so the peer is back before the link knows it.
             check.transfer.abandon()  # It writes to scratch memory only, so the request can go.
             self._warn("fence", request_id, f"cannot read the fence: {link.reason}")
             return False

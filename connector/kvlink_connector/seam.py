@@ -177,7 +177,11 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
         self._cleanup_remote_engine(engine_key, log_eviction=False)
 
     def post_read(self, request_id: str, meta: Any) -> None:
-        super()._read_blocks_for_req(request_id, meta)
+        try:
+            super()._read_blocks_for_req(request_id, meta)
+        except Exception:
+            self._recv_failures.add(request_id)  # Or the part that was posted passes for the whole.
+            raise
 
     def retry_read(self, request_id: str, meta: Any) -> None:
         """Calls `start_read` again in the next step. For any thread."""
