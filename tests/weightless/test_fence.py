@@ -5,7 +5,7 @@ import pytest
 from kvlink_connector import params as kv_params
 from rig import calls
 from rig.connector_config import PREFILL
-from rig.engines import CPU_BUILD, assert_computed, assert_failed_load, assert_loaded
+from rig.engines import assert_computed, assert_failed_load, assert_loaded
 from rig.model import prompt
 from rig.waiting import wait_equal, wait_for
 
@@ -201,7 +201,7 @@ def test_bad_params_are_refused_and_the_prompt_is_computed(weightless, nodes):
 
 
 @pytest.mark.parametrize("forgery", ["other blocks", "too few blocks", "no such slot"])
-def test_forged_params_with_a_matching_digest_fail_the_load(weightless, nodes, release, forgery):
+def test_forged_params_with_a_matching_digest_fail_the_load(weightless, nodes, forgery):
     node_p, node_d = nodes
     prefiller = weightless.prefiller(node_p)
     decoder = weightless.decoder(node_d, extra={"policy": "recompute"})
@@ -218,9 +218,7 @@ def test_forged_params_with_a_matching_digest_fail_the_load(weightless, nodes, r
     )
     assert_computed(decoder.run(prompt(1), forged), prompt(1))
     wait_equal(lambda: node_d.metric(READS), 1)
-    # vLLM 0.32 asserts on too few blocks. Later releases read them, and the seal then fails.
-    read_at_all = {"other blocks": True, "too few blocks": release != CPU_BUILD}.get(forgery)
-    assert node_d.metric(READS, result="stale" if read_at_all else "failed") == 1
+    assert node_d.metric(READS, result="stale" if forgery == "other blocks" else "failed") == 1
     assert_loaded(decoder.run(prompt(2), victim), prompt(2))
 
 
