@@ -1,22 +1,24 @@
-"""A long chaos run: `chaos.py REQUESTS [SEED [RELEASE]]`."""
+"""A long chaos run: `chaos.py REQUESTS [SEED [RELEASE [UCX_TLS]]]`."""
 
 import sys
 import time
 
 from rig.chaos import Chaos
 from rig.engines import RELEASES
-from rig.fleet import Fleet, fork_server
+from rig.fleet import ONE_SIDED, Fleet, fork_server
 
 
-def main(requests="100000", seed="1", release=RELEASES[-1]):
+def main(requests="100000", seed="1", release=RELEASES[-1], transports=ONE_SIDED):
     with fork_server(release) as server, Fleet(server) as fleet:
         started = time.monotonic()
         try:
-            counts = Chaos(fleet, int(seed)).play(int(requests))
+            counts = Chaos(fleet, int(seed), transports=transports).play(int(requests))
         except BaseException:
             print(fleet.engine_log[-20000:])
             raise
-    print(f"vLLM {release}, seed {seed}, {time.monotonic() - started:.0f} s: all checks held")
+    print(
+        f"vLLM {release}, {transports}, seed {seed}, {time.monotonic() - started:.0f} s: all checks held"
+    )
     for name, count in sorted(counts.items()):
         print(f"{count:16,} {name}")
 

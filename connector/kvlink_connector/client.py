@@ -16,15 +16,16 @@ import grpc
 
 from kvlink_connector.logs import log
 from kvlink_connector.tally import Tally
-from kvlink_proto import PROTOCOL_VERSION
 from kvlink_proto.channels import socket_channel
 from kvlink_proto.v1.engine_pb2 import AttachRequest, AttachResponse, Event
 from kvlink_proto.v1.engine_pb2_grpc import EngineServiceStub
+from kvlink_proto.versions import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION
 
 MAX_QUEUED = 20_000
 TOTALS_INTERVAL = 0.2
 REMINDER_INTERVAL = 1.0
 REATTACH_DELAY = 0.1
+REATTACH_DELAY_WHEN_REFUSED = 2.0
 GOODBYE_TIMEOUT = 1.0
 
 
@@ -55,7 +56,7 @@ class SidecarClient:
         self._resend_state = False
         self._attempt = 0
         self._closing = threading.Event()
-        self._welcomed = threading.Event()
+        self._answered = threading.Event()  # With a welcome, or with a refusal.
         self._refusal = ""
         self._channel: grpc.Channel | None = None
         self._thread = threading.Thread(target=self._run, name="kvlink-client", daemon=True)
@@ -67,7 +68,7 @@ class SidecarClient:
             return
         self._channel = socket_channel(self._socket)
         self._thread.start()
-        if not self._welcomed.wait(timeout):
+        if not self._answered.wait(timeout) or not self.node:
             self.close()
             raise SidecarUnavailable(
                 f"the sidecar at {self._socket} refused this engine: {self._refusal}"
@@ -112,13 +113,13 @@ class SidecarClient:
             with self._changed:
                 self._attempt += 1
                 self._changed.notify_all()
-            self._closing.wait(REATTACH_DELAY)
+            self._closing.wait(REATTACH_DELAY_WHEN_REFUSED if self._refusal else REATTACH_DELAY)
 
     def _obey(self, order: AttachResponse) -> None:
         if order.HasField("welcome"):
             log.info("KVLink: attached to the sidecar of node %r", order.welcome)
             self.node, self._refusal = order.welcome, ""
-            self._welcomed.set()
+            self._answered.set()
             return
         try:
             self._party.on_order(order)
@@ -130,13 +131,19 @@ class SidecarClient:
             if not self._refusal:
                 log.error("KVLink: the sidecar refuses this engine: %r", error.details())
             self._refusal = str(error.details())
+            self._answered.set()
         elif not self._closing.is_set():
             log.warning("KVLink: lost the sidecar at %s; existing links go on", self._socket)
 
     def _requests(self, attempt: int) -> Iterator[AttachRequest]:
         """Runs on a thread of gRPC's, which pulls a batch when the stream has room for it."""
         events = [*self._party.whole_state(), Event(totals=self.tally.take())]
-        yield AttachRequest(protocol_version=PROTOCOL_VERSION, session=self._session, events=events)
+        yield AttachRequest(
+            protocol_version=PROTOCOL_VERSION,
+            oldest_protocol_version=OLDEST_PROTOCOL_VERSION,
+            session=self._session,
+            events=events,
+        )
         totals_due = reminders_due = time.monotonic()
         closing = False
         while not closing:

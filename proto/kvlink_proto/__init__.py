@@ -4,7 +4,6 @@ import hashlib
 
 from google.protobuf.descriptor import EnumDescriptor
 
-PROTOCOL_VERSION = 1
 DEFAULT_SOCKET = "/run/kvlink/sidecar.sock"
 
 

@@ -5,7 +5,7 @@ import re
 import socket
 from dataclasses import dataclass
 
-_HOST_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_.-]+)):([0-9]{1,5})")
+_HOST_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]{2,45})\]|([A-Za-z0-9_.-]{1,254})):([0-9]{1,5})")
 
 
 @dataclass(frozen=True)

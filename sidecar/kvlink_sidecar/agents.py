@@ -6,10 +6,18 @@ from dataclasses import dataclass
 from kvlink_proto import payload_hash
 from kvlink_proto.v1.engine_pb2 import AgentSettings, Assignment, WorkerState
 from kvlink_proto.v1.record_pb2 import AgentState, EngineEntry, WorkerEntry
+from kvlink_proto.v1.refusal_pb2 import RefusalCause
+from kvlink_sidecar.limits import MAX_PAYLOAD_BYTES, MAX_RECORD_BYTES
+from kvlink_sidecar.refusals import RefusalError
 
 # The record shows a retirement this long. A reader that misses it finds out by probing.
 RETIRED_FOR = 60.0
 MAX_RETIRED = 256
+# With these two, no mix of live and retired entries takes the record past its limit.
+MAX_ENTRY_BYTES = 1000  # Of one that stays when it is retired.
+MAX_LIVE_BYTES = MAX_RECORD_BYTES - (MAX_RETIRED + 4) * (MAX_ENTRY_BYTES + 8)
+
+_Entry = WorkerEntry | EngineEntry
 
 
 @dataclass
@@ -40,15 +48,23 @@ class Agents:
             pp_rank=state.pp_rank,
             state=AgentState.AGENT_STATE_CREATED,
         )
+        if len(state.payload) > MAX_PAYLOAD_BYTES:
+            raise RefusalError(
+                RefusalCause.REFUSAL_CAUSE_PAYLOAD_SIZE,
+                f"the payload of engine {state.engine_id!r} has {len(state.payload)} bytes, "
+                f"and the limit is {MAX_PAYLOAD_BYTES}",
+            )
         if state.payload:
             entry.state = AgentState.AGENT_STATE_PUBLISHED
             entry.payload_hash = payload_hash(state.payload)
+        self._check_room(session, entry, entry)
         settings = state.settings if state.HasField("settings") else self._settings
         self._agents[session] = Agent(entry, settings, state.payload)
         self._revive(name)
         return Assignment(agent_name=name, settings=self._settings)
 
     def on_scheduler(self, session: str, engine: EngineEntry, now: float) -> None:
+        self._check_room(session, engine, EngineEntry(incarnation=engine.incarnation))
         known = self._engines.get(session)
         if known is not None and known.incarnation != engine.incarnation:
             self.on_exit(session, now)
@@ -80,6 +96,20 @@ class Agents:
     def payload(self, wanted: bytes) -> bytes | None:
         published = (agent for agent in self._agents.values() if agent.payload)
         return next((a.payload for a in published if a.entry.payload_hash == wanted), None)
+
+    def _check_room(self, session: str, entry: _Entry, retired: _Entry) -> None:
+        others: list[_Entry] = [a.entry for s, a in self._agents.items() if s != session]
+        others += [engine for s, engine in self._engines.items() if s != session]
+        if retired.ByteSize() > MAX_ENTRY_BYTES:
+            problem = f"an engine's names take more than {MAX_ENTRY_BYTES} bytes: shorten engine_id"
+        elif sum(item.ByteSize() + 4 for item in (entry, *others)) > MAX_LIVE_BYTES:
+            problem = (
+                f"with engine {entry.engine_id!r}, this node's workers and engines "
+                f"would take more than {MAX_LIVE_BYTES} bytes of its record"
+            )
+        else:
+            return
+        raise RefusalError(RefusalCause.REFUSAL_CAUSE_RECORD_SIZE, problem)
 
     def _revive(self, name: str) -> None:
         """A stream can break while its process lives. Attaching again takes the retirement back."""

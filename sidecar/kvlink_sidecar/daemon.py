@@ -11,7 +11,7 @@ from random import Random
 
 import grpc
 
-from kvlink_proto.channels import SERVER_OPTIONS
+from kvlink_proto.channels import MAX_MESSAGE_BYTES, SERVER_OPTIONS, Options
 from kvlink_proto.v1.admin_pb2 import GetStatusResponse
 from kvlink_proto.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from kvlink_proto.v1.engine_pb2 import AgentSettings
@@ -23,21 +23,26 @@ from kvlink_sidecar.address import Address
 from kvlink_sidecar.agents import Agents
 from kvlink_sidecar.config import Settings
 from kvlink_sidecar.gossip.protocol import Protocol
-from kvlink_sidecar.links import Planner
-from kvlink_sidecar.metrics import MetricsServer
+from kvlink_sidecar.limits import MAX_PEER_MESSAGE_BYTES
+from kvlink_sidecar.metrics import MetricsServer, SecurityCollector
 from kvlink_sidecar.node import Node
 from kvlink_sidecar.notify import notify
+from kvlink_sidecar.refusals import Refusals
 from kvlink_sidecar.rpc.admin_service import AdminService
 from kvlink_sidecar.rpc.engine_service import EngineService
+from kvlink_sidecar.rpc.guard import Guard
 from kvlink_sidecar.rpc.peer_service import PeerService
 from kvlink_sidecar.rpc.peers import Peers
 from kvlink_sidecar.rpc.runtime import Runtime
-from kvlink_sidecar.rpc.tls import Identity
+from kvlink_sidecar.tls.credentials import Credentials
 
 log = logging.getLogger(__name__)
 
+# A certificate is checked only as a connection opens, so connections are made to open again.
+MAX_CONNECTION_AGE = 600
 
-async def run(settings: Settings, identity: Identity | None) -> None:
+
+async def run(settings: Settings, credentials: Credentials | None) -> None:
     stop = asyncio.Event()
     for signum in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(signum, stop.set)
@@ -46,22 +51,28 @@ async def run(settings: Settings, identity: Identity | None) -> None:
         stack.enter_context(listeners.socket_lock(settings.socket))
         metrics = MetricsServer(settings.metrics_listen)
         stack.callback(metrics.close)
-        peer_server = grpc.aio.server(options=SERVER_OPTIONS)
-        local_server = grpc.aio.server(options=SERVER_OPTIONS)
-        credentials = identity.server_credentials() if identity else None
-        port = listeners.bind_port(peer_server, settings.listen, credentials)
+        refusals = Refusals()
+        peer_server = grpc.aio.server(
+            interceptors=[Guard(refusals, MAX_PEER_MESSAGE_BYTES)],
+            options=SERVER_OPTIONS + (_ageing() if credentials else []),
+        )
+        local_server = grpc.aio.server(
+            interceptors=[Guard(refusals, MAX_MESSAGE_BYTES)], options=SERVER_OPTIONS
+        )
+        secured = credentials.for_server() if credentials else None
+        port = listeners.bind_port(peer_server, settings.listen, secured)
         listeners.bind_socket(local_server, settings.socket)
 
         address = settings.advertise or replace(settings.listen, port=port)
         node = _build_node(settings, address)
-        runtime = Runtime(node, Peers(settings, identity), settings.join)
+        runtime = Runtime(node, Peers(settings, credentials, refusals), refusals, settings.join)
         about = GetStatusResponse(
             node=settings.node_name,
             cluster=settings.cluster,
             version=version("kvlink"),
             address=str(address),
             metrics_address=str(metrics.address),
-            tls=identity is not None,
+            tls=credentials is not None,
         )
         add_PeerServiceServicer_to_server(PeerService(runtime, settings.cluster), peer_server)
         add_EngineServiceServicer_to_server(EngineService(runtime), local_server)
@@ -69,7 +80,7 @@ async def run(settings: Settings, identity: Identity | None) -> None:
         for server in (peer_server, local_server):
             await server.start()
             stack.push_async_callback(server.stop, None)
-        metrics.serve(node)
+        metrics.serve(node, SecurityCollector(refusals, credentials))
 
         log.info("node %s serves %s, and peers at %s", node.name, settings.socket, address)
         notify("READY=1")
@@ -79,6 +90,13 @@ async def run(settings: Settings, identity: Identity | None) -> None:
     if unfinished := asyncio.all_tasks() - {asyncio.current_task()}:
         await asyncio.wait(unfinished, timeout=1)
     log.info("stopped")
+
+
+def _ageing() -> Options:
+    return [
+        ("grpc.max_connection_age_ms", MAX_CONNECTION_AGE * 1000),
+        ("grpc.max_connection_age_grace_ms", MAX_CONNECTION_AGE * 100),
+    ]
 
 
 def _build_node(settings: Settings, address: Address) -> Node:
@@ -93,5 +111,5 @@ def _build_node(settings: Settings, address: Address) -> Node:
     return Node(
         Protocol(record, settings.cluster, bool(settings.join), Random()),
         Agents(settings.node_name, agent_settings),
-        Planner(settings.max_links),
+        settings.max_links,
     )

@@ -1,11 +1,12 @@
 """Joins the nodes' records into whole engines, and says which may pair."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from kvlink_proto.v1.admin_pb2 import EngineState
-from kvlink_proto.v1.record_pb2 import AgentState, EngineEntry, Profile
+from kvlink_proto.v1.record_pb2 import AgentState, EngineEntry, Profile, Record, WorkerEntry
 from kvlink_sidecar.gossip.members import Member
 
 
@@ -31,13 +32,49 @@ class Engine:
         return self.state in (EngineState.ENGINE_STATE_READY, EngineState.ENGINE_STATE_DRAINING)
 
 
-@dataclass(frozen=True)
 class Directory:
-    engines: dict[str, Engine] = field(default_factory=dict)  # By incarnation.
-    retired: frozenset[str] = frozenset()
-    # The nodes of workers that no scheduler has listed yet, by engine id.
-    unclaimed: dict[str, set[str]] = field(default_factory=dict)
-    owners: dict[bytes, Engine] = field(default_factory=dict)  # By payload hash.
+    """Ranks are matched by payload hash, so the workers of two lives of one id never mix.
+
+    A change costs what the changed nodes host, whatever the size of the cluster.
+    """
+
+    def __init__(self) -> None:
+        self.engines: dict[str, Engine] = {}  # By incarnation.
+        self.retired: set[str] = set()
+        self.owners: dict[bytes, Engine] = {}  # By payload hash.
+        self._members: dict[str, Member] = {}
+        # A sidecar can come back under a new name, so two nodes may list the same thing.
+        self._workers: dict[bytes, dict[str, bool]] = {}  # By hash and node: has it exited?
+        self._entries: dict[str, dict[str, EngineEntry]] = {}  # By incarnation and node.
+        self._listers: dict[bytes, dict[tuple[str, str], None]] = {}  # By hash: node, incarnation.
+
+    def update(self, changes: Mapping[str, Member | None]) -> list[str]:
+        """Takes members that are new, changed or forgotten. Returns the incarnations affected."""
+        affected: set[str] = set()
+        for name, member in changes.items():
+            if before := self._members.pop(name, None):
+                affected.update(self._touched_by(before.record))
+                self._remove(before.record)
+            if member:
+                self._members[name] = member
+                self._add(member.record)
+                affected.update(self._touched_by(member.record))
+        for incarnation in affected:
+            self._drop(incarnation)
+        for incarnation in (ordered := sorted(affected)):
+            self._join(incarnation)
+        return ordered
+
+    def unclaimed(self) -> dict[str, set[str]]:
+        """The nodes of workers that no scheduler has listed yet, by engine id."""
+        unlisted = self._workers.keys() - self._listers.keys()
+        found: dict[str, set[str]] = defaultdict(set)
+        for node in {node for key in unlisted for node in self._workers[key]}:
+            member = self._members[node]
+            for worker in member.record.workers if member.live else ():
+                if worker.payload_hash in unlisted and not _has_exited(worker):
+                    found[worker.engine_id].add(node)
+        return found
 
     def nodes_that_read(self, source: Engine) -> set[str]:
         """The nodes with workers that may link to this engine ahead of traffic."""
@@ -50,43 +87,65 @@ class Directory:
             for node in engine.homes.values()
         }
 
+    def _touched_by(self, record: Record) -> Iterator[str]:
+        yield from (entry.incarnation for entry in record.engines)
+        for worker in record.workers:
+            yield from (listed for _, listed in self._listers.get(worker.payload_hash, ()))
 
-def join(members: Iterable[Member]) -> Directory:
-    """Ranks are matched by payload hash, so the workers of two lives of one id never mix."""
-    members = list(members)
-    silent = {member.record.node for member in members if not member.live}
-    homes: dict[bytes, str] = {}
-    exited: set[bytes] = set()
-    for member in members:
-        for worker in member.record.workers:
-            if worker.state == AgentState.AGENT_STATE_RETIRED:
-                exited.add(worker.payload_hash)
-            elif worker.payload_hash:
-                homes[worker.payload_hash] = member.record.node
+    def _add(self, record: Record) -> None:
+        node = record.node
+        for worker in record.workers:
+            self._workers.setdefault(worker.payload_hash, {})[node] = _has_exited(worker)
+        for entry in record.engines:
+            lister = node, entry.incarnation
+            self._entries.setdefault(entry.incarnation, {})[node] = entry
+            for rank in entry.ranks:
+                self._listers.setdefault(rank.payload_hash, {})[lister] = None
 
-    engines: dict[str, Engine] = {}
-    retired: set[str] = set()
-    listed: set[bytes] = set()
-    for member in members:
-        node = member.record.node
-        for entry in member.record.engines:
-            hashes = [rank.payload_hash for rank in entry.ranks]
-            listed.update(hashes)
-            if entry.retired or exited.intersection(hashes):
-                retired.add(entry.incarnation)
-            elif member.live or entry.incarnation not in engines:
-                found = {wanted: homes[wanted] for wanted in hashes if wanted in homes}
-                reachable = silent.isdisjoint([node, *found.values()])
-                state = _state(entry, reachable, whole=len(found) == len(hashes))
-                engines[entry.incarnation] = Engine(entry, state, node, found)
+    def _remove(self, record: Record) -> None:
+        for worker in record.workers:
+            _discard(self._workers, worker.payload_hash, record.node)
+        for entry in record.engines:
+            _discard(self._entries, entry.incarnation, record.node)
+            for rank in entry.ranks:
+                _discard(self._listers, rank.payload_hash, (record.node, entry.incarnation))
 
-    unclaimed: dict[str, set[str]] = defaultdict(set)
-    for member in members:
-        for worker in member.record.workers if member.live else ():
-            if worker.state != AgentState.AGENT_STATE_RETIRED and worker.payload_hash not in listed:
-                unclaimed[worker.engine_id].add(member.record.node)
-    owners = {wanted: engine for engine in engines.values() for wanted in engine.homes}
-    return Directory(engines, frozenset(retired), dict(unclaimed), owners)
+    def _drop(self, incarnation: str) -> None:
+        self.retired.discard(incarnation)
+        if engine := self.engines.pop(incarnation, None):
+            for key in engine.homes:
+                if self.owners.get(key) is engine:
+                    del self.owners[key]
+
+    def _join(self, incarnation: str) -> None:
+        if (entries := self._entries.get(incarnation)) is None:
+            return
+        node = self._best(entries)
+        entry = entries[node]
+        hashes = [rank.payload_hash for rank in entry.ranks]
+        hosts = {key: self._workers[key] for key in hashes if key in self._workers}
+        if any(e.retired for e in entries.values()) or any(any(h.values()) for h in hosts.values()):
+            self.retired.add(incarnation)
+            return
+        homes = {key: self._best(nodes) for key, nodes in hosts.items()}
+        reachable = all(self._members[name].live for name in {node, *homes.values()})
+        state = _state(entry, reachable, whole=len(homes) == len(hashes))
+        engine = self.engines[incarnation] = Engine(entry, state, node, homes)
+        self.owners |= dict.fromkeys(homes, engine)
+
+    def _best(self, nodes: Iterable[str]) -> str:
+        return max(nodes, key=lambda name: (self._members[name].live, name))
+
+
+def _has_exited(worker: WorkerEntry) -> bool:
+    return worker.state == AgentState.AGENT_STATE_RETIRED
+
+
+def _discard(index: dict[Any, dict[Any, Any]], key: object, inner_key: object) -> None:
+    if (inner := index.get(key)) is not None:
+        inner.pop(inner_key, None)
+        if not inner:
+            del index[key]
 
 
 def _state(entry: EngineEntry, reachable: bool, whole: bool) -> EngineState.ValueType:

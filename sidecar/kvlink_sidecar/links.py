@@ -6,7 +6,7 @@ A silent sidecar is not a dead engine: a link closes when its engine is retired,
 own probe has failed, or when it is idle and over the cap. Silence only brings probes.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from kvlink_proto.v1.admin_pb2 import EngineState
@@ -83,28 +83,31 @@ class Reader:
     links: dict[str, Link] = field(default_factory=dict)  # By incarnation, as are the next two.
     lookups: dict[str, float] = field(default_factory=dict)
     incompatible: dict[str, Link] = field(default_factory=dict)
-    candidates: list[Engine] = field(default_factory=list)  # Best first.
+    # The engines to link ahead, each with its place in the queue, and the same best first.
+    places: dict[str, tuple[bool, int]] = field(default_factory=dict)
+    candidates: list[str] = field(default_factory=list)
+    own: str | None = None  # Its engine's incarnation, once the scheduler has listed it.
 
 
 class Planner:
-    def __init__(self, max_links: int) -> None:
+    def __init__(self, max_links: int, directory: Directory) -> None:
         self._max_links = max_links
-        self._directory = Directory()
+        self._directory = directory
         self.readers: dict[str, Reader] = {}
 
     def on_reader(self, reader: Reader, links: Iterable[LinkReport], now: float) -> None:
         self.readers[reader.session] = reader
         for report in links:
             self.on_report(reader.session, report, now)
-        self._choose_candidates(reader)
+        self._choose_candidates(reader, ())
 
     def on_exit(self, session: str) -> None:
         self.readers.pop(session, None)
 
-    def on_directory(self, directory: Directory) -> None:
-        self._directory = directory
+    def on_engines(self, changed: Collection[str]) -> None:
+        """Takes the incarnations that have changed in the directory."""
         for reader in self.readers.values():
-            self._choose_candidates(reader)
+            self._choose_candidates(reader, changed)
 
     def on_report(self, session: str, report: LinkReport, now: float) -> None:
         if (reader := self.readers.get(session)) is None:
@@ -171,29 +174,32 @@ class Planner:
             )
         )
 
-    def _choose_candidates(self, reader: Reader) -> None:
-        reader.candidates, reader.incompatible = [], {}
-        own = self._directory.owners.get(reader.payload_hash)
-        if own is None:
-            return  # It may be capturing CUDA graphs, which a load on another thread would break.
-        for incarnation, engine in self._directory.engines.items():
-            profile = engine.entry.profile
-            if engine is own or engine.state != EngineState.ENGINE_STATE_READY:
-                continue
-            if not meant_to_pair(reader.profile, profile):
-                continue
-            if reason := obstacle(reader.profile, profile):
-                state = LinkState.LINK_STATE_INCOMPATIBLE
-                reader.incompatible[incarnation] = Link(engine.entry.engine_id, 0.0, state, reason)
-            else:
-                reader.candidates.append(engine)
-        # All ranks of a decoder choose alike, on any node, and different decoders spread out.
-        reader.candidates.sort(
-            key=lambda engine: (
-                not _is_producer(engine),
-                hash64(f"{reader.engine_id}/{engine.entry.engine_id}"),
-            )
-        )
+    def _choose_candidates(self, reader: Reader, changed: Collection[str]) -> None:
+        owner = self._directory.owners.get(reader.payload_hash)
+        own = owner.entry.incarnation if owner else None
+        if own != reader.own:
+            reader.own, reader.places, reader.incompatible = own, {}, {}
+            changed = self._directory.engines
+        # Until then it may be capturing CUDA graphs, which a load on another thread would break.
+        for incarnation in changed if own else ():
+            self._consider(reader, incarnation)
+        reader.candidates = sorted(reader.places, key=reader.places.__getitem__)
+
+    def _consider(self, reader: Reader, incarnation: str) -> None:
+        reader.places.pop(incarnation, None)
+        reader.incompatible.pop(incarnation, None)
+        engine = self._directory.engines.get(incarnation)
+        if engine is None or engine.state != EngineState.ENGINE_STATE_READY:
+            return
+        if incarnation == reader.own or not meant_to_pair(reader.profile, engine.entry.profile):
+            return
+        if reason := obstacle(reader.profile, engine.entry.profile):
+            state = LinkState.LINK_STATE_INCOMPATIBLE
+            reader.incompatible[incarnation] = Link(engine.entry.engine_id, 0.0, state, reason)
+        else:
+            # All ranks of a decoder choose alike, on any node, and different decoders spread out.
+            draw = hash64(f"{reader.engine_id}/{engine.entry.engine_id}")
+            reader.places[incarnation] = not _is_producer(engine), draw
 
     def _tend(self, reader: Reader, now: float) -> Iterator[Order]:
         for incarnation, link in reader.links.items():
@@ -238,24 +244,22 @@ class Planner:
         idle.sort(key=lambda target: open_links[target].last_used)
         for target in idle[:excess]:
             yield _close(reader, target, "idle, and over --max-links", now)
-        if excess == 0 and any(
-            _is_producer(engine) and engine.entry.incarnation not in reader.links
-            for engine in reader.candidates
-        ):
-            engines = self._directory.engines
+        engines = self._directory.engines
+        waiting = next((target for target in reader.candidates if target not in reader.links), None)
+        if excess == 0 and waiting and _is_producer(engines[waiting]):
             lesser = [t for t in idle if t in engines and not _is_producer(engines[t])]
             for target in lesser[:1]:
                 yield _close(reader, target, "idle, and a kv_producer needs its place", now)
 
     def _link_ahead(self, reader: Reader, now: float) -> Iterator[Fetch]:
         room = self._max_links - sum(link.open for link in reader.links.values())
-        for engine in reader.candidates:
+        for target in reader.candidates:
             if room <= 0:
                 return
-            link = reader.links.get(engine.entry.incarnation)
+            link = reader.links.get(target)
             if link is None or (link.state == FAILED and now >= link.retry_at):
                 room -= 1
-                yield _connect(reader, engine, now, on_request=False)
+                yield _connect(reader, self._directory.engines[target], now, on_request=False)
 
     def _fetching(self, incarnation: str) -> Iterator[tuple[Reader, Link, float]]:
         for reader in self.readers.values():

@@ -54,7 +54,7 @@ def engines(node: Node) -> list[EngineInfo]:
     listed = {row.engine_id for row in rows if row.state == starting}
     rows += [
         EngineInfo(engine_id=engine_id, state=starting, nodes=sorted(homes))
-        for engine_id, homes in node.directory.unclaimed.items()
+        for engine_id, homes in node.directory.unclaimed().items()
         if engine_id not in listed
     ]
     return sorted(rows, key=lambda row: (row.engine_id, row.state))

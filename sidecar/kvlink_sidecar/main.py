@@ -9,8 +9,8 @@ from click.core import ParameterSource
 
 from kvlink_sidecar import config, daemon, logs
 from kvlink_sidecar.errors import StartupError
-from kvlink_sidecar.rpc.tls import Identity
 from kvlink_sidecar.text import printable
+from kvlink_sidecar.tls.credentials import Credentials
 
 
 def _option(setting: config.Setting) -> click.Option:
@@ -41,12 +41,12 @@ def command(context: click.Context, /, path: str | None, check: bool, **flags: o
         if context.get_parameter_source(key) is ParameterSource.COMMANDLINE
     }
     settings = config.load(given, os.environ, path)
-    identity = Identity.load(settings.tls_dir) if settings.tls_dir else None
+    credentials = Credentials(settings.tls_dir) if settings.tls_dir else None
     if check:
         click.echo("the settings are valid")
         return
     logs.set_up()
-    asyncio.run(daemon.run(settings, identity))
+    asyncio.run(daemon.run(settings, credentials))
 
 
 def main() -> None:

@@ -25,6 +25,8 @@ from kvlink_sidecar import listings
 from kvlink_sidecar.address import Address
 from kvlink_sidecar.listeners import cannot_listen
 from kvlink_sidecar.node import Node
+from kvlink_sidecar.refusals import Refusals
+from kvlink_sidecar.tls.credentials import Credentials
 
 LOOP_TIMEOUT = 2.0
 _GAUGE_HELP = {
@@ -63,6 +65,29 @@ class NodeCollector(Collector):
                 yield counter
 
 
+class SecurityCollector(Collector):
+    def __init__(self, refusals: Refusals, credentials: Credentials | None) -> None:
+        self._refusals = refusals
+        self._credentials = credentials
+
+    def collect(self) -> Iterator[Metric]:
+        refusals = CounterMetricFamily(
+            "kvlink_refusals_total", "Refusals by this sidecar, or of it.", labels=["cause"]
+        )
+        for cause, count in self._refusals.counts.items():
+            refusals.add_metric([cause], count)
+        yield refusals
+        if self._credentials:
+            expiry = GaugeMetricFamily(
+                "kvlink_certificate_expiry_timestamp_seconds",
+                "When the certificate in use, and its CA's, expire.",
+                labels=["certificate"],
+            )
+            for certificate, time in self._credentials.expiry.items():
+                expiry.add_metric([certificate], time.timestamp())
+            yield expiry
+
+
 class MetricsServer(ThreadingTCPServer):
     """Answers on threads, and asks the event loop for each answer, so a hung loop shows."""
 
@@ -80,9 +105,10 @@ class MetricsServer(ThreadingTCPServer):
         self._registry = CollectorRegistry()
         self._node: Node | None = None
 
-    def serve(self, node: Node) -> None:
+    def serve(self, node: Node, security: SecurityCollector) -> None:
         self._node = node
         self._registry.register(NodeCollector(node))
+        self._registry.register(security)
         ProcessCollector(registry=self._registry)
         threading.Thread(target=self.serve_forever, name="metrics", daemon=True).start()
 

@@ -1,32 +1,39 @@
 """Turns changes in what a node knows into lines for its log."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from kvlink_proto import word
 from kvlink_proto.v1.admin_pb2 import EngineState, NodeState
-from kvlink_sidecar.node import Node
+from kvlink_sidecar.directory import Engine
+from kvlink_sidecar.gossip.members import Member
+
+_Told = dict[str, tuple[str, str]]  # The subject and the state in the last line about each key.
 
 
 class News:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._revision = node.gossip.revision
-        self._states: dict[str, str] = {}
+    def __init__(self) -> None:
+        self._nodes: _Told = {}
+        self._engines: _Told = {}
 
-    def take(self) -> Iterator[str]:
-        if self._revision == self._node.gossip.revision:
-            return
-        self._revision = self._node.gossip.revision
-        before, self._states = self._states, dict(self._current())
-        for subject, state in self._states.items():
-            if before.get(subject) != state:
-                yield f"{subject}: {state}"
-        for subject in before.keys() - self._states.keys():
-            yield f"{subject}: gone"
+    def of_nodes(self, changes: Mapping[str, Member | None]) -> Iterator[str]:
+        for name, member in changes.items():
+            state = (f"node {name}", word(NodeState.DESCRIPTOR, member.state)) if member else None
+            yield from _tell(self._nodes, name, state)
 
-    def _current(self) -> Iterator[tuple[str, str]]:
-        for name, member in self._node.gossip.members.by_name.items():
-            yield f"node {name}", word(NodeState.DESCRIPTOR, member.state)
-        for incarnation, engine in self._node.directory.engines.items():
-            subject = f"engine {engine.entry.engine_id} ({incarnation[:8]})"
-            yield subject, word(EngineState.DESCRIPTOR, engine.state)
+    def of_engines(self, changed: Iterable[str], engines: Mapping[str, Engine]) -> Iterator[str]:
+        for incarnation in changed:
+            state = None
+            if engine := engines.get(incarnation):
+                subject = f"engine {engine.entry.engine_id} ({incarnation[:8]})"
+                state = subject, word(EngineState.DESCRIPTOR, engine.state)
+            yield from _tell(self._engines, incarnation, state)
+
+
+def _tell(told: _Told, key: str, state: tuple[str, str] | None) -> Iterator[str]:
+    before = told.pop(key, None)
+    if state:
+        told[key] = state
+        if state != before:
+            yield ": ".join(state)
+    elif before:
+        yield f"{before[0]}: gone"

@@ -1,18 +1,24 @@
 """One sidecar's cores, wired together. Sans-IO: feed it events, then call `advance`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from kvlink_proto import payload_hash
 from kvlink_proto.v1 import engine_pb2
 from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, SchedulerState, WorkerState
 from kvlink_proto.v1.lease_pb2 import Notice
-from kvlink_sidecar import directory
 from kvlink_sidecar.agents import Agents
-from kvlink_sidecar.gossip import protocol
+from kvlink_sidecar.directory import Directory
+from kvlink_sidecar.gossip import actions as gossip_actions
+from kvlink_sidecar.gossip.members import Member
+from kvlink_sidecar.gossip.protocol import Protocol
 from kvlink_sidecar.leases import Ledger
 from kvlink_sidecar.links import Fetch, Order, Planner, Reader
+from kvlink_sidecar.news import News
 from kvlink_sidecar.totals import TotalsBook
+
+# The planner's shortest timer is a second, and a plan visits every link.
+PLAN_INTERVAL = 0.5
 
 
 @dataclass(frozen=True)
@@ -32,21 +38,29 @@ class WarmUp:
     timeout: float
 
 
-Action = protocol.Action | Order | Fetch | Forward | WarmUp
+@dataclass(frozen=True)
+class Tell:
+    """Write a line in the log."""
+
+    text: str
+
+
+Action = gossip_actions.Action | Order | Fetch | Forward | WarmUp | Tell
 
 
 class Node:
-    def __init__(self, gossip: protocol.Protocol, agents: Agents, planner: Planner) -> None:
+    def __init__(self, gossip: Protocol, agents: Agents, max_links: int) -> None:
         self.gossip = gossip
         self.agents = agents
-        self.planner = planner
+        self.directory = Directory()
+        self.planner = Planner(max_links, self.directory)
         self.ledger = Ledger()
         self.totals = TotalsBook()
-        self.directory = directory.Directory()
+        self._news = News()
         self._incarnations: dict[str, str] = {}  # By scheduler session.
         self._actions: list[Action] = []
         self._published_revision = agents.revision
-        self._joined_revision = gossip.revision
+        self._beat = 0.0
         self._replan = False
 
     @property
@@ -87,7 +101,8 @@ class Node:
     def tick(self, now: float) -> None:
         self.gossip.tick(now)
         self.agents.tick(now)
-        self._replan = True
+        self._replan |= now // PLAN_INTERVAL != self._beat
+        self._beat = now // PLAN_INTERVAL
 
     def advance(self, now: float) -> list[Action]:
         """Brings each core up to date with the others, and returns what to do."""
@@ -95,12 +110,8 @@ class Node:
             self._published_revision = self.agents.revision
             workers = [agent.entry for agent in self.agents.agents()]
             self.gossip.publish(workers, self.agents.engines())
-        if self._joined_revision != self.gossip.revision:
-            self._joined_revision = self.gossip.revision
-            self.directory = directory.join(self.gossip.everyone())
-            self.planner.on_directory(self.directory)
-            self.ledger.on_retired(self.directory.retired, now)
-            self._replan = True
+        if changes := self.gossip.take_changes():
+            self._on_members(changes, now)
         actions, self._actions = self._actions, []
         if self._replan:
             self._replan = False
@@ -117,6 +128,15 @@ class Node:
         member = self.gossip.members.by_name.get(node)
         return member.record.address if member else None
 
+    def _on_members(self, changes: Mapping[str, Member | None], now: float) -> None:
+        others = {name: member for name, member in changes.items() if name != self.name}
+        self._actions += map(Tell, self._news.of_nodes(others))
+        if changed := self.directory.update(changes):
+            self.planner.on_engines(changed)
+            self.ledger.on_retired(frozenset(self.directory.retired), now)
+            self._actions += map(Tell, self._news.of_engines(changed, self.directory.engines))
+            self._replan = True
+
     def _on_worker(self, session: str, state: WorkerState, now: float) -> None:
         assignment = self.agents.on_worker(session, state)
         if not state.agent_name:
@@ -127,12 +147,12 @@ class Node:
             self._replan = True
 
     def _on_scheduler(self, session: str, state: SchedulerState, now: float) -> None:
+        self.agents.on_scheduler(session, state.engine, now)
         incarnation = state.engine.incarnation
         previous = self._incarnations.get(session, incarnation)
         if previous != incarnation:
             self.ledger.on_replay(previous, [], now)
         self._incarnations[session] = incarnation
-        self.agents.on_scheduler(session, state.engine, now)
         self.ledger.on_replay(incarnation, state.leases, now)
         if state.warm_up_seconds:
             self._actions.append(WarmUp(session, incarnation, state.warm_up_seconds))

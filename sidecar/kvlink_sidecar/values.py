@@ -8,11 +8,11 @@ import re
 
 from kvlink_proto.channels import socket_target
 from kvlink_sidecar.address import Address
+from kvlink_sidecar.limits import MAX_NAME_BYTES
 
 _DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?) ?(us|ms|s|)")
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "": 1.0}
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
-MAX_NAME_LENGTH = 253
 MAX_DELAY = 10.0
 MAX_COUNT = 65535
 
@@ -24,8 +24,8 @@ def text(value: object) -> str:
 
 
 def name(value: object) -> str:
-    if len(parsed := text(value)) > MAX_NAME_LENGTH:
-        raise ValueError(f"expected at most {MAX_NAME_LENGTH} characters")
+    if len((parsed := text(value)).encode()) > MAX_NAME_BYTES:
+        raise ValueError(f"expected at most {MAX_NAME_BYTES} bytes")
     return parsed
 
 

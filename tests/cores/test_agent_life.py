@@ -1,9 +1,18 @@
+import pytest
+
 from kvlink_proto import payload_hash
 from kvlink_proto.metrics import READS
 from kvlink_proto.v1.engine_pb2 import AgentSettings, Series, Totals, WorkerState
-from kvlink_proto.v1.record_pb2 import AGENT_STATE_PUBLISHED, AGENT_STATE_RETIRED, EngineEntry
+from kvlink_proto.v1.record_pb2 import (
+    AGENT_STATE_PUBLISHED,
+    AGENT_STATE_RETIRED,
+    EngineEntry,
+    Record,
+)
 from kvlink_sidecar import totals
 from kvlink_sidecar.agents import RETIRED_FOR, Agents
+from kvlink_sidecar.limits import MAX_RECORD_BYTES
+from kvlink_sidecar.refusals import RefusalError
 
 
 def states(agents):
@@ -55,3 +64,14 @@ def test_totals_survive_an_exit_and_count_once_after_a_return(monkeypatch):
     book.on_totals("returning", reads(7))
     book.on_totals("newer", reads(100, result="not known here"))
     assert sum(v[0] for (name, _), v in book.sums().items() if name == READS.name) == 12
+
+
+def test_no_mix_of_live_and_retired_agents_takes_a_record_past_its_limit():
+    agents, state = Agents("n" * 253, AgentSettings()), WorkerState(engine_id="e" * 300)
+    for number in range(1000):
+        agents.on_worker(str(number), state)
+        agents.on_exit(str(number), 0)
+    with pytest.raises(RefusalError, match="bytes of its record"):
+        [agents.on_worker(f"live {number}", state) for number in range(1000)]
+    record = Record(node="n" * 253, workers=[agent.entry for agent in agents.agents()])
+    assert 0.9 * MAX_RECORD_BYTES < record.ByteSize() < MAX_RECORD_BYTES - 1000

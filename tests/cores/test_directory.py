@@ -1,15 +1,18 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from kvlink_proto.v1.admin_pb2 import (
     ENGINE_STATE_READY,
     ENGINE_STATE_STARTING,
     ENGINE_STATE_UNREACHABLE,
+    NODE_STATE_ALIVE,
     NODE_STATE_DEAD,
     NODE_STATE_SUSPECT,
 )
-from kvlink_proto.v1.record_pb2 import AGENT_STATE_RETIRED
-from kvlink_sidecar.directory import join, meant_to_pair, obstacle
-from rig.records import CONSUMER, engine, node, profile, worker
+from kvlink_proto.v1.record_pb2 import AGENT_STATE_PUBLISHED, AGENT_STATE_RETIRED
+from kvlink_sidecar.directory import Directory, meant_to_pair, obstacle
+from rig.records import CONSUMER, engine, join, node, profile, worker
 
 HEAD = node("head", [worker(b"1")], [engine("P", [b"0", b"1"])])
 
@@ -37,6 +40,31 @@ def test_a_silent_node_retires_nothing(node_state, engine_state):
 def test_one_retired_rank_retires_the_engine():
     directory = join([HEAD, node("other", [worker(b"0", state=AGENT_STATE_RETIRED)])])
     assert (directory.engines, directory.retired) == ({}, {"P"})
+
+
+def test_an_engine_follows_a_sidecar_that_comes_back_under_a_new_name():
+    hosted = [worker(b"0")], [engine("P", [b"0"])]
+    found = join([node("new", *hosted), node("old", *hosted, NODE_STATE_DEAD)]).engines["P"]
+    assert (found.state, found.nodes) == (ENGINE_STATE_READY, ["new"])
+
+
+HASHES = [b"0", b"1", b"2", b"3"]
+AGENT_STATES = [AGENT_STATE_PUBLISHED, AGENT_STATE_PUBLISHED, AGENT_STATE_RETIRED]
+CONTENTS = st.tuples(
+    st.lists(st.builds(worker, st.sampled_from(HASHES), state=st.sampled_from(AGENT_STATES))),
+    st.lists(st.sampled_from([engine("P", HASHES[:2]), engine("Q", HASHES[2:])]), max_size=2),
+    st.sampled_from([NODE_STATE_ALIVE, NODE_STATE_DEAD]),
+)
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.none() | CONTENTS)))
+def test_changes_one_by_one_give_the_same_directory_as_all_at_once(changes):
+    directory, members = Directory(), {}
+    for name, content in changes:
+        members[name], before = content and node(name, *content), dict(directory.engines)
+        reported = directory.update({name: members[name]})
+        assert {i for i in "PQ" if before.get(i) != directory.engines.get(i)} <= set(reported)
+    assert vars(directory) == vars(join(filter(None, members.values())))
 
 
 def test_other_pools_and_models_do_not_pair():

@@ -1,140 +1,157 @@
+"""The gossip core in the simulator. All times are simulated."""
+
+import subprocess
+import sys
+
+import pytest
+
 from kvlink_proto.v1.record_pb2 import WorkerEntry
-from kvlink_sidecar.gossip import members, rings
-from rig.network import Network
+from kvlink_sidecar.gossip import members, protocol
+from rig.processes import TESTS, clean_environment
+from rig.records import gpu_node
+from rig.search import search
+from rig.simulator import Simulator, cluster_of
 
 
-def cluster_of(size):
-    network, names = Network(), [f"n{number}" for number in range(size)]
-    for name in names:
-        network.start(name, seeds=["n0"])
-        network.settle()
-    network.run(6)
-    return network, names
-
-
-def assert_all_alive(network):
-    everyone = {core.record.node: "alive" for core in network.nodes.values()}
-    for address in network.nodes:
-        assert network.view(address) == everyone
-
-
-def workers_of(network, observer, name):
-    record = network.nodes[observer].members.by_name[name].record
-    return [worker.agent_name for worker in record.workers]
-
-
-def test_a_change_reaches_every_node_with_no_tick():
-    network, names = cluster_of(20)
-    assert_all_alive(network)
-    network.nodes["n7"].publish([WorkerEntry(agent_name="new")], [])
-    network.settle()
-    assert all(workers_of(network, name, "n7") == ["new"] for name in names if name != "n7")
-
-
-def test_digests_repair_a_push_that_was_lost():
-    network, _ = cluster_of(5)
-    network.loses = lambda source, target, message: message.HasField("update")
-    network.nodes["n1"].publish([WorkerEntry(agent_name="new")], [])
-    network.settle()
-    assert workers_of(network, "n4", "n1") == []
-    network.loses = lambda *_: False
-    network.run(4)
-    assert workers_of(network, "n4", "n1") == ["new"]
-
-
-def test_a_killed_node_is_dead_everywhere_and_unknown_to_a_newcomer():
-    network, _ = cluster_of(10)
-    network.kill("n3")
-    network.run(5)
-    assert {network.view(address)["n3"] for address in network.nodes} == {"dead"}
-    network.start("newcomer", seeds=["n0"])
-    network.run(5)
-    assert "n3" not in network.view("newcomer")
-
-
-def test_the_gone_are_forgotten_for_good(monkeypatch):
-    monkeypatch.setattr(members, "FORGET_AFTER", 20)
-    network, _ = cluster_of(5)
-    network.kill("n3")
-    network.nodes["n4"].leave()
-    network.settle()
-    assert network.view("n0")["n4"] == "left"
-    network.kill("n4")
-    network.run(60)
-    assert_all_alive(network)
-
-
-def test_a_partition_heals_without_killing_anyone_on_the_way():
-    network, names = cluster_of(8)
-    side = set(names[:4])
-    network.loses = lambda source, target, _: (source in side) != (target in side)
-    network.run(30)
-    assert network.view("n1") == {name: "alive" if name in side else "dead" for name in names}
-    network.loses = lambda *_: False
-    for _ in range(100):
-        network.run(0.2)
-        assert all(network.view("n1")[name] != "dead" for name in side)
-    assert_all_alive(network)
-
-
-def test_a_paused_node_accuses_no_one_and_is_taken_back():
-    network, names = cluster_of(6)
-    network.paused.add("n2")
-    network.run(20)
-    assert network.view("n0")["n2"] == "dead"
-    versions = {name: network.nodes[name].record.version for name in names if name != "n2"}
-    network.paused.clear()
-    network.run(10)
-    assert_all_alive(network)
-    # A node that had been accused would have refuted with a new version.
-    assert versions == {name: network.nodes[name].record.version for name in versions}
-
-
-def test_a_node_restarts_at_a_new_address_with_its_clock_set_back():
-    network, _ = cluster_of(4)
-    network.kill("n2")
-    network.run(5)
-    network.start("n2", seeds=["n0"], address="moved", generation=1)
-    network.run(5)
-    assert_all_alive(network)
-    assert network.nodes["n3"].members.by_name["n2"].record.address == "moved"
-
-
-def test_a_node_is_joined_once_it_knows_the_cluster_or_has_tried_its_seeds():
-    network, _ = cluster_of(3)
-    lonely = network.start("lonely", seeds=["lonely", "not-yet"])
-    joiner = network.start("joiner", seeds=["n1"])
-    assert (lonely.joined, joiner.joined) == (False, False)
-    network.settle()
-    assert (lonely.joined, joiner.joined) == (True, True)
-    assert set(network.view("joiner")) == {"n0", "n1", "n2", "joiner"}
-
-    network.start("not-yet", seeds=["n0"])
-    network.run(5)
-    assert_all_alive(network)
-    assert network.complaints == []
-
-
-def test_another_cluster_and_a_shared_name_are_refused_aloud():
-    network, _ = cluster_of(2)
-    network.start("guest", seeds=["n0"], cluster="other")
-    network.start("n0", seeds=["n0"], address="twin")
-    network.run(2)
-    assert network.view("n1") == {"n0": "alive", "n1": "alive"}
-    assert any("cluster 'other'" in text for text in network.complaints)
-    assert any("--node-name" in text for text in network.complaints)
+def test_a_change_reaches_a_hundred_nodes_by_push_alone():
+    simulator, _ = cluster_of(100)
+    simulator.publish("n7", *gpu_node("n7"))
+    assert simulator.run_until(simulator.converged, step=0.001) < 0.02
 
 
 def test_idle_traffic_of_a_node_does_not_grow_with_the_cluster():
     def bytes_a_node(size):
-        network, _ = cluster_of(size)
-        network.sent_bytes = 0
-        network.run(10)
-        return network.sent_bytes / size
+        simulator, _ = cluster_of(size)
+        simulator.sent_bytes = 0
+        simulator.run(10)
+        return simulator.sent_bytes / size
 
-    assert 0 < bytes_a_node(40) <= 1.1 * bytes_a_node(10)
+    assert 0 < bytes_a_node(100) <= 1.1 * bytes_a_node(10)
 
 
-def test_neighbours_are_distinct():
-    assert sorted(rings.neighbours("a", ["b", "c"])) == ["b", "c"]
-    assert len(set(rings.neighbours("a", "bcdefgh"))) == rings.RINGS
+@pytest.mark.parametrize(("fate", "seconds"), [("kill", 4.5), ("vanish", 12)])
+def test_the_loss_of_a_tenth_is_known_everywhere_and_costs_no_other(fate, seconds):
+    simulator, names = cluster_of(100)
+    for name in names[::10]:
+        getattr(simulator, fate)(name)
+    simulator.run_until(simulator.converged, seconds)
+    assert {name for *_, name in simulator.verdicts} == set(names[::10])
+
+
+def test_digests_repair_a_push_that_was_lost():
+    simulator, _ = cluster_of(5)
+    simulator.drops = lambda source, target, message: message.HasField("update")
+    simulator.publish("n1", [WorkerEntry(agent_name="new")])
+    simulator.run(0.1)
+    assert not simulator.converged()
+    simulator.drops = lambda *_: False
+    simulator.run_until(simulator.converged, 5)
+
+
+def test_confirmations_shorten_a_suspicion():
+    def time_to_verdict(confirmed):
+        simulator, _ = cluster_of(8)
+        first = []
+
+        def is_a_later_accuser(source, target, message):
+            first.extend(accusation.accuser for accusation in message.update.accusations)
+            return any(a.accuser not in ("", first[0]) for a in message.update.accusations)
+
+        if not confirmed:
+            simulator.drops = is_a_later_accuser
+        simulator.kill("n3")
+        return simulator.run_until(simulator.converged)
+
+    assert time_to_verdict(confirmed=True) < 2.5 < 4 <= time_to_verdict(confirmed=False)
+
+
+def test_a_node_that_leaves_is_never_suspected():
+    simulator, _ = cluster_of(6)
+    states = set()
+    simulator.on_change = lambda host, name, m: host.name != name and states.add((name, m.state))
+    simulator.leave("n2")
+    simulator.run(10)
+    assert states == {("n2", members.LEFT)}
+    assert simulator.converged()
+
+
+@pytest.mark.parametrize("fate", ["kill", "leave"])
+def test_a_node_with_no_seeds_is_found_again_after_a_restart(fate):
+    simulator, _ = cluster_of(5, seeds=["n0"])
+    getattr(simulator, fate)("n3")
+    simulator.run(10)
+    simulator.start("n3")
+    simulator.run_until(simulator.converged, 2)
+
+
+def test_a_node_is_joined_once_it_knows_the_cluster_or_has_tried_its_seeds():
+    simulator, _ = cluster_of(3)
+    lonely = simulator.start("lonely", seeds=["not-yet"]).core
+    joiner = simulator.start("joiner", seeds=["n1"]).core
+    assert (lonely.joined, joiner.joined) == (False, False)
+    simulator.run_until(lambda: joiner.joined, step=0.001)
+    assert set(simulator.view("joiner")) == {"n0", "n1", "n2", "joiner"}
+    assert lonely.joined
+
+
+def test_loss_and_delay_get_no_node_declared_dead():
+    simulator, _ = cluster_of(20, jitter=0.05, loss=0.05)
+    simulator.run(120)
+    assert simulator.verdicts == []
+
+
+def test_a_full_cluster_refuses_a_newcomer_until_a_member_has_gone(monkeypatch):
+    monkeypatch.setattr(members, "MAX_MEMBERS", 4)
+    simulator, _ = cluster_of(4)
+    simulator.start("late", seeds=["n0"])
+    simulator.run(3)
+    assert "late" not in simulator.view("n0")
+    assert {complaint[:2] for complaint in simulator.complaints} == {
+        ("n0", "members"),
+        ("late", "members"),
+    }
+    simulator.kill("n3")
+    simulator.run_until(simulator.converged)
+
+
+@pytest.mark.parametrize(("oldest", "joins"), [(1, True), (2, False)])
+def test_a_newer_node_joins_only_if_it_still_speaks_our_version(monkeypatch, oldest, joins):
+    simulator, _ = cluster_of(2)
+    with monkeypatch.context() as patch:
+        patch.setattr(protocol, "PROTOCOL_VERSION", 3)
+        patch.setattr(protocol, "OLDEST_PROTOCOL_VERSION", oldest)
+        simulator.start("newer", seeds=["n0"])
+    simulator.run(0.1)
+    assert simulator.converged() == joins
+    refusal = ("newer", "protocol", "by n0: node 'n0' speaks protocol 1, not 2 to 3")
+    assert (refusal in simulator.complaints) != joins
+
+
+def test_random_faults_always_end_in_convergence():
+    search(range(60))
+
+
+def test_the_search_finds_a_protocol_that_does_not_repair(monkeypatch):
+    monkeypatch.setattr(protocol.Protocol, "_on_ping", lambda *_: None)
+    with pytest.raises(AssertionError, match=r"seed \d+ fails; replay it with"):
+        search(range(1000))
+
+
+def test_a_seed_repeats_its_run_exactly_in_another_process():
+    code = "from rig.search import Trial; s = Trial(5).play(); print(s.sent_bytes, s.verdicts)"
+
+    def run(hash_seed):
+        path = ":".join([str(TESTS), *sys.path])
+        env = clean_environment(PYTHONHASHSEED=hash_seed, PYTHONPATH=path)
+        return subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+
+    assert "'n" in (first := run("1"))
+    assert run("2") == first
+
+
+def test_a_cold_start_through_one_name_for_all_nodes_converges():
+    simulator, names = Simulator(), [f"n{number}" for number in range(50)]
+    for name in names:
+        simulator.start(name, seeds=names)
+    simulator.run_until(simulator.converged, 10)
+    assert simulator.verdicts == simulator.complaints == []

@@ -7,7 +7,7 @@ from kvlink_proto.v1.engine_pb2 import (
     LinkReport,
     Lookup,
 )
-from kvlink_sidecar.directory import join
+from kvlink_sidecar.directory import Directory
 from kvlink_sidecar.links import (
     FIRST_RETRY,
     IDLE_AFTER,
@@ -24,12 +24,16 @@ class Decoder:
     """One worker, and its sidecar's planner."""
 
     def __init__(self, *others, max_links=64, role=CONSUMER, replayed=()):
-        self.planner, self.role = Planner(max_links), role
+        self.directory, self.role, self.known = Directory(), role, []
+        self.planner = Planner(max_links, self.directory)
         self.planner.on_reader(Reader("session", "D", b"D", profile(role)), replayed, 0)
         self.sees(*others)
 
-    def sees(self, *others):
-        self.planner.on_directory(join([node_with("D", self.role), *others]))
+    def sees(self, *others, itself=True):
+        members = [node_with("D", self.role), *others] if itself else others
+        changes = dict.fromkeys(self.known) | {member.record.node: member for member in members}
+        self.known = list(changes)
+        self.planner.on_engines(self.directory.update(changes))
 
     def plan(self, now=0, probes=True):
         actions = map(describe, self.planner.plan(now))
@@ -70,8 +74,10 @@ def test_a_ready_prefiller_is_fetched_once_and_then_ordered():
 
 def test_a_worker_is_left_alone_until_its_own_engine_has_started():
     decoder = Decoder()
-    decoder.planner.on_directory(join([node_with("P")]))
+    decoder.sees(node_with("P"), itself=False)
     assert decoder.plan() == []
+    decoder.planner.on_engines(decoder.directory.update({"D": node_with("D", CONSUMER)}))
+    assert decoder.plan() == [("fetch", "P")]
 
 
 def test_an_engine_does_not_link_to_itself():

@@ -1,9 +1,17 @@
 """The connector's stream against a real sidecar, with no vLLM around it."""
 
 import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
 
 from kvlink_connector import client
-from kvlink_proto.v1.engine_pb2 import Event, Lease, SchedulerState
+from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, Lease, SchedulerState
+from kvlink_proto.v1.engine_pb2_grpc import (
+    EngineServiceServicer,
+    add_EngineServiceServicer_to_server,
+)
 from kvlink_proto.v1.record_pb2 import EngineEntry
 from rig.waiting import wait_equal
 
@@ -37,3 +45,35 @@ def test_a_full_queue_makes_no_sender_wait_and_loses_no_state(fleet, monkeypatch
         wait_equal(lambda: sidecar.metric("kvlink_leases"), 2000)
     finally:
         stream.close()
+
+
+def test_an_order_from_a_newer_sidecar_does_not_break_the_stream(fleet):
+    orders, prefiller = [], Prefiller()
+    prefiller.on_order = orders.append
+    future = AttachResponse.FromString(b"\xc2\x3e\x06future")
+    replies = [AttachResponse(welcome="node"), future, AttachResponse(warm="life")]
+
+    class NewerSidecar(EngineServiceServicer):
+        def Attach(self, requests, context):
+            yield from replies
+            list(requests)
+
+    server, socket = grpc.server(ThreadPoolExecutor(1)), str(fleet.folder / "newer.sock")
+    add_EngineServiceServicer_to_server(NewerSidecar(), server)
+    server.add_insecure_port(f"unix:{socket}")
+    server.start()
+    stream = client.SidecarClient(socket, prefiller)
+    try:
+        stream.attach(60)
+        wait_equal(lambda: [order.WhichOneof("order") for order in orders], [None, "warm"])
+    finally:
+        stream.close()
+        server.stop(None)
+
+
+def test_a_connector_that_the_sidecar_cannot_serve_says_why(fleet, monkeypatch):
+    monkeypatch.setattr(client, "PROTOCOL_VERSION", 3)
+    monkeypatch.setattr(client, "OLDEST_PROTOCOL_VERSION", 2)
+    stream = client.SidecarClient(fleet.sidecar("node").socket, Prefiller())
+    with pytest.raises(client.SidecarUnavailable, match="speaks protocol 1, not 2 to 3"):
+        stream.attach(3600)

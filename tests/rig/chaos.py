@@ -8,6 +8,7 @@ from functools import partial
 from random import Random
 
 from rig import calls
+from rig.fleet import ONE_SIDED
 from rig.traffic import Seat, Traffic, Witness, advance, lasting, until
 
 LEASE = 6
@@ -25,7 +26,8 @@ MANGLINGS = [
 
 
 class Chaos(Traffic):
-    def __init__(self, fleet, seed, fence=True):
+    def __init__(self, fleet, seed, fence=True, transports=ONE_SIDED):
+        fleet.transports = transports
         first = fleet.sidecar("node-0")
         self.nodes = [first, *(fleet.sidecar(f"node-{n}", join=first) for n in (1, 2, 3))]
         self._fleet, self._fence = fleet, fence

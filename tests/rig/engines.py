@@ -29,8 +29,7 @@ class ForkServer:
     def __init__(self, folder, release, model_dir):
         self.release, self.model_dir = release, model_dir
         self.address = str(folder / "fork.sock")
-        # As between two machines. On one, UCX would read a frozen peer's memory without its help.
-        env = vllm_environment(UCX_TLS="tcp")
+        env = vllm_environment()
         if release != CPU_BUILD:
             overlay = os.path.join(sys.prefix, "releases", release)
             assert os.path.isdir(overlay), f"vLLM {release} is not installed: run `make test`"

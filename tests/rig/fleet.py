@@ -11,6 +11,12 @@ from rig.faults import Faults
 from rig.serve import Router, Server
 from rig.sidecar import Sidecar
 
+# Over TCP a prefiller has to answer each read, so a frozen one is silent.
+TCP = "tcp"
+# The kernel copies from the prefiller without its help, as RDMA does. Tests that kill a decoder
+# under load need this: over TCP, UCX aborts a process that is answering a reader when it dies.
+ONE_SIDED = "tcp,cma"
+
 
 @contextmanager
 def fork_server(release):
@@ -33,6 +39,7 @@ class Fleet:
         self._fork_server = fork_server
         self._sidecars, self._servers, self._hosts = [], [], []
         self._numbers = itertools.count()
+        self.transports = TCP
         self._logged_before = len(fork_server.process.log) if fork_server else 0
 
     @property
@@ -67,6 +74,7 @@ class Fleet:
 
     def host(self):
         self._hosts.append(Host(self._fork_server))
+        self._hosts[-1].call(calls.set_environment, UCX_TLS=self.transports)
         return self._hosts[-1]
 
     def engine(self, engine_id, role, sidecar, host=None, wait=True, extra=None, **options):

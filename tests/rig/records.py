@@ -1,5 +1,7 @@
 """Short ways to write what nodes gossip. An engine's incarnation is its id, here."""
 
+import hashlib
+
 from kvlink_proto.v1.admin_pb2 import NODE_STATE_ALIVE
 from kvlink_proto.v1.record_pb2 import (
     AGENT_STATE_PUBLISHED,
@@ -12,19 +14,26 @@ from kvlink_proto.v1.record_pb2 import (
     Record,
     WorkerEntry,
 )
+from kvlink_sidecar.directory import Directory
 from kvlink_sidecar.gossip.members import Member
 
 PRODUCER = {"role": ROLE_KV_PRODUCER, "serves": True}
 CONSUMER = {"role": ROLE_KV_CONSUMER, "reads": True}
 BOTH = {"role": ROLE_KV_BOTH, "reads": True, "serves": True}
+LARGE_MODEL = {
+    "model": "meta-llama/Llama-3.3-70B-Instruct",
+    "revision": "0" * 40,
+    "compatibility_hash": "0" * 64,
+    "traits": {f"a_trait_of_kv_{number}": "its value" for number in range(10)},
+}
 
 
 def profile(role=PRODUCER, **fields):
     return Profile(**{"pool": "default", "model": "m", "compatibility_hash": "h"} | role | fields)
 
 
-def worker(payload_hash, engine_id="P", state=AGENT_STATE_PUBLISHED):
-    return WorkerEntry(engine_id=engine_id, payload_hash=payload_hash, state=state)
+def worker(payload_hash, engine_id="P", name="", state=AGENT_STATE_PUBLISHED):
+    return WorkerEntry(agent_name=name, engine_id=engine_id, payload_hash=payload_hash, state=state)
 
 
 def engine(engine_id, hashes, role=PRODUCER, **fields):
@@ -44,3 +53,26 @@ def node_with(engine_id, role=PRODUCER, state=NODE_STATE_ALIVE, **fields):
     return node(
         engine_id, [worker(own, engine_id)], [engine(engine_id, [own], role, **fields)], state
     )
+
+
+def join(members):
+    directory = Directory()
+    directory.update({member.record.node: member for member in members})
+    return directory
+
+
+def gpu_node(name, life=0, size=8):
+    """The workers and the engine of a node with one large prefiller, at their real sizes."""
+
+    def digest(what):
+        return hashlib.sha256(f"{name}/{life}/{what}".encode())
+
+    engine_id = digest("id").hexdigest()[:36]
+    workers = [
+        worker(digest(rank).digest(), engine_id, f"{name}/{engine_id}/pp0-tp{rank}/{life:012}")
+        for rank in range(size)
+    ]
+    entry = engine(engine_id, [entry.payload_hash for entry in workers])
+    entry.incarnation = digest("incarnation").hexdigest()[:32]
+    entry.profile.CopyFrom(profile(**LARGE_MODEL))
+    return workers, [entry]

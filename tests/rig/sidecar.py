@@ -13,10 +13,13 @@ from rig.waiting import wait_for
 class Sidecar:
     """A real `kvlink-sidecar`. It keeps its socket and ports when it is started again."""
 
-    def __init__(self, folder, name, flags=(), bin_dir=BIN, env=None):
+    def __init__(self, folder, name, flags=(), bin_dir=BIN, env=None, place=None, listen=None):
+        """`place` is a network namespace to run in."""
         self.name = name
         self.socket = str(folder / f"{name}.sock")
-        self.address = self.metrics_address = "127.0.0.1:0"
+        self.metrics_address = "127.0.0.1:0"
+        self.address = listen or (f"{place.host}:7410" if place else "127.0.0.1:0")
+        self._place = place
         self._log_path = folder / f"{name}.log"
         self._flags = flags
         self._bin = bin_dir
@@ -24,6 +27,7 @@ class Sidecar:
 
     def launch(self):
         command = [
+            *(self._place.prefix if self._place else ()),
             *(self._bin / "kvlink-sidecar", "--socket", self.socket, "--node-name", self.name),
             *("--listen", self.address, "--metrics-listen", self.metrics_address, *self._flags),
         ]

@@ -10,6 +10,7 @@ import pytest
 
 from rig import calls
 from rig.engines import assert_loaded
+from rig.fleet import ONE_SIDED, TCP
 from rig.model import prompt
 from rig.traffic import Seat, Traffic, lasting, until
 from rig.waiting import wait_equal
@@ -95,6 +96,7 @@ def test_no_request_notices_a_sidecars_outage_under_load(weightless, nodes):
 def test_twenty_restarts_under_load(weightless, nodes, side):
     """With the same and with a new engine id, on the same and on another node."""
     node_p, node_d = nodes
+    weightless.transports = ONE_SIDED if side == "decoder" else TCP
 
     def seat(start, name, node, **extra):
         def start_at(engine_id=name, sidecar=node, **options):

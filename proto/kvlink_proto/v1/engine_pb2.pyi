@@ -68,9 +68,13 @@ class AttachRequest(google.protobuf.message.Message):
     PROTOCOL_VERSION_FIELD_NUMBER: builtins.int
     SESSION_FIELD_NUMBER: builtins.int
     EVENTS_FIELD_NUMBER: builtins.int
+    OLDEST_PROTOCOL_VERSION_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
+    """The newest version that the connector speaks. Only in the first batch, as is the oldest."""
     session: builtins.str
     """Random, and the same on every stream that one worker or scheduler opens."""
+    oldest_protocol_version: builtins.int
+    """0 means only the newest."""
     @property
     def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Event]: ...
     def __init__(
@@ -79,8 +83,9 @@ class AttachRequest(google.protobuf.message.Message):
         protocol_version: builtins.int = ...,
         session: builtins.str = ...,
         events: collections.abc.Iterable[global___Event] | None = ...,
+        oldest_protocol_version: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["events", b"events", "protocol_version", b"protocol_version", "session", b"session"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["events", b"events", "oldest_protocol_version", b"oldest_protocol_version", "protocol_version", b"protocol_version", "session", b"session"]) -> None: ...
 
 global___AttachRequest = AttachRequest
 

@@ -15,6 +15,7 @@ from kvlink_proto.channels import socket_channel
 from kvlink_proto.v1 import admin_pb2 as admin
 from kvlink_proto.v1.admin_pb2_grpc import AdminServiceStub
 from kvlink_sidecar.cli import render
+from kvlink_sidecar.cli.certs import certs
 from kvlink_sidecar.text import printable
 
 TIMEOUT = 5.0
@@ -40,6 +41,9 @@ def main(context: click.Context, path: str) -> None:
     context.obj = path
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names may not fit the locale.
+
+
+main.add_command(certs)
 
 
 @main.command()

@@ -1,4 +1,4 @@
-"""Which addresses to dial besides the neighbours, so that nodes find the cluster."""
+"""Whom to dial besides the neighbours, so that nodes find the cluster and partitions heal."""
 
 from collections.abc import Collection
 from random import Random
@@ -8,6 +8,8 @@ from kvlink_sidecar.gossip.members import Members
 DIALS_AT_ONCE = 3
 RETRY_WHILE_ALONE = 0.5
 RETRY_IN_COMPANY = 5.0
+
+Target = tuple[str, str | None]  # An address, and the name of the node that must be there.
 
 
 class Seeds:
@@ -37,7 +39,7 @@ class Seeds:
     def tried(self, address: str) -> None:
         self._untried.discard(address)
 
-    def due(self, dialling: Collection[str], now: float) -> list[str]:
+    def due(self, dialling: Collection[str], now: float) -> list[Target]:
         members = self._members
         if self._untried and not members.live:
             room = DIALS_AT_ONCE - len(self._untried.intersection(dialling))
@@ -51,7 +53,16 @@ class Seeds:
             for address, name in self._names.items()
             if name != self._me and name not in members.live
         }
-        return self._sample(strangers - covered, 1 if members.live else DIALS_AT_ONCE)
+        seeds = self._sample(strangers - covered, 1 if members.live else DIALS_AT_ONCE)
+        return seeds + self._one_of_the_lost(covered)
 
-    def _sample(self, addresses: set[str], count: int) -> list[str]:
-        return self._random.sample(sorted(addresses), max(0, min(count, len(addresses))))
+    def _one_of_the_lost(self, covered: set[str]) -> list[Target]:
+        """At odds that give each about one dial a round, from the whole cluster."""
+        lost = [(address, name) for name, address in self._members.lost() if address not in covered]
+        if self._random.random() * (len(self._members.live) + 1) >= len(lost):
+            return []
+        return [self._random.choice(lost)]
+
+    def _sample(self, addresses: set[str], count: int) -> list[Target]:
+        chosen = self._random.sample(sorted(addresses), max(0, min(count, len(addresses))))
+        return [(address, None) for address in chosen]

@@ -5,12 +5,12 @@ import logging
 import time
 from collections import deque
 
-import grpc
-
 from kvlink_proto.v1.lease_pb2 import Notice
 from kvlink_proto.v1.peer_pb2 import NotifyRequest
+from kvlink_sidecar.limits import PAGE_BYTES
 from kvlink_sidecar.node import Node
-from kvlink_sidecar.rpc.peers import Peers, Unreachable, describe
+from kvlink_sidecar.rpc.peer_client import Unreachable
+from kvlink_sidecar.rpc.peers import Peers
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,11 @@ class Courier:
         waiting = self._waiting[destination]
         try:
             while waiting:
-                batch = [waiting.popleft() for _ in range(min(BATCH, len(waiting)))]
-                await self._send(destination, NotifyRequest(notices=batch))
+                batch, size = NotifyRequest(), 0
+                while waiting and len(batch.notices) < BATCH and size < PAGE_BYTES:
+                    size += waiting[0].ByteSize()
+                    batch.notices.append(waiting.popleft())
+                await self._send(destination, batch)
         finally:
             del self._waiting[destination]
 
@@ -53,11 +56,11 @@ class Courier:
         deadline = time.monotonic() + GIVE_UP_AFTER
         while True:
             try:
-                stub = self._peers.stub(self._node.address_of(destination))
-                await stub.Notify(request, timeout=CALL_TIMEOUT, metadata=self._peers.metadata)
+                peer = self._peers.shared(self._node.address_of(destination))
+                await peer.notify(request, CALL_TIMEOUT)
                 return
-            except (Unreachable, grpc.aio.AioRpcError) as error:
+            except Unreachable as error:
                 if time.monotonic() >= deadline:
-                    log.warning("dropped notices for node %s: %s", destination, describe(error))
+                    log.warning("dropped notices for node %s: %s", destination, error)
                     return
             await asyncio.sleep(RETRY_DELAY)

@@ -7,9 +7,12 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from kvlink_proto import PROTOCOL_VERSION
+from kvlink_proto import versions
 from kvlink_proto.v1.engine_pb2 import AttachRequest, AttachResponse
 from kvlink_proto.v1.engine_pb2_grpc import EngineServiceServicer
+from kvlink_proto.v1.refusal_pb2 import RefusalCause
+from kvlink_sidecar.refusals import RefusalError
+from kvlink_sidecar.rpc.guard import Context
 from kvlink_sidecar.rpc.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -20,37 +23,40 @@ class EngineService(EngineServiceServicer):
         self._runtime = runtime
 
     async def Attach(
-        self,
-        request_iterator: AsyncIterator[AttachRequest],
-        context: grpc.aio.ServicerContext[AttachRequest, AttachResponse],
+        self, request_iterator: AsyncIterator[AttachRequest], context: Context
     ) -> AsyncIterator[AttachResponse]:
         requests = aiter(request_iterator)
-        first = await anext(requests, AttachRequest())
-        if first.protocol_version != PROTOCOL_VERSION:
-            await context.abort(
-                grpc.StatusCode.FAILED_PRECONDITION,
-                f"the sidecar speaks protocol {PROTOCOL_VERSION}, not {first.protocol_version}",
-            )
+        if (first := await anext(requests, None)) is None:
+            return
+        if mismatch := versions.mismatch(first.oldest_protocol_version, first.protocol_version):
+            raise RefusalError(RefusalCause.REFUSAL_CAUSE_PROTOCOL, f"the sidecar {mismatch}")
         session, sessions = first.session, self._runtime.sessions
         if replaced := sessions.get(session):
             replaced.put_nowait(None)
         orders = sessions[session] = asyncio.Queue()
         orders.put_nowait(AttachResponse(welcome=self._runtime.node.name))
 
-        async def receive() -> None:
+        async def receive() -> RefusalError | None:
             try:
-                self._feed(session, first)
                 async for request in requests:
                     self._feed(session, request)
+            except RefusalError as refusal:
+                return refusal
+            except grpc.aio.BaseError:
+                pass  # The server is stopping.
             except Exception:
                 log.exception("dropped the stream of a worker or scheduler")
             finally:
                 orders.put_nowait(None)
+            return None
 
         receiving = asyncio.create_task(receive())
         try:
+            self._feed(session, first)  # Before the welcome leaves, as it may be refused.
             while (order := await orders.get()) is not None:
                 yield order
+            if receiving.done() and not receiving.cancelled() and (refusal := receiving.result()):
+                raise refusal
         finally:
             receiving.cancel()
             # No keepalive runs here, so the stream of a frozen process stays open.

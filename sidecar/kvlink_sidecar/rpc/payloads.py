@@ -3,14 +3,12 @@
 import asyncio
 from collections import OrderedDict, defaultdict
 
-import grpc
-
 from kvlink_proto import payload_hash
 from kvlink_proto.v1.engine_pb2 import RankPayload
-from kvlink_proto.v1.peer_pb2 import FetchPayloadsRequest
 from kvlink_sidecar.directory import Engine
 from kvlink_sidecar.node import Node
-from kvlink_sidecar.rpc.peers import Peers, Unreachable, describe
+from kvlink_sidecar.rpc.peer_client import Unreachable
+from kvlink_sidecar.rpc.peers import Peers
 
 FETCH_TIMEOUT = 3.0
 CACHE_BYTES = 32 << 20
@@ -41,20 +39,15 @@ class Payloads:
 
     def prune(self) -> None:
         """Forgets the payloads of engines that are gone."""
-        for key in self._cache.keys() - self._node.directory.owners.keys():
+        for key in [key for key in self._cache if key not in self._node.directory.owners]:
             self._cached_bytes -= len(self._cache.pop(key))
 
     async def _fetch(self, home: str, hashes: list[bytes]) -> dict[bytes, bytes]:
         try:
-            call = self._peers.stub(self._node.address_of(home)).FetchPayloads(
-                FetchPayloadsRequest(hashes=hashes),
-                timeout=FETCH_TIMEOUT,
-                metadata=self._peers.metadata,
-                wait_for_ready=True,  # The node may have only just come back.
-            )
-            fetched = {payload_hash(reply.payload): reply.payload async for reply in call}
-        except (Unreachable, grpc.aio.AioRpcError) as error:
-            raise Unreachable(f"cannot fetch from node {home}: {describe(error)}") from None
+            peer = self._peers.shared(self._node.address_of(home))
+            fetched = {payload_hash(p): p for p in await peer.fetch_payloads(hashes, FETCH_TIMEOUT)}
+        except Unreachable as error:
+            raise Unreachable(f"cannot fetch from node {home}: {error}") from None
         if fetched.keys() != set(hashes):
             raise Unreachable(f"node {home} sent payloads that do not match their hashes")
         for key, payload in fetched.items():

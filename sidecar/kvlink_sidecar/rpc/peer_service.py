@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import AsyncIterator
-from typing import Any
 
 import grpc
 
@@ -17,10 +16,10 @@ from kvlink_proto.v1.peer_pb2 import (
     NotifyResponse,
 )
 from kvlink_proto.v1.peer_pb2_grpc import PeerServiceServicer
-from kvlink_sidecar.rpc.peers import CLUSTER_KEY
+from kvlink_sidecar.gossip.admission import wrong_cluster
+from kvlink_sidecar.rpc.guard import Context
+from kvlink_sidecar.rpc.peer_client import CLUSTER_KEY
 from kvlink_sidecar.rpc.runtime import Runtime
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class PeerService(PeerServiceServicer):
@@ -32,7 +31,6 @@ class PeerService(PeerServiceServicer):
     async def Gossip(
         self, request_iterator: AsyncIterator[GossipRequest], context: Context
     ) -> AsyncIterator[GossipResponse]:
-        await self._admit(context)
         with self._runtime.streams.serve(request_iterator) as messages:
             async for message in messages:
                 yield GossipResponse(gossip=message)
@@ -40,14 +38,14 @@ class PeerService(PeerServiceServicer):
     async def FetchPayloads(
         self, request: FetchPayloadsRequest, context: Context
     ) -> AsyncIterator[FetchPayloadsResponse]:
-        await self._admit(context)
+        self._admit(context)
         for wanted in request.hashes:
             if (payload := self._node.agents.payload(wanted)) is None:
                 await context.abort(grpc.StatusCode.NOT_FOUND, "no worker has that payload")
             yield FetchPayloadsResponse(payload=payload)
 
     async def Notify(self, request: NotifyRequest, context: Context) -> NotifyResponse:
-        await self._admit(context)
+        self._admit(context)
         now = time.monotonic()
         for notice in request.notices:
             self._node.ledger.on_notice(notice, now)
@@ -55,13 +53,12 @@ class PeerService(PeerServiceServicer):
         return NotifyResponse()
 
     async def AwaitLinks(self, request: AwaitLinksRequest, context: Context) -> AwaitLinksResponse:
-        await self._admit(context)
+        self._admit(context)
         await self._runtime.until(lambda: self._node.planner.settled(request.incarnation))
         return AwaitLinksResponse()
 
-    async def _admit(self, context: Context) -> None:
-        if (CLUSTER_KEY, self._cluster.encode()) not in tuple(context.invocation_metadata() or ()):
-            await context.abort(
-                grpc.StatusCode.PERMISSION_DENIED,
-                f"node {self._node.name!a} is in cluster {self._cluster!a}: check --cluster",
-            )
+    def _admit(self, context: Context) -> None:
+        named = dict(tuple(context.invocation_metadata() or ())).get(CLUSTER_KEY)
+        cluster = named.decode(errors="replace") if isinstance(named, bytes) else ""
+        if cluster != self._cluster:
+            raise wrong_cluster(self._node.name, self._cluster, cluster)

@@ -5,70 +5,85 @@ import logging
 import socket
 import time
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, cast
 
 import grpc
 
 from kvlink_proto.channels import CHANNEL_OPTIONS
-from kvlink_proto.v1.peer_pb2_grpc import PeerServiceStub
+from kvlink_proto.v1.refusal_pb2 import RefusalCause
 from kvlink_sidecar.address import Address
 from kvlink_sidecar.config import Settings
-from kvlink_sidecar.rpc.tls import SERVER_NAME, Identity
-
-if TYPE_CHECKING:
-    from kvlink_proto.v1.peer_pb2_grpc import PeerServiceAsyncStub
+from kvlink_sidecar.refusals import Refusals
+from kvlink_sidecar.rpc.peer_client import PeerClient, Unreachable
+from kvlink_sidecar.tls import SERVER_NAME
+from kvlink_sidecar.tls.credentials import Credentials
+from kvlink_sidecar.tls.diagnosis import diagnose
 
 log = logging.getLogger(__name__)
 
-CLUSTER_KEY = "kvlink-cluster-bin"
 CLOSE_IDLE_AFTER = 120.0
 
 
-class Unreachable(Exception):
-    """A peer cannot be called, or did not give what was asked."""
-
-
 class Peers:
-    def __init__(self, settings: Settings, identity: Identity | None) -> None:
-        self.metadata = ((CLUSTER_KEY, settings.cluster.encode()),)
-        self._loopback_only = settings.loopback_only
-        self._identity = identity
-        self._channels: dict[str, tuple[grpc.aio.Channel, PeerServiceAsyncStub]] = {}
-        self._last_used: dict[str, float] = {}
+    def __init__(
+        self, settings: Settings, credentials: Credentials | None, refusals: Refusals
+    ) -> None:
+        self._settings = settings
+        self._credentials = credentials
+        self._refusals = refusals
+        self._shared: dict[str, PeerClient] = {}
+        self._last_used: dict[PeerClient, float] = {}
 
-    def open(self, address: str) -> tuple[grpc.aio.Channel, "PeerServiceAsyncStub"]:
+    def open(self, address: str) -> PeerClient:
         """A channel of the caller's own."""
         try:
             parsed = Address.parse(address)
         except ValueError as error:
             raise Unreachable(f"bad address {address!r}: {error}") from None
-        if self._loopback_only and not parsed.loopback:
+        if self._settings.loopback_only and not parsed.loopback:
             raise Unreachable(f"{parsed} is beyond loopback: set --tls-dir or --insecure")
         target = f"dns:///{parsed}"  # Or a host named `unix` would be taken for a scheme.
-        if self._identity is None:
+        if self._credentials is None:
             channel = grpc.aio.insecure_channel(target, CHANNEL_OPTIONS)
         else:
             options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", SERVER_NAME)]
-            channel = grpc.aio.secure_channel(target, self._identity.channel_credentials(), options)
-        return channel, cast("PeerServiceAsyncStub", PeerServiceStub(channel))
+            channel = grpc.aio.secure_channel(target, self._credentials.for_channel(), options)
+        return PeerClient(channel, address, self._settings.cluster, self._refusals)
 
-    def stub(self, address: str | None) -> "PeerServiceAsyncStub":
+    def shared(self, address: str | None) -> PeerClient:
         """A shared channel, for short calls."""
         if address is None:
             raise Unreachable("it is not a member")
-        if address not in self._channels:
-            self._channels[address] = self.open(address)
-        self._last_used[address] = time.monotonic()
-        return self._channels[address][1]
+        if address not in self._shared:
+            self._shared[address] = self.open(address)
+        self._last_used[self._shared[address]] = time.monotonic()
+        return self._shared[address]
+
+    async def is_tls_refusal(self, address: str, failure: Unreachable) -> bool:
+        """Counts and logs it, if so."""
+        try:
+            fault = await diagnose(str(failure), Address.parse(address), self._credentials)
+        except ValueError:
+            return False
+        if fault:
+            self._refusals.note(RefusalCause.REFUSAL_CAUSE_TLS, f"with {address}: {fault}")
+        return fault is not None
+
+    def follow_certificates(self) -> None:
+        if self._credentials is None:
+            return
+        if self._credentials.reload():
+            self._shared.clear()  # The old channels finish their calls, and close once idle.
+        elif expired := self._credentials.expired:
+            log.warning("%s: replace it, or peers will refuse this node", expired)
 
     async def close_idle(self, idle_for: float = CLOSE_IDLE_AFTER) -> None:
         now = time.monotonic()
-        idle = [address for address, used in self._last_used.items() if now - used >= idle_for]
-        channels = [self._channels.pop(address)[0] for address in idle]
-        for address in idle:
-            del self._last_used[address]
-        for channel in channels:
-            await channel.close(None)
+        idle = {client for client, used in self._last_used.items() if now - used >= idle_for}
+        self._shared = {address: c for address, c in self._shared.items() if c not in idle}
+        for client in idle:
+            del self._last_used[client]
+        for client in idle:
+            await client.close()
 
 
 async def resolve(seeds: Iterable[Address]) -> list[str]:
@@ -85,7 +100,3 @@ async def resolve(seeds: Iterable[Address]) -> list[str]:
         return [str(Address(str(info[4][0]), seed.port)) for info in found]
 
     return sorted(set().union(*await asyncio.gather(*map(addresses_of, seeds))))
-
-
-def describe(error: Unreachable | grpc.aio.AioRpcError) -> str:
-    return str(error.details() if isinstance(error, grpc.aio.AioRpcError) else error)

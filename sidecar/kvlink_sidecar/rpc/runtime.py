@@ -7,23 +7,23 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, assert_never
 
-import grpc
-
 from kvlink_proto.v1.engine_pb2 import AttachResponse
-from kvlink_proto.v1.peer_pb2 import AwaitLinksRequest
 from kvlink_sidecar import directory
 from kvlink_sidecar.address import Address
-from kvlink_sidecar.gossip.protocol import TICK, Close, Complain, Dial, Send
+from kvlink_sidecar.gossip.actions import Close, Complain, Dial, Send
+from kvlink_sidecar.gossip.protocol import TICK
 from kvlink_sidecar.links import Fetch, Order
-from kvlink_sidecar.news import News
-from kvlink_sidecar.node import Action, Forward, Node, WarmUp
+from kvlink_sidecar.node import Action, Forward, Node, Tell, WarmUp
+from kvlink_sidecar.refusals import Refusals
 from kvlink_sidecar.rpc.courier import Courier
 from kvlink_sidecar.rpc.gossip_streams import GossipStreams
 from kvlink_sidecar.rpc.payloads import Payloads
-from kvlink_sidecar.rpc.peers import Peers, Unreachable, describe, resolve
+from kvlink_sidecar.rpc.peer_client import Unreachable
+from kvlink_sidecar.rpc.peers import Peers, resolve
 
 log = logging.getLogger(__name__)
 
+HOUSEKEEPING_INTERVAL = 1.0
 RESOLVE_WHILE_ALONE = 2.0
 RESOLVE_IN_COMPANY = 30.0
 # The most that slow or lost decoders add to a prefiller's start.
@@ -34,7 +34,9 @@ LEAVE_TIMEOUT = 1.0
 
 
 class Runtime:
-    def __init__(self, node: Node, peers: Peers, seeds: Sequence[Address]) -> None:
+    def __init__(
+        self, node: Node, peers: Peers, refusals: Refusals, seeds: Sequence[Address]
+    ) -> None:
         self.node = node
         self.streams = GossipStreams(node.gossip, peers, self.wake)
         self.sessions: dict[str, asyncio.Queue[AttachResponse | None]] = {}
@@ -42,7 +44,7 @@ class Runtime:
         self._seeds = seeds
         self._payloads = Payloads(node, peers)
         self._courier = Courier(node, peers)
-        self._news = News(node)
+        self._refusals = refusals
         self._fetching: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._waiters: dict[asyncio.Future[None], Callable[[], bool]] = {}
@@ -64,7 +66,7 @@ class Runtime:
 
     async def run_until(self, stop: asyncio.Event) -> None:
         """A bug in any task ends the process, which is safe, rather than leave it half alive."""
-        for loop in (self._advance(), self._tick(), self._resolve_seeds()):
+        for loop in (self._advance(), self._tick(), self._keep_house(), self._resolve_seeds()):
             self._spawn(loop)
         stopping: asyncio.Future[Any] = asyncio.create_task(stop.wait())
         await asyncio.wait([stopping, self._crash], return_when=asyncio.FIRST_COMPLETED)
@@ -86,13 +88,8 @@ class Runtime:
         while True:
             await self._woken.wait()
             self._woken.clear()
-            known = self.node.directory
             for action in self.node.advance(time.monotonic()):
                 self._carry_out(action)
-            if self.node.directory is not known:
-                self._payloads.prune()
-            for line in self._news.take():
-                log.info("%s", line)
             for met, condition in self._waiters.items():
                 if not met.done() and condition():
                     met.set_result(None)
@@ -101,8 +98,14 @@ class Runtime:
         while True:
             self.node.tick(time.monotonic())
             self.wake()
-            await self._peers.close_idle()
             await asyncio.sleep(TICK)
+
+    async def _keep_house(self) -> None:
+        while True:
+            await asyncio.sleep(HOUSEKEEPING_INTERVAL)
+            self._payloads.prune()
+            self._peers.follow_certificates()
+            await self._peers.close_idle()
 
     async def _resolve_seeds(self) -> None:
         while self._seeds:
@@ -128,15 +131,17 @@ class Runtime:
                     self._spawn(self._fetch(engine))
             case WarmUp():
                 self._spawn(self._warm_up(action))
-            case Dial(stream, address):
+            case Dial(stream):
                 self.streams.expect(stream)
-                self._spawn(self.streams.dial(stream, address))
+                self._spawn(self.streams.dial(action))
             case Send(stream, message):
                 self.streams.send(stream, message)
             case Close(stream):
                 self.streams.close(stream)
-            case Complain(text):
-                log.warning("%s", text)
+            case Complain(cause, text):
+                self._refusals.note(cause, text)
+            case Tell(text):
+                log.info("%s", text)
             case _:
                 assert_never(action)
 
@@ -172,13 +177,9 @@ class Runtime:
 
     async def _await_links(self, incarnation: str, node: str, timeout: float) -> None:
         try:
-            await self._peers.stub(self.node.address_of(node)).AwaitLinks(
-                AwaitLinksRequest(incarnation=incarnation),
-                timeout=timeout,
-                metadata=self._peers.metadata,
-            )
-        except (Unreachable, grpc.aio.AioRpcError) as error:
-            log.warning("an engine starts without word from node %s: %s", node, describe(error))
+            await self._peers.shared(self.node.address_of(node)).await_links(incarnation, timeout)
+        except Unreachable as error:
+            log.warning("an engine starts without word from node %s: %s", node, error)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

@@ -1,0 +1,89 @@
+"""Stands before a server's services: decodes what arrives, and answers and counts refusals.
+
+Left to gRPC, a message that is junk or too large would fail where no counter sees it.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from kvlink_proto.v1.refusal_pb2 import RefusalCause
+from kvlink_sidecar.refusals import RefusalError, Refusals
+from kvlink_sidecar.text import printable
+
+Context = grpc.aio.ServicerContext[Any, Any]
+_Message = TypeVar("_Message")
+
+# The connector takes FAILED_PRECONDITION, the default here, as a refusal that it should report.
+_CODES = {
+    RefusalCause.REFUSAL_CAUSE_CLUSTER: grpc.StatusCode.PERMISSION_DENIED,
+    RefusalCause.REFUSAL_CAUSE_JUNK: grpc.StatusCode.INVALID_ARGUMENT,
+    RefusalCause.REFUSAL_CAUSE_MESSAGE_SIZE: grpc.StatusCode.RESOURCE_EXHAUSTED,
+}
+
+
+def decode(parse: Callable[[bytes], _Message], data: bytes | None, limit: int) -> _Message:
+    if data and len(data) > limit:
+        raise RefusalError(
+            RefusalCause.REFUSAL_CAUSE_MESSAGE_SIZE,
+            f"a message has {len(data)} bytes, and the limit is {limit}",
+        )
+    try:
+        return parse(data or b"")
+    except DecodeError:
+        raise RefusalError(RefusalCause.REFUSAL_CAUSE_JUNK, "a message cannot be decoded") from None
+
+
+class Guard(grpc.aio.ServerInterceptor):
+    def __init__(self, refusals: Refusals, limit: int) -> None:
+        self._refusals = refusals
+        self._limit = limit
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        handler = await continuation(handler_call_details)
+        if handler is None:
+            return None  # gRPC answers UNIMPLEMENTED, which is what a newer release looks for.
+
+        def request(data: bytes | None) -> Any:
+            return decode(handler.request_deserializer, data, self._limit)
+
+        async def unary(data: bytes, context: Context) -> Any:
+            async with self._refusing(context):
+                return await handler.unary_unary(request(data), context)
+
+        async def streaming(given: Any, context: Context) -> AsyncIterator[Any]:
+            async with self._refusing(context):
+                if handler.request_streaming:
+                    replies = handler.stream_stream((request(d) async for d in given), context)
+                else:
+                    replies = handler.unary_stream(request(given), context)
+                async with aclosing(replies):
+                    async for reply in replies:
+                        yield reply
+
+        return handler._replace(
+            request_deserializer=None,
+            unary_unary=handler.unary_unary and unary,
+            unary_stream=handler.unary_stream and streaming,
+            stream_stream=handler.stream_stream and streaming,
+        )
+
+    @asynccontextmanager
+    async def _refusing(self, context: Context) -> AsyncIterator[None]:
+        try:
+            yield
+        except RefusalError as refusal:
+            # Without its port, so that the log sees a repeat as one.
+            kind, _, host = unquote(context.peer()).rpartition(":")[0].partition(":")
+            caller = host if kind.startswith("ip") else "a local process"
+            self._refusals.note(refusal.cause, f"of {caller}: {refusal}")
+            code = _CODES.get(refusal.cause, grpc.StatusCode.FAILED_PRECONDITION)
+            await context.abort(code, printable(refusal.reason))

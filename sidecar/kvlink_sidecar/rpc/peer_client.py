@@ -1,0 +1,79 @@
+"""The calls of PeerService, on one channel. Each raises Unreachable, whatever went wrong."""
+
+from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+
+from kvlink_proto.v1 import peer_pb2 as peer
+from kvlink_sidecar.limits import MAX_PEER_MESSAGE_BYTES
+from kvlink_sidecar.refusals import RefusalError, Refusals
+from kvlink_sidecar.rpc.guard import decode
+
+CLUSTER_KEY = "kvlink-cluster-bin"
+# The generated stub would turn a reply that is junk into None.
+_SERVICE = f"/{peer.DESCRIPTOR.services_by_name['PeerService'].full_name}"
+
+
+class Unreachable(Exception):
+    """A peer cannot be called, or did not give what was asked."""
+
+
+class PeerClient:
+    def __init__(
+        self, channel: grpc.aio.Channel, address: str, cluster: str, refusals: Refusals
+    ) -> None:
+        self._channel: Any = channel  # Its stubs have no type for calls that carry bytes.
+        self._address = address
+        self._metadata = ((CLUSTER_KEY, cluster.encode()),)
+        self._refusals = refusals
+
+    async def gossip(self, outgoing: AsyncIterable[peer.Gossip]) -> AsyncIterator[peer.Gossip]:
+        requests = (peer.GossipRequest(gossip=m).SerializeToString() async for m in outgoing)
+        with self._failing():
+            call = self._channel.stream_stream(f"{_SERVICE}/Gossip")(requests)
+            async for data in call:
+                yield decode(peer.GossipResponse.FromString, data, MAX_PEER_MESSAGE_BYTES).gossip
+
+    async def fetch_payloads(self, hashes: Sequence[bytes], timeout: float) -> list[bytes]:
+        payloads: list[bytes] = []
+        with self._failing():
+            call = self._channel.unary_stream(f"{_SERVICE}/FetchPayloads")(
+                peer.FetchPayloadsRequest(hashes=hashes).SerializeToString(),
+                timeout=timeout,
+                metadata=self._metadata,
+                wait_for_ready=True,  # The node may have only just come back.
+            )
+            async for data in call:
+                if len(payloads) == len(hashes):
+                    call.cancel()
+                    raise Unreachable("it sent more payloads than were asked for")
+                reply = decode(peer.FetchPayloadsResponse.FromString, data, MAX_PEER_MESSAGE_BYTES)
+                payloads.append(reply.payload)
+        return payloads
+
+    async def notify(self, request: peer.NotifyRequest, timeout: float) -> None:
+        await self._call("Notify", request.SerializeToString(), timeout)
+
+    async def await_links(self, incarnation: str, timeout: float) -> None:
+        request = peer.AwaitLinksRequest(incarnation=incarnation)
+        await self._call("AwaitLinks", request.SerializeToString(), timeout)
+
+    async def close(self) -> None:
+        await self._channel.close(None)
+
+    async def _call(self, method: str, request: bytes, timeout: float) -> None:
+        with self._failing():
+            invoke = self._channel.unary_unary(f"{_SERVICE}/{method}")
+            await invoke(request, timeout=timeout, metadata=self._metadata)
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.aio.AioRpcError as error:
+            raise Unreachable(error.details() or error.code().name) from None
+        except RefusalError as refusal:
+            self._refusals.note(refusal.cause, f"of {self._address}: {refusal}")
+            raise Unreachable(refusal.reason) from None

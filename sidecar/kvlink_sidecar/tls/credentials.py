@@ -1,0 +1,67 @@
+"""Gives gRPC the current identity, and follows its files as they are replaced."""
+
+import logging
+from datetime import UTC, datetime
+from pathlib import Path
+
+import grpc
+
+from kvlink_sidecar.errors import StartupError
+from kvlink_sidecar.tls import CERTIFICATE
+from kvlink_sidecar.tls.identity import Identity
+
+log = logging.getLogger(__name__)
+
+
+class Credentials:
+    def __init__(self, folder: str) -> None:
+        """Raises StartupError."""
+        self._identity = self._served = Identity.read(Path(folder))
+        self.expiry = self._identity.check()
+        self._rejected: Identity | None = None
+
+    @property
+    def expired(self) -> str | None:
+        """Why peers refuse this node, if it is for its age."""
+        if (expiry := min(self.expiry.values())) > datetime.now(UTC):
+            return None
+        return f"{self._identity.folder / CERTIFICATE} or its CA expired at {expiry:%F %T} UTC"
+
+    def reload(self) -> bool:
+        """Returns whether it has taken up new files. Unusable ones change nothing."""
+        found = None
+        try:
+            found = Identity.read(self._identity.folder)
+            if found == self._identity:
+                return False
+            self.expiry, self._identity = found.check(), found
+        except StartupError as error:
+            if found == self._rejected:  # At first sight they may be only half replaced.
+                log.warning("keeping the certificate that is in use: %s", error)
+            self._rejected = found
+            return False
+        log.info("took up a new certificate, good until %s UTC", f"{self.expiry['node']:%F %T}")
+        return True
+
+    def for_server(self) -> grpc.ServerCredentials:
+        def at_each_handshake() -> grpc.ServerCertificateConfiguration | None:
+            if (identity := self._identity) is self._served:  # This runs on a thread of gRPC's.
+                return None
+            self._served = identity
+            return _configuration(identity)
+
+        return grpc.dynamic_ssl_server_credentials(
+            _configuration(self._served),
+            at_each_handshake,  # type: ignore[arg-type]  # The stubs omit None, for "unchanged".
+            require_client_authentication=True,
+        )
+
+    def for_channel(self) -> grpc.ChannelCredentials:
+        """A channel keeps these for life."""
+        identity = self._identity
+        return grpc.ssl_channel_credentials(identity.authority, identity.key, identity.certificate)
+
+
+def _configuration(identity: Identity) -> grpc.ServerCertificateConfiguration:
+    pairs = [(identity.key, identity.certificate)]
+    return grpc.ssl_server_certificate_configuration(pairs, identity.authority)
