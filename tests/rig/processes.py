@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import os
 import signal
 import socket
@@ -12,6 +13,10 @@ from prometheus_client.parser import text_string_to_metric_families
 BIN = Path(sys.executable).parent
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
+
+# Each process takes a range of its own. Those of one run have ids that are close together.
+_first_port = 10_000 + os.getpid() % 22 * 1000
+_ports = itertools.cycle(range(_first_port, _first_port + 1000))
 
 # Loopback must not go through a proxy that the environment names.
 http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -42,8 +47,11 @@ def vllm_environment(**more):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """From below the kernel's own range, so it stays free until used, and over a restart."""
+    while True:
+        port = next(_ports)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def scrape(url, name, **labels):

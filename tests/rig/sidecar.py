@@ -6,7 +6,7 @@ import grpc
 from kvlink_proto.channels import socket_channel
 from kvlink_proto.v1 import admin_pb2, admin_pb2_grpc
 from kvlink_sidecar.cli.render import as_dict
-from rig.processes import BIN, Process, clean_environment, scrape
+from rig.processes import BIN, Process, clean_environment, free_port, scrape
 from rig.waiting import wait_for
 
 
@@ -17,8 +17,8 @@ class Sidecar:
         """`place` is a network namespace to run in."""
         self.name = name
         self.socket = str(folder / f"{name}.sock")
-        self.metrics_address = "127.0.0.1:0"
-        self.address = listen or (f"{place.host}:7410" if place else "127.0.0.1:0")
+        self.metrics_address = f"127.0.0.1:{free_port()}"
+        self.address = listen or (f"{place.host}:7410" if place else f"127.0.0.1:{free_port()}")
         self._place = place
         self._log_path = folder / f"{name}.log"
         self._flags = flags
