@@ -1,19 +1,19 @@
 # Every target does its own set-up, inside this folder's .venv* directories.
 PYTHON ?= python3
-# Official releases that the weightless tests run on, beside the CPU build.
-VLLM_RELEASES := 0.35.0
+# Official releases that the weightless tests run on, oldest first. To add one, add it here.
+VLLM_RELEASES := 0.32.0 0.33.0 0.34.0 0.35.0
 
 BIN := .venv/bin
 RELEASES := $(VLLM_RELEASES:%=.venv/releases/%/.done)
 DEMO_ENV := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),.venv-gpu,.venv)
-PYTEST := VLLM_RELEASES="$(VLLM_RELEASES)" $(BIN)/pytest
+PYTEST := $(BIN)/pytest
 PROTOS := $(wildcard proto/kvlink_proto/v1/*.proto)
 PROTOC = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 	--plugin=.venv-protoc/bin/protoc-gen-mypy --plugin=.venv-protoc/bin/protoc-gen-mypy_grpc \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .SECONDARY: $(RELEASES)
-.PHONY: demo test lint proto check-proto
+.PHONY: demo test test-gpu lint proto check-proto
 
 demo: $(DEMO_ENV)/.done
 	@exec $(DEMO_ENV)/bin/python scripts/demo.py
@@ -27,6 +27,10 @@ else
 	$(PYTEST) tests/serve
 endif
 
+test-gpu: .venv-gpu/.done
+	.venv-gpu/bin/pip install -qq -e '.[dev]'
+	.venv-gpu/bin/pytest tests/gpu
+
 lint: .venv/.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -34,7 +38,7 @@ lint: .venv/.done
 
 # bench-idle runs benchmarks/idle.py, and so on.
 bench-%: .venv/.done $(RELEASES)
-	VLLM_RELEASES="$(VLLM_RELEASES)" PYTHONPATH=tests $(BIN)/python benchmarks/$*.py $(ARGS)
+	PYTHONPATH=tests $(BIN)/python benchmarks/$*.py $(ARGS)
 
 proto: .venv-protoc/.done
 	$(call PROTOC,proto)
@@ -64,7 +68,7 @@ check-proto: .venv-protoc/.done
 # A release lies beside the CPU build and shares its dependencies; tests put it first on the path.
 .venv/releases/%/.done: | .venv/.done
 	@echo "  vLLM $* (official)"
-	@$(BIN)/pip install -qq --no-deps --upgrade --target $(@D) vllm==$*
+	@$(BIN)/pip install -qq --no-deps --no-compile --upgrade --target $(@D) vllm==$*
 	@touch $@
 
 # Newer generators write code that protobuf 5.29, which vLLM allows, cannot import.

@@ -16,9 +16,8 @@ def main(requests="100000", seed="1", release=RELEASES[-1], transports=ONE_SIDED
         except BaseException:
             print(fleet.engine_log[-20000:])
             raise
-    print(
-        f"vLLM {release}, {transports}, seed {seed}, {time.monotonic() - started:.0f} s: all checks held"
-    )
+    seconds = time.monotonic() - started
+    print(f"vLLM {release}, {transports}, seed {seed}, {seconds:.0f} s: all checks held")
     for name, count in sorted(counts.items()):
         print(f"{count:16,} {name}")
 

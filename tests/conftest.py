@@ -17,9 +17,9 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """A test may skip on a user's machine, but not in CI."""
+    """A test may skip on a user's machine, but not in CI, unless it needs a GPU."""
     report = yield
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
         report.outcome = "failed"
     return report
 

@@ -10,7 +10,11 @@ __all__ = ["NixlConnector"]
 
 def __getattr__(name: str) -> object:
     # Late, so that the modules that do not need vLLM import without it.
-    if name == "NixlConnector":
+    if name == "NixlPushConnector":
+        from kvlink_connector.settings import PULL_ONLY
+
+        raise ValueError(PULL_ONLY)
+    if name in ("NixlConnector", "NixlPullConnector"):
         from kvlink_connector.connector import NixlConnector
 
         return NixlConnector

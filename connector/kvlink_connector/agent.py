@@ -3,13 +3,12 @@
 import contextlib
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import msgspec
 from vllm.distributed.nixl_utils import NixlWrapper
 
-from kvlink_connector.messages import Done, Renew
+from kvlink_connector.fence import RemoteTable
 from kvlink_connector.rebinding import rebound
 
 if NixlWrapper is None:
@@ -33,6 +32,7 @@ class Agent(NixlWrapper):  # type: ignore[misc]
         config.sync_mode = _api.nixl_thread_sync_t.NIXL_THREAD_SYNC_RW  # Links have a thread.
         with rebound(_bindings, "nixlAgent", build_quiet):
             super().__init__(name, config)
+        self._unmuted = False
         self.loaded: set[Any] = set()
         self._host_buffers: list[tuple[Any, Any]] = []
 
@@ -47,11 +47,20 @@ class Agent(NixlWrapper):  # type: ignore[misc]
         return super().make_prepped_xfer(*arguments, **options)
 
     def send_notif(self, remote_agent_name: str, notif_msg: bytes, backend: Any = None) -> None:
-        """See `notify`."""
+        if self._unmuted:
+            self.notify(remote_agent_name, notif_msg)
 
-    def notify(self, remote_agent: str, notification: Done | Renew) -> None:
+    @contextlib.contextmanager
+    def unmuted(self) -> Iterator[None]:
+        self._unmuted = True
         try:
-            super().send_notif(remote_agent, msgspec.msgpack.encode(notification))
+            yield
+        finally:
+            self._unmuted = False
+
+    def notify(self, remote_agent: str, notification: bytes) -> None:
+        try:
+            super().send_notif(remote_agent, notification)
         except Exception as error:  # NIXL's errors share no base class.
             raise ConnectionError(str(error)) from error
 
@@ -73,12 +82,13 @@ class Agent(NixlWrapper):  # type: ignore[misc]
         return address
 
     def read_host(
-        self, remote_agent: str, source: int, target: int, length: int, times: int = 1
+        self, table: RemoteTable, offset: int, target: int, length: int, times: int = 1
     ) -> "HostRead":
         local = self.get_xfer_descs([(target, length, 0)] * times, "DRAM")
-        remote = self.get_xfer_descs([(source, length, 0)] * times, "DRAM")
+        source = table.address + offset, length, table.device
+        remote = self.get_xfer_descs([source] * times, table.memory)
         try:
-            handle = self.initialize_xfer("READ", local, remote, remote_agent)
+            handle = self.initialize_xfer("READ", local, remote, table.agent)
             self.transfer(handle)
         except Exception as error:
             raise ConnectionError(str(error)) from error

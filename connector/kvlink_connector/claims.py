@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from kvlink_connector.messages import Attempt
 from kvlink_connector.params import Ticket
+from kvlink_connector.stock_params import StockPeer
 from kvlink_connector.tally import Tally
-from kvlink_proto.metrics import READS
+from kvlink_proto.metrics import READS, UNFENCED_READS
 from kvlink_proto.v1.engine_pb2 import Event
 from kvlink_proto.v1.lease_pb2 import Outcome
 
@@ -35,6 +36,7 @@ class Claims:
         self._claimed: set[str] = set()  # Lease ids, as are the next two's values and keys.
         self._siblings: dict[str, str] = {}
         self._spent: OrderedDict[str, None] = OrderedDict()
+        self._rejected: list[Attempt] = []
 
     def claim(self, request_id: str, ticket: Ticket, engine_id: str) -> bool:
         """Returns whether this request is the one to load the lease.
@@ -56,7 +58,15 @@ class Claims:
 
     def decline(self, ticket: Ticket, outcome: Outcome.ValueType) -> None:
         """Gives up a lease that was never claimed. Another request's claim on it stands."""
-        self._send(Event(notice=self._attempt(ticket, "").report(outcome)))
+        if ticket.fenced:
+            self._send(Event(notice=self._attempt(ticket, "").report(outcome)))
+        elif outcome == Outcome.OUTCOME_REJECTED and ticket.lease not in self._claimed:
+            # In any other case a retry may come, and nothing would catch its read of freed blocks.
+            self._rejected.append(self._attempt(ticket, StockPeer.of(ticket.incarnation).engine_id))
+
+    def take_rejected(self) -> list[Attempt]:
+        rejected, self._rejected = self._rejected, []
+        return rejected
 
     def will_load(self, request_id: str) -> bool:
         return request_id in self._claims and not self._claims[request_id].dispatched
@@ -80,6 +90,8 @@ class Claims:
         if claim := self._claims.get(request_id):
             if not claim.aborted:
                 self._tally.count(READS, "stale" if claim.stale else "failed" if failed else "ok")
+                if not failed and not claim.attempt.ticket.fenced:
+                    self._tally.count(UNFENCED_READS, "decoder")
             self._end(request_id, spent=not failed and not claim.aborted)
 
     def on_finished(self, request_id: str, aborted: bool) -> None:

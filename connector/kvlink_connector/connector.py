@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvlink_connector import seam  # noqa: F401 - first, so that an unknown vLLM is named as such
+from kvlink_connector import seam  # First, so that an unknown vLLM is named as such
 
 # isort: split
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
@@ -11,9 +11,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import (
     NixlPullConnector,
 )
 
+from kvlink_connector.rank_messages import Published, WorkerNews
 from kvlink_connector.scheduler import Scheduler
 from kvlink_connector.settings import read_settings
-from kvlink_connector.worker import Published, Worker, WorkerNews
+from kvlink_connector.worker import Worker
 
 
 class NixlConnector(NixlPullConnector):  # type: ignore[misc]
@@ -22,6 +23,7 @@ class NixlConnector(NixlPullConnector):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         # Past the stock pull connector, whose constructor would build the stock halves.
         NixlBaseConnector.__init__(self, vllm_config, role, kv_cache_config)
+        seam.check_parallelism(vllm_config.parallel_config)
         settings = read_settings(self.kv_transfer_config.kv_connector_extra_config)
         if role == KVConnectorRole.SCHEDULER:
             self.connector_scheduler = Scheduler(
@@ -29,11 +31,6 @@ class NixlConnector(NixlPullConnector):  # type: ignore[misc]
             )
         else:
             self.connector_worker = Worker(vllm_config, self.engine_id, kv_cache_config, settings)
-
-    @classmethod
-    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
-        """Sleep drops the agent's registrations, which would leave its readers' links dangling."""
-        return False
 
     def get_handshake_metadata(self) -> Published | None:
         if super().get_handshake_metadata() is None:  # A rank that serves no KV.

@@ -30,7 +30,7 @@ class HostMemory(Protocol):
     def register_host(self, buffer: Any) -> int:
         """Keeps the buffer registered until shutdown, and returns its address."""
 
-    def read_host(self, remote_agent: str, source: int, target: int, length: int) -> Transfer:
+    def read_host(self, table: "RemoteTable", offset: int, target: int, length: int) -> Transfer:
         """Raises ConnectionError if the READ cannot be posted."""
 
 
@@ -39,6 +39,8 @@ class RemoteTable:
     agent: str
     address: int
     slots: int
+    memory: str = "DRAM"
+    device: int = 0
 
 
 class FenceTable:
@@ -74,13 +76,13 @@ class FenceReader:
         self._sink = self._take_cell()
 
     def probe(self, table: RemoteTable) -> Transfer:
-        return self._memory.read_host(table.agent, table.address, self._sink, TOKEN_BYTES)
+        return self._memory.read_host(table, 0, self._sink, TOKEN_BYTES)
 
     def start(self, table: RemoteTable, ticket: Ticket) -> Check:
         """The caller has checked that the table has the ticket's slot."""
-        source, cell = table.address + int(ticket.slot) * TOKEN_BYTES, self._take_cell()
+        offset, cell = int(ticket.slot) * TOKEN_BYTES, self._take_cell()
         ctypes.memmove(cell, _CLEARED, TOKEN_BYTES)
-        return Check(self._memory.read_host(table.agent, source, cell, TOKEN_BYTES), cell, ticket)
+        return Check(self._memory.read_host(table, offset, cell, TOKEN_BYTES), cell, ticket)
 
     def verdict(self, check: Check) -> bool | None:
         """None while the READ is in flight. Only a cell whose READ has landed is used again."""

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from kvlink_connector.fence import FenceTable
-from kvlink_connector.messages import Done, StepOrders
+from kvlink_connector.messages import Done, StepOrders, StockDone
 from kvlink_connector.params import Grant
 
 
@@ -34,10 +34,18 @@ class Holds:
     def on_done(self, sender: str, done: Done) -> None:
         if (request_id := self._request_ids.get(done.lease_id)) is None:
             return  # The ledger's release came first.
-        senders = self._holds[request_id].senders[done.decoder, done.attempt]
-        senders.add(sender)
-        if len(senders) >= done.senders:
-            self._released.add(request_id)
+        self._count(request_id, (done.decoder, done.attempt), sender, done.senders)
+
+    def on_stock_done(self, sender: str, done: StockDone) -> bool:
+        """Returns whether that was the last reader."""
+        return done.request_id in self._holds and self._count(
+            done.request_id, ("stock", done.senders), sender, done.senders
+        )
+
+    def void_all(self) -> None:
+        """The KV is about to be lost. The holds stay, to end in the usual ways."""
+        for hold in self._holds.values():
+            self._table.clear(hold.grant.slot)
 
     def request_ids(self, lease_ids: Iterable[str]) -> list[str]:
         return [self._request_ids[id_] for id_ in lease_ids if id_ in self._request_ids]
@@ -57,3 +65,10 @@ class Holds:
         self._table.clear(hold.grant.slot)
         del self._request_ids[hold.grant.lease_id]
         return True
+
+    def _count(self, request_id: str, attempt: tuple[str, int], sender: str, needed: int) -> bool:
+        senders = self._holds[request_id].senders[attempt]
+        senders.add(sender)
+        if complete := len(senders) >= needed:
+            self._released.add(request_id)
+        return complete

@@ -10,7 +10,7 @@ from kvlink_connector.messages import StepOrders
 from kvlink_connector.params import Grant
 from kvlink_connector.tally import Tally
 from kvlink_proto import word
-from kvlink_proto.metrics import LEASE_RELEASES
+from kvlink_proto.metrics import LEASE_RELEASES, UNFENCED_READS
 from kvlink_proto.v1.engine_pb2 import Event, Lease, Release
 from kvlink_proto.v1.lease_pb2 import Cause
 
@@ -19,6 +19,7 @@ from kvlink_proto.v1.lease_pb2 import Cause
 class _Held:
     request_id: str
     cause: Cause.ValueType = Cause.CAUSE_UNSPECIFIED
+    unfenced: bool = False
 
 
 class Leases:
@@ -53,6 +54,10 @@ class Leases:
         if (grant := self.grant_of(request_id)) and (held := self._held.get(grant.lease_id)):
             held.cause = held.cause or Cause.CAUSE_EXPIRED
 
+    def on_read_by_stock(self, request_id: str) -> None:
+        if (grant := self.grant_of(request_id)) and (held := self._held.get(grant.lease_id)):
+            held.unfenced = True
+
     def on_freed(self, request_id: str) -> None:
         """Every rank has cleared the token and reported."""
         if (grant := self._take_back(request_id)) and (
@@ -62,6 +67,8 @@ class Leases:
             self._tally.count(
                 LEASE_RELEASES, word(Cause.DESCRIPTOR, held.cause or Cause.CAUSE_READ)
             )
+            if held.unfenced:
+                self._tally.count(UNFENCED_READS, "prefiller")
             self._send(Event(freed=grant.lease_id))
 
     def fill(self, orders: StepOrders, scheduled: Iterable[str]) -> None:

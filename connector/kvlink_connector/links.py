@@ -13,6 +13,7 @@ from typing import Protocol
 
 from kvlink_connector.fence import RemoteTable, Transfer
 from kvlink_connector.logs import log
+from kvlink_connector.stock_params import is_stock
 from kvlink_connector.sweeper import Sweeper
 from kvlink_connector.tally import Tally
 from kvlink_proto.metrics import HANDSHAKE_DURATION, HANDSHAKES
@@ -40,6 +41,8 @@ class Remote:
 
 
 class Transport(Protocol):
+    def family(self, payloads: RankPayloads) -> str: ...
+
     def load(self, incarnation: str, payloads: RankPayloads) -> Remote: ...
 
     def unload(self, incarnation: str) -> None: ...
@@ -54,6 +57,7 @@ class Link:
     engine_id: str
     incarnation: str
     payloads: RankPayloads  # Kept, to load again while the sidecar is away.
+    family: str = ""
     state: LinkState.ValueType = CONNECTING
     reason: str = ""
     trigger: str | None = None  # Set until a handshake's result is counted.
@@ -96,8 +100,9 @@ class Links:
         self._links: dict[str, Link] = {}
         self._waits: dict[str, _Wait] = {}
         self._lock = threading.Lock()
+        self._turn = threading.Lock()  # Held by whoever loads, probes or unloads.
         self._work = threading.Event()
-        self._stopping = False
+        self._stopping = self._asleep = False
         self._thread = threading.Thread(target=self._run, name="kvlink-links", daemon=True)
         self._thread.start()
 
@@ -131,6 +136,8 @@ class Links:
                 self._waits[incarnation] = _Wait(engine_id, time.monotonic() + self._timeout)
                 if link is None:
                     self._send(self._lookup(incarnation))
+                elif link.state == FAILED and is_stock(incarnation):
+                    _close(link)  # It may have restarted under this key, so it is asked anew.
                 elif link.state == FAILED:
                     self._connect(link, "request")
                 self._work.set()
@@ -145,6 +152,19 @@ class Links:
                 return False
             wait.callbacks.remove(callback)
             return True
+
+    def sleep(self) -> None:
+        """Unloads every link, and takes no new one until `wake`."""
+        with self._turn:
+            with self._lock:
+                self._asleep, links = True, list(self._links.values())
+                for link in links:
+                    _close(link)
+            for link in links:
+                self._unload(link)
+
+    def wake(self) -> None:
+        self._asleep = False
 
     def stop(self) -> None:
         """Ends pending handshakes. A load that has begun is waited for."""
@@ -163,12 +183,17 @@ class Links:
 
     def on_connect(self, order: Connect) -> None:
         payloads = {(rank.pp_rank, rank.tp_rank): rank.payload for rank in order.payloads}
+        family = self._transport.family(payloads)
         with self._lock:
+            if self._asleep:
+                return
             link = self._links.get(order.incarnation)
             if link is not None and link.state != FAILED:
                 self._send(Event(link=link.report()))
                 return
-            link = link or Link(order.engine_id, order.incarnation, payloads)
+            link = link or Link(order.engine_id, order.incarnation, payloads, family)
+            for relative in self._relatives(link):  # From before the prefiller slept.
+                _close(relative)
             self._links[order.incarnation] = link
             self._tally.observe(HANDSHAKE_DURATION, order.lookup_seconds, "lookup")
             self._connect(link, "request" if order.on_request else "preconnect")
@@ -181,8 +206,7 @@ class Links:
 
     def on_close(self, incarnation: str) -> None:
         with self._lock:
-            link = self._links.setdefault(incarnation, Link("", incarnation, {}))
-            link.state, link.must_unload = CLOSING, True
+            _close(self._links.setdefault(incarnation, Link("", incarnation, {})))
             self._work.set()
 
     def on_refusal(self, incarnation: str, reason: str) -> None:
@@ -212,25 +236,33 @@ class Links:
     def _run(self) -> None:
         while not self._stopping:
             self._work.clear()
-            with self._lock:
-                links = list(self._links.values())
-                wanted = set(self._waits)
-            for link in links:
-                if link.must_unload:
-                    self._unload(link)
-                elif link.probe_wanted or link.probes:
-                    self._probe(link)
-            self._expire_waits()
+            with self._turn:
+                pause = self._advance()
+            self._work.wait(pause)
+
+    def _advance(self) -> float | None:
+        """Returns how long to wait for more work."""
+        with self._lock:
+            links = list(self._links.values())
+        for link in links:
+            if link.must_unload:
+                self._unload(link)
+            elif link.probe_wanted or link.probes:
+                self._probe(link)
+        self._expire_waits()
+        with self._lock:
             unloaded = [
                 link
                 for link in links
                 if link.state == CONNECTING and link.remote is None and not link.must_unload
+                if not self._relatives(link)
             ]
-            if unloaded:
-                self._load(min(unloaded, key=lambda link: link.incarnation not in wanted))
-            else:
-                waits = (self._poll_interval(links), self._sweeper.advance())
-                self._work.wait(min((wait for wait in waits if wait is not None), default=None))
+            unloaded.sort(key=lambda link: link.incarnation not in self._waits)
+        if unloaded:
+            self._load(unloaded[0])
+            return 0
+        waits = (self._poll_interval(links), self._sweeper.advance())
+        return min((wait for wait in waits if wait is not None), default=None)
 
     def _poll_interval(self, links: list[Link]) -> float | None:
         if probes_started := [link.probe_started for link in links if link.probes]:
@@ -307,7 +339,7 @@ class Links:
         with self._lock:
             for incarnation, wait in list(self._waits.items()):
                 link = self._links.get(incarnation)
-                if link is not None and link.state == CONNECTING:
+                if link is not None and link.state == CONNECTING and not self._relatives(link):
                     wait.deadline = now + self._timeout  # A slow load is not a lost engine.
                 elif now >= wait.deadline:
                     if link is None:
@@ -316,6 +348,10 @@ class Links:
                     self._end_wait(incarnation, (link and link.reason) or unknown)
 
     # Under the lock.
+
+    def _relatives(self, link: Link) -> list[Link]:
+        links = self._links.values() if link.family else ()
+        return [other for other in links if other.family == link.family and other is not link]
 
     def _connect(self, link: Link, trigger: str) -> None:
         link.trigger = trigger
@@ -345,6 +381,10 @@ class Links:
         return Event(
             lookup=Lookup(engine_id=wait.engine_id, incarnation=incarnation, timeout_seconds=left)
         )
+
+
+def _close(link: Link) -> None:
+    link.state, link.must_unload = CLOSING, True
 
 
 def _abandon_probes(link: Link) -> None:

@@ -1,9 +1,11 @@
 """What KVLink adds to the traffic between a scheduler and its workers, and between workers."""
 
+import re
 from dataclasses import dataclass, field
 
 import msgspec
 
+from kvlink_connector.fence import RemoteTable
 from kvlink_connector.params import Grant, Ticket
 from kvlink_proto.v1.lease_pb2 import Notice, Outcome, Report
 
@@ -31,6 +33,12 @@ class Attempt:
         notice.report.CopyFrom(Report(outcome=outcome, rank=rank, readers=readers))
         return notice
 
+    def done(self, senders: int) -> bytes:
+        """The NIXL notification, in the form that the prefiller reads."""
+        if not self.ticket.fenced:
+            return f"{self.ticket.lease}:{senders}".encode()
+        return msgspec.msgpack.encode(Done(self.ticket.lease, self.decoder, self.number, senders))
+
 
 @dataclass
 class StepOrders:
@@ -42,6 +50,8 @@ class StepOrders:
     attempts: dict[str, Attempt] = field(default_factory=dict)
     # The prefillers that waiting requests will read from: engine ids by incarnation.
     needed: dict[str, str] = field(default_factory=dict)
+    # Stock prefillers' leases that nobody will read. Only a worker can tell them so.
+    rejected: list[Attempt] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -54,6 +64,16 @@ class Payload(msgspec.Struct, frozen=True):
     dcp_size: int
     fence_address: int
     fence_slots: int
+    # The same in all payloads of one set of agents. NIXL can hold only one of them at a time.
+    family: str = ""
+    registration: int = 0  # Grows with each wake from sleep, so that the hash changes.
+    # The rest is for stock prefillers: where `fence_address` lies, and their clock minus ours.
+    memory: str = "DRAM"
+    device: int = 0
+    clock_offset: float | None = None
+
+    def table(self, agent: str) -> RemoteTable:
+        return RemoteTable(agent, self.fence_address, self.fence_slots, self.memory, self.device)
 
 
 class Done(msgspec.Struct, frozen=True, tag="done", array_like=True):
@@ -71,6 +91,19 @@ class Renew(msgspec.Struct, frozen=True, tag="renew", array_like=True):
     lease_ids: list[str]
 
 
+@dataclass(frozen=True)
+class StockDone:
+    """A stock decoder's notification: this sender has read a request's blocks."""
+
+    request_id: str
+    senders: int
+
+
+@dataclass(frozen=True)
+class StockRenew:
+    request_ids: list[str]
+
+
 _NOTIFICATIONS = msgspec.msgpack.Decoder(Done | Renew)
 
 
@@ -80,3 +113,11 @@ def read_notification(raw: bytes) -> Done | Renew | None:
     except (msgspec.DecodeError, UnicodeError):
         return None
     return notification
+
+
+def read_stock_notification(raw: bytes) -> StockDone | StockRenew | None:
+    text = raw.decode(errors="replace")
+    if text.startswith("HB:"):
+        return StockRenew(text[3:].split(","))
+    match = re.fullmatch(r"(.*):([1-9][0-9]{0,5})", text, re.DOTALL)
+    return StockDone(match[1], int(match[2])) if match else None

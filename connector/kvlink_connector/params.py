@@ -62,6 +62,11 @@ class Ticket(msgspec.Struct, frozen=True):
     digest: Hex32
     seal: Hex32
 
+    @property
+    def fenced(self) -> bool:
+        """False for the stand-in that a stock prefiller's params get."""
+        return bool(self.seal)
+
 
 class Offer(msgspec.Struct, frozen=True):
     """The keys of vLLM's that say which KV is held, and where."""
@@ -117,7 +122,9 @@ def issue(
 
 def read_ticket(params: dict[str, Any]) -> Ticket:
     if KEY not in params:
-        raise Refused("foreign", f"they have no {KEY!r} key, so no KVLink prefiller made them")
+        raise Refused(
+            "foreign", f"they have no {KEY!r} key: for a stock prefiller, set kvlink_stock_peers"
+        )
     try:
         return msgspec.convert(params[KEY], Ticket)
     except (msgspec.ValidationError, UnicodeError) as error:

@@ -1,6 +1,7 @@
 """One rank's reads: wait for the link, let vLLM move the data, check the fence, report."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -8,7 +9,7 @@ from typing import Any, Protocol
 from kvlink_connector.fence import Check, FenceReader
 from kvlink_connector.links import READY, STALL_AFTER, STALLED, Callback, Link, Links
 from kvlink_connector.logs import RateLimitedWarnings
-from kvlink_connector.messages import Attempt, Done, Renew
+from kvlink_connector.messages import Attempt
 from kvlink_connector.tally import Tally
 from kvlink_proto.metrics import REQUEST_WAIT
 from kvlink_proto.v1.lease_pb2 import Outcome
@@ -26,7 +27,7 @@ class DataPath(Protocol):
 
     def fail_read(self, request_id: str) -> None: ...
 
-    def notify(self, link: Link, notification: Done | Renew) -> None: ...
+    def notify_done(self, link: Link, attempt: Attempt) -> None: ...
 
 
 @dataclass
@@ -56,6 +57,7 @@ class Reads:
         self._tally = tally
         self._reads: dict[str, _Read] = {}
         self._checks: dict[str, Check] = {}
+        self._given_up: deque[Attempt] = deque()
         self._next_look = 0.0
         self._warnings = RateLimitedWarnings()
         self.stale: set[str] = set()  # Emptied by whoever tells the scheduler.
@@ -71,6 +73,8 @@ class Reads:
             return
         link = read.link = self._links.pin(ticket.incarnation)
         if not meta.awaiting_kvs:  # The prompt was in the local cache.
+            if link is None and not ticket.fenced:
+                self.give_up(read.attempt)
             self.finish(request_id, failed=False)
         elif link is None:
             self._wait_for_link(request_id, read, meta)
@@ -78,21 +82,38 @@ class Reads:
             self._end_wait(read)
             read.posted = time.monotonic()
             try:
-                if link.remote is None or int(ticket.slot) >= link.remote.tables[0].slots:
+                assert link.remote is not None
+                if ticket.fenced and int(ticket.slot) >= link.remote.tables[0].slots:
                     raise ValueError(f"the prefiller has no fence slot {ticket.slot}")
                 self._data_path.post_read(request_id, meta)
             except Exception as error:  # vLLM asserts on block lists that do not fit.
                 self._warn("post", request_id, repr(error))
                 self._data_path.fail_read(request_id)
 
+    def give_up(self, attempt: Attempt) -> None:
+        """Frees a stock prefiller's lease unread. Only a link can carry that, in a later step."""
+        self._links.need(
+            attempt.engine_id,
+            attempt.ticket.incarnation,
+            lambda error: None if error else self._given_up.append(attempt),
+        )
+
     def confirm(self, landed: Iterable[str]) -> tuple[set[str], set[str]]:
         good: set[str] = set()
         bad: set[str] = set()
+        while self._given_up:
+            attempt = self._given_up.popleft()
+            if link := self._links.pin(attempt.ticket.incarnation):
+                self._data_path.notify_done(link, attempt)
+                self._links.unpin(link)
         if not self._reads:
             return good, bad
         spin_until = 0.0
         for request_id in landed:
             read = self._reads[request_id]
+            if not read.attempt.ticket.fenced:
+                good.add(request_id)
+                continue
             assert read.link is not None
             assert read.link.remote is not None
             try:
@@ -136,9 +157,8 @@ class Reads:
             return
         if failed:
             self._links.on_probe(link.incarnation)
-        elif not read.aborted and link.remote is not None:
-            done = Done(attempt.ticket.lease, attempt.decoder, attempt.number, link.remote.senders)
-            self._data_path.notify(link, done)
+        elif not read.aborted:
+            self._data_path.notify_done(link, attempt)
         self._links.unpin(link, answered=bool(read.posted) and not failed)
 
     def abandon(self) -> None:

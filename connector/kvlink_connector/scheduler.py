@@ -17,8 +17,10 @@ from kvlink_connector.leases import Leases
 from kvlink_connector.logs import RateLimitedWarnings, log
 from kvlink_connector.messages import StepOrders
 from kvlink_connector.params import Refused, Ticket
+from kvlink_connector.rank_messages import Published
 from kvlink_connector.settings import Settings
-from kvlink_connector.worker import Published
+from kvlink_connector.side_channel import Listener
+from kvlink_connector.stock_params import read_stock
 from kvlink_proto.metrics import READS
 from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, SchedulerState
 from kvlink_proto.v1.lease_pb2 import Outcome
@@ -32,6 +34,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         super().__init__(vllm_config, engine_id, kv_cache_config)
         self._settings = settings
         self._entry = EngineEntry()
+        self._listener: Listener | None = None
+        self._generation = 0
         self._started = threading.Event()
         self._warnings = RateLimitedWarnings()
         self._client = client = SidecarClient(settings.socket, self)
@@ -46,6 +50,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             Rank(pp_rank=pp_rank, tp_rank=tp_rank, payload_hash=published.payload_hash)
             for (pp_rank, tp_rank), published in sorted(metadata.items())
         ]
+        self._started.clear()  # vLLM calls this again after a sleep.
         self._entry = EngineEntry(
             engine_id=self.engine_id,
             incarnation=hashlib.sha256(b"".join(r.payload_hash for r in ranks)).hexdigest()[:32],
@@ -53,6 +58,11 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             ranks=ranks,
         )
         self._claims.decoder = self._entry.incarnation
+        self._generation += 1
+        if self._settings.stock_peers and self._entry.profile.serves:
+            host, port = self.side_channel_host, self.side_channel_port
+            self._listener = self._listener or Listener(host, port)
+            self._listener.serve({key: rank.stock_payload for key, rank in metadata.items()})
         timeout = self._settings.startup_timeout
         self._client.attach(timeout)
         if not self._started.wait(timeout):
@@ -81,7 +91,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
         meta = super().build_connector_meta(scheduler_output)
-        orders = StepOrders()
+        orders = StepOrders(rejected=self._claims.take_rejected())
         self._leases.fill(orders, meta.reqs_in_batch)
         for request_id, read in meta.reqs_to_recv.items():
             orders.attempts[request_id] = self._claims.dispatch(request_id, read.awaiting_kvs)
@@ -98,6 +108,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
                 self._claims.on_stale(request_id)
             for request_id in news.expired:
                 self._leases.on_expired(request_id)
+            for request_id in news.read_by_stock:
+                self._leases.on_read_by_stock(request_id)
         for request_id in connector_output.finished_recving or ():
             self._claims.on_loaded(request_id, request_id in connector_output.failed_recving)
         for request_id in connector_output.finished_sending or ():
@@ -118,11 +130,15 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             return False, None
         self._leases.hold(request_id, grant)
         content = content_of(request, params["remote_num_tokens"])
+        if "remote_registration_generation" in params:  # Tells stock decoders to link anew.
+            params["remote_registration_generation"] = self._generation
         incarnation = self._entry.incarnation
         return True, kv_params.issue(params, content, grant, incarnation, self._client.node)
 
     def shutdown(self) -> None:
         self._client.close()
+        if self._listener:
+            self._listener.stop()
         super().shutdown()
 
     # What the client calls.
@@ -140,7 +156,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
     def on_order(self, order: AttachResponse) -> None:
         if order.HasField("release"):
             self._leases.on_release(order.release)
-        elif order.HasField("warm"):
+        elif order.warm and order.warm == self._entry.incarnation:
             self._started.set()
 
     def _admit(self, request: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -150,7 +166,10 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             return local
         ticket = None
         try:
-            ticket = kv_params.read_ticket(given)
+            if self._settings.stock_peers and kv_params.KEY not in given:
+                ticket, lease_terms = read_stock(given, kv_params.read_offer(given))
+            else:
+                ticket, lease_terms = kv_params.read_ticket(given), {}
             if request.abort_immediately:  # The API turned it down, and only wants the lease gone.
                 self._claims.decline(ticket, Outcome.OUTCOME_REJECTED)
                 return local
@@ -166,14 +185,16 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             if ticket is not None:
                 self._claims.decline(ticket, Outcome.OUTCOME_FAILED)
             return local
-        return checked if self._claims.claim(request.request_id, ticket, engine_id) else local
+        loads = self._claims.claim(request.request_id, ticket, engine_id)
+        return checked | lease_terms if loads else local
 
     def _check(
         self, request: Any, given: dict[str, Any], ticket: Ticket
     ) -> tuple[str, dict[str, Any]]:
         offer = kv_params.read_offer(given)
         held = offer.remote_num_tokens
-        kv_params.check_digest(offer, ticket, content_of(request, held))
+        if ticket.fenced:
+            kv_params.check_digest(offer, ticket, content_of(request, held))
         if ticket.incarnation == self._entry.incarnation:
             raise Refused("own", "this engine made them itself")
         if not given.get("do_remote_prefill") and not (

@@ -10,6 +10,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -20,6 +22,7 @@ from kvlink_connector.rebinding import rebound
 SUPPORTED = "0.32 to 0.35"
 
 Ranks = tuple[int, int]  # PP rank, TP rank.
+Renewal = Callable[[], None]  # Sends vLLM's own heartbeat, and notes it in vLLM's lease check.
 
 
 class UnsupportedVllm(ImportError):
@@ -42,6 +45,7 @@ _MODULE_NAMES = ("NixlWrapper", "zmq_ctx")
 _METHODS = {
     "_cleanup_remote_engine": ("engine_id", "log_eviction"),
     "_cleanup_remote_engines": (),
+    "_evict_stale_engines": (),
     "_get_new_notifs": (),
     "_nixl_handshake": (
         "host",
@@ -57,6 +61,7 @@ _METHODS = {
     "get_transfer_results": (),
 }
 _ATTRIBUTES = (
+    "_engine_clock_offset",
     "_failed_recv_reqs",
     "_lease_extension",
     "_ready_requests",
@@ -82,6 +87,16 @@ def check_hooks() -> None:
 
 
 check_hooks()
+
+
+def check_parallelism(parallel_config: Any) -> None:
+    """Older releases start such an engine, and then no decoder can read from it."""
+    reads_stages = hasattr(NixlPullConnectorWorker, "_add_remote_stage")
+    if parallel_config.pipeline_parallel_size > 1 and not reads_stages:
+        raise ValueError(
+            f"vLLM {vllm.__version__} cannot read KV from an engine with "
+            "pipeline_parallel_size > 1: that needs vLLM 0.34 or later"
+        )
 
 
 class _PayloadSocket:
@@ -152,11 +167,15 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
         """The requests, out of those that vLLM awaits, whose blocks this rank lets go."""
 
     @abstractmethod
-    def renew_remote(self, engine_key: str, lease_ids: list[str]) -> None:
+    def renew_remote(self, engine_key: str, lease_ids: list[str], as_stock: Renewal) -> None:
         """Keeps a prefiller's leases from expiring while their requests queue here."""
 
     def load_remote(
-        self, engine_key: str, payloads: Mapping[Ranks, bytes], dcp_size: int
+        self,
+        engine_key: str,
+        payloads: Mapping[Ranks, bytes],
+        dcp_size: int,
+        clock_offset: float | None,
     ) -> tuple[dict[Ranks, str], int]:
         """Returns the agents loaded, and how many of this engine's ranks load each of them."""
         pp_size, tp_size = (max(ranks) + 1 for ranks in zip(*payloads, strict=True))
@@ -171,6 +190,8 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
         finally:
             _loading.socket = None
         self._remote_agents[engine_key] = agents
+        if clock_offset is not None:
+            self._engine_clock_offset[engine_key] = clock_offset
         return agents, self.tp_mappings[engine_key].local_consumers
 
     def unload_remote(self, engine_key: str) -> None:
@@ -218,7 +239,12 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
 
     def _send_heartbeats(self, metadata: Any) -> None:
         for engine_key, heartbeat in metadata.heartbeat_by_engine.items():
-            self.renew_remote(engine_key, list(heartbeat.req_ids))
+            only = SimpleNamespace(heartbeat_by_engine={engine_key: heartbeat})
+            as_stock = partial(super()._send_heartbeats, only)
+            self.renew_remote(engine_key, list(heartbeat.req_ids), as_stock)
+
+    def _evict_stale_engines(self) -> None:
+        """The sidecar decides when an idle link closes."""
 
     def _cleanup_remote_engines(self) -> None:
         """vLLM's sweep would remove links behind the sidecar's back. Probes find the dead ones."""

@@ -10,6 +10,7 @@ import msgspec
 from kvlink_proto import DEFAULT_SOCKET
 
 PREFIX = "kvlink_"
+PULL_ONLY = "KVLink supports only transfer_mode 'pull': push mode needs vLLM's own connector"
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=86400)]
 Text = Annotated[str, msgspec.Meta(min_length=1)]
@@ -38,8 +39,6 @@ def read_settings(extra_config: Mapping[str, Any]) -> Settings:
         settings = msgspec.convert(extra_config, Settings, strict=False)
     except msgspec.ValidationError as error:
         raise ValueError(f"bad kv_connector_extra_config: {error}") from None
-    if settings.stock_peers:
-        raise ValueError("kvlink_stock_peers is not supported yet: run KVLink on both sides")
     if extra_config.get("transfer_mode", "pull") != "pull":
-        raise ValueError("KVLink supports only transfer_mode 'pull'")
+        raise ValueError(PULL_ONLY)
     return settings

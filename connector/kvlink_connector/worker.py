@@ -4,14 +4,9 @@ import copy
 import ctypes
 import threading
 from collections.abc import Container
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
-    KVConnectorWorkerMetadata,
-)
 from vllm.distributed.parallel_state import get_pp_group, get_tensor_model_parallel_rank
 
 from kvlink_connector.agent import Agent
@@ -20,10 +15,22 @@ from kvlink_connector.describe import profile_of
 from kvlink_connector.fence import FenceReader, FenceTable, RemoteTable, Transfer
 from kvlink_connector.holds import Holds
 from kvlink_connector.links import Link, Links, RankPayloads, Remote
-from kvlink_connector.messages import Attempt, Done, Payload, Renew, read_notification
+from kvlink_connector.messages import (
+    Attempt,
+    Done,
+    Payload,
+    Renew,
+    StockDone,
+    StockRenew,
+    read_notification,
+    read_stock_notification,
+)
+from kvlink_connector.rank_messages import Published, WorkerNews
 from kvlink_connector.reads import Reads
-from kvlink_connector.seam import SeamWorker
+from kvlink_connector.seam import Renewal, SeamWorker
 from kvlink_connector.settings import Settings
+from kvlink_connector.side_channel import Dialler
+from kvlink_connector.stock_params import is_stock
 from kvlink_proto import payload_hash
 from kvlink_proto.v1.engine_pb2 import (
     AgentSettings,
@@ -39,25 +46,6 @@ VLLM_DEFAULT_THREADS = 4
 SWEEP_PIECES_A_THREAD = 2048
 
 
-@dataclass
-class Published(KVConnectorHandshakeMetadata):  # type: ignore[misc]
-    """What a rank tells its scheduler at start-up."""
-
-    payload_hash: bytes
-    profile: bytes
-
-
-@dataclass
-class WorkerNews(KVConnectorWorkerMetadata):  # type: ignore[misc]
-    """Why requests ended, where vLLM's own results do not say."""
-
-    stale: set[str] = field(default_factory=set)
-    expired: set[str] = field(default_factory=set)
-
-    def aggregate(self, other: "WorkerNews") -> "WorkerNews":
-        return WorkerNews(self.stale | other.stale, self.expired | other.expired)
-
-
 class Worker(SeamWorker):
     def __init__(
         self, vllm_config: Any, engine_id: str, kv_cache_config: Any, settings: Settings
@@ -71,9 +59,11 @@ class Worker(SeamWorker):
         self._state_lock = threading.Lock()
         self._assignment: Assignment | None = None
         self._assigned = threading.Event()
-        self._expired: set[str] = set()
+        self._news = WorkerNews()
+        self._registrations = 0
         self._client = SidecarClient(settings.socket, self)
-        self._links = Links(self, self._client.send, self._client.tally, settings.lookup_timeout)
+        self._links = Links(self, self._route, self._client.tally, settings.lookup_timeout)
+        self._dialler = Dialler(self._links.on_connect, self._links.on_refusal)
         self._running = True
         try:
             self._build(vllm_config, engine_id, kv_cache_config)
@@ -113,15 +103,21 @@ class Worker(SeamWorker):
 
     def register_kv_caches(self, kv_caches: Any) -> None:
         super().register_kv_caches(kv_caches)
-        stock = msgspec.msgpack.encode(self.xfer_handshake_metadata)
-        payload = msgspec.msgpack.encode(
-            Payload(stock, self.dcp_size, self._table.address, self._table.slots)
-        )
-        profile = profile_of(
-            self.vllm_config, self._settings.pool, self.compat_hash, self.backend_name
-        )
-        self.published = Published(payload_hash(payload), profile.SerializeToString())
-        self._update_state(WorkerState(payload=payload, profile=profile))
+        self._publish()
+
+    def unregister_kv_caches(self) -> None:
+        """For sleep. With its payload this incarnation is withdrawn, and waking begins another."""
+        self._holds.void_all()
+        self._links.sleep()
+        with self._state_lock:
+            self._state.payload = b""
+        self._client.resend_state()
+        super().unregister_kv_caches()
+
+    def restore_kv_caches(self) -> None:
+        super().restore_kv_caches()
+        if not self._state.payload and self._registrations:
+            self._publish()
 
     def start_load_kv(self, metadata: Any) -> None:
         if (orders := getattr(metadata, "kvlink", None)) is not None:
@@ -131,13 +127,15 @@ class Worker(SeamWorker):
                 self._reads.expect(request_id, attempt)
             for incarnation, engine_id in orders.needed.items():
                 self._links.need(engine_id, incarnation)
+            for attempt in orders.rejected:
+                self._reads.give_up(attempt)
         super().start_load_kv(metadata)
 
     def get_transfer_results(self) -> Any:
         results = super().get_transfer_results()
         for request_id in results.finished_sending:
             if self._holds.drop(request_id):  # Released ones are dropped already.
-                self._expired.add(request_id)
+                self._news.expired.add(request_id)
         for request_id in results.finished_recving:
             self._reads.finish(request_id, failed=request_id in results.failed_recving)
         return results
@@ -146,10 +144,10 @@ class Worker(SeamWorker):
         self._reads.on_aborted(request_ids)
 
     def take_news(self) -> WorkerNews | None:
-        if not self._expired and not self._reads.stale:
+        if not self._news and not self._reads.stale:
             return None
-        news = WorkerNews(self._reads.stale, self._expired)
-        self._reads.stale, self._expired = set(), set()
+        news, self._news = self._news, WorkerNews()
+        news.stale, self._reads.stale = self._reads.stale, set()
         return news
 
     def shutdown(self) -> None:
@@ -169,29 +167,33 @@ class Worker(SeamWorker):
 
     def take_released(self, awaited: Container[str]) -> set[str]:
         for sender, messages in self._agent.get_new_notifs().items():
-            for notification in map(read_notification, messages):
-                if isinstance(notification, Done):
-                    self._holds.on_done(sender, notification)
-                elif isinstance(notification, Renew):
-                    self.renew_own(self._holds.request_ids(notification.lease_ids))
+            for raw in messages:
+                self._on_notification(sender, raw)
         return self._holds.take_released(awaited)
 
-    def renew_remote(self, engine_key: str, lease_ids: list[str]) -> None:
+    def renew_remote(self, engine_key: str, lease_ids: list[str], as_stock: Renewal) -> None:
         if link := self._links.pin(engine_key):
-            self.notify(link, Renew(lease_ids))
+            if is_stock(engine_key):
+                with self._agent.unmuted():
+                    as_stock()
+            else:
+                self._notify(link, msgspec.msgpack.encode(Renew(lease_ids)))
             self._links.unpin(link)
 
     # What links and reads call.
 
+    def family(self, payloads: RankPayloads) -> str:
+        try:
+            return msgspec.msgpack.decode(payloads[0, 0], type=Payload).family
+        except (msgspec.DecodeError, KeyError):
+            return ""  # The load will say what is wrong.
+
     def load(self, incarnation: str, payloads: RankPayloads) -> Remote:
         ranks = {rank: msgspec.msgpack.decode(raw, type=Payload) for rank, raw in payloads.items()}
         stock = {rank: payload.vllm for rank, payload in ranks.items()}
-        agents, senders = self.load_remote(incarnation, stock, ranks[0, 0].dcp_size)
-        tables = [
-            RemoteTable(agent, ranks[rank].fence_address, ranks[rank].fence_slots)
-            for rank, agent in agents.items()
-        ]
-        return Remote(tables, senders)
+        first = ranks[0, 0]
+        agents, senders = self.load_remote(incarnation, stock, first.dcp_size, first.clock_offset)
+        return Remote([ranks[rank].table(agent) for rank, agent in agents.items()], senders)
 
     def unload(self, incarnation: str) -> None:
         self.unload_remote(incarnation)
@@ -201,15 +203,12 @@ class Worker(SeamWorker):
 
     def sweep(self) -> Transfer:
         pieces = max(1, SWEEP_PIECES_A_THREAD * self._state.settings.threads)
-        return self._agent.read_host(self._agent.name, self._scratch, self._scratch + 1, 1, pieces)
+        own = RemoteTable(self._agent.name, self._scratch, slots=0)
+        return self._agent.read_host(own, 0, self._scratch + 1, 1, pieces)
 
-    def notify(self, link: Link, notification: Done | Renew) -> None:
-        for table in link.remote.tables if link.remote else ():
-            try:
-                self._agent.notify(table.agent, notification)
-            except ConnectionError:
-                self.xfer_stats.record_failed_notification()
-                self._links.on_probe(link.incarnation)
+    def notify_done(self, link: Link, attempt: Attempt) -> None:
+        if link.remote is not None:
+            self._notify(link, attempt.done(link.remote.senders))
 
     # What the client calls.
 
@@ -217,7 +216,7 @@ class Worker(SeamWorker):
         state = WorkerState(links=self._links.reports())
         with self._state_lock:
             state.MergeFrom(self._state)
-        return [Event(worker=state), *self._links.lookups()]
+        return [Event(worker=state), *(e for e in self._links.lookups() if not _is_dial(e))]
 
     def reminders(self) -> list[Event]:
         return self._links.take_used()
@@ -236,6 +235,54 @@ class Worker(SeamWorker):
             case "refusal":
                 self._links.on_refusal(order.refusal.incarnation, order.refusal.reason)
 
+    def _publish(self) -> None:
+        self._registrations += 1
+        stock = msgspec.msgpack.encode(self.xfer_handshake_metadata)
+        payload = msgspec.msgpack.encode(
+            Payload(
+                vllm=stock,
+                dcp_size=self.dcp_size,
+                fence_address=self._table.address,
+                fence_slots=self._table.slots,
+                family=self._agent.name,
+                registration=self._registrations,
+            )
+        )
+        profile = profile_of(
+            self.vllm_config, self._settings.pool, self.compat_hash, self.backend_name
+        )
+        self.published = Published(payload_hash(payload), profile.SerializeToString(), stock)
+        self._links.wake()
+        self._update_state(WorkerState(payload=payload, profile=profile))
+
+    def _on_notification(self, sender: str, raw: bytes) -> None:
+        notification: object = read_notification(raw)
+        if notification is None and self._settings.stock_peers:
+            notification = read_stock_notification(raw)
+        match notification:
+            case Done():
+                self._holds.on_done(sender, notification)
+            case Renew(lease_ids=lease_ids):
+                self.renew_own(self._holds.request_ids(lease_ids))
+            case StockDone() if self._holds.on_stock_done(sender, notification):
+                self._news.read_by_stock.add(notification.request_id)
+            case StockRenew(request_ids):
+                self.renew_own(request_ids)
+
+    def _notify(self, link: Link, notification: bytes) -> None:
+        for table in link.remote.tables if link.remote else ():
+            try:
+                self._agent.notify(table.agent, notification)
+            except ConnectionError:
+                self.xfer_stats.record_failed_notification()
+                self._links.on_probe(link.incarnation)
+
+    def _route(self, event: Event) -> None:
+        if _is_dial(event):
+            self._dialler.dial(event.lookup)
+        else:
+            self._client.send(event)
+
     def _update_state(self, more: WorkerState) -> None:
         with self._state_lock:
             self._state.MergeFrom(more)
@@ -246,8 +293,14 @@ class Worker(SeamWorker):
 
     def _stop_threads(self) -> None:
         self._running = False
+        self._dialler.stop()
         self._links.stop()
         self._client.close()
+
+
+def _is_dial(event: Event) -> bool:
+    """No sidecar knows a stock engine, so the worker looks one up itself."""
+    return is_stock(event.lookup.incarnation)
 
 
 def _with_defaults(vllm_config: Any, assigned: AgentSettings) -> Any:

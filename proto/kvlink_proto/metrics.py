@@ -45,4 +45,16 @@ LEASE_RELEASES = Metric(
     "Leases whose blocks the prefiller freed.",
     {"cause": ("read", "read_failed", "aborted", "decoder_gone", "expired")},
 )
-ENGINE_METRICS = (HANDSHAKES, HANDSHAKE_DURATION, REQUEST_WAIT, READS, LEASE_RELEASES)
+UNFENCED_READS = Metric(
+    "kvlink_unfenced_reads_total",
+    "Reads from or by a stock engine, which no fence covers.",
+    {"side": ("decoder", "prefiller")},
+)
+ENGINE_METRICS = (
+    HANDSHAKES,
+    HANDSHAKE_DURATION,
+    REQUEST_WAIT,
+    READS,
+    LEASE_RELEASES,
+    UNFENCED_READS,
+)

@@ -36,7 +36,7 @@ class Agents:
         self._retired: deque[tuple[float, Agent | EngineEntry]] = deque(maxlen=MAX_RETIRED)
         self.revision = 0
 
-    def on_worker(self, session: str, state: WorkerState) -> Assignment:
+    def on_worker(self, session: str, state: WorkerState, now: float) -> Assignment:
         # The session is random, so no two process starts share a name.
         name = state.agent_name or (
             f"{self._node}/{state.engine_id}/pp{state.pp_rank}-tp{state.tp_rank}/{session}"
@@ -59,8 +59,11 @@ class Agents:
             entry.payload_hash = payload_hash(state.payload)
         self._check_room(session, entry, entry)
         settings = state.settings if state.HasField("settings") else self._settings
+        known = self._agents.get(session)
+        if known is not None and known.payload not in (b"", state.payload):
+            self.on_exit(session, now)  # It has gone to sleep, and that payload is void.
         self._agents[session] = Agent(entry, settings, state.payload)
-        self._revive(name)
+        self._revive((name, entry.payload_hash))
         return Assignment(agent_name=name, settings=self._settings)
 
     def on_scheduler(self, session: str, engine: EngineEntry, now: float) -> None:
@@ -69,7 +72,7 @@ class Agents:
         if known is not None and known.incarnation != engine.incarnation:
             self.on_exit(session, now)
         self._engines[session] = engine
-        self._revive(engine.incarnation)
+        self._revive((engine.incarnation, b""))
 
     def on_exit(self, session: str, now: float) -> None:
         if agent := self._agents.pop(session, None):
@@ -111,10 +114,15 @@ class Agents:
             return
         raise RefusalError(RefusalCause.REFUSAL_CAUSE_RECORD_SIZE, problem)
 
-    def _revive(self, name: str) -> None:
+    def _revive(self, identity: tuple[str, bytes]) -> None:
         """A stream can break while its process lives. Attaching again takes the retirement back."""
         for retirement in list(self._retired):
-            item = retirement[1]
-            if name == (item.entry.agent_name if isinstance(item, Agent) else item.incarnation):
+            if identity == _identity(retirement[1]):
                 self._retired.remove(retirement)
         self.revision += 1
+
+
+def _identity(item: Agent | EngineEntry) -> tuple[str, bytes]:
+    if isinstance(item, Agent):
+        return item.entry.agent_name, item.entry.payload_hash
+    return item.incarnation, b""

@@ -61,6 +61,8 @@ def engines(node: Node) -> list[EngineInfo]:
 
 
 def agents(node: Node) -> list[AgentInfo]:
+    # An agent that has slept is also among the retired, with its former payloads.
+    latest = {agent.entry.agent_name: agent for agent in reversed(node.agents.agents())}
     rows = [
         AgentInfo(
             name=agent.entry.agent_name,
@@ -72,7 +74,7 @@ def agents(node: Node) -> list[AgentInfo]:
             threads=agent.settings.threads,
             progress_delay_seconds=agent.settings.progress_delay_us / 1e6,
         )
-        for agent in node.agents.agents()
+        for agent in latest.values()
     ]
     return sorted(rows, key=lambda row: row.name)
 

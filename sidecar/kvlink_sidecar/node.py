@@ -138,13 +138,15 @@ class Node:
             self._replan = True
 
     def _on_worker(self, session: str, state: WorkerState, now: float) -> None:
-        assignment = self.agents.on_worker(session, state)
+        assignment = self.agents.on_worker(session, state, now)
         if not state.agent_name:
             self._actions.append(Order(session, AttachResponse(assignment=assignment)))
         if state.payload:
             reader = Reader(session, state.engine_id, payload_hash(state.payload), state.profile)
             self.planner.on_reader(reader, state.links, now)
             self._replan = True
+        else:
+            self.planner.on_exit(session)  # It may have gone to sleep.
 
     def _on_scheduler(self, session: str, state: SchedulerState, now: float) -> None:
         self.agents.on_scheduler(session, state.engine, now)
@@ -162,5 +164,5 @@ class Node:
         node = engine.scheduler_node if engine else notice.node_hint
         if node == self.name:
             self.ledger.on_notice(notice, now)
-        elif notice.prefiller not in self.directory.retired:
+        elif node and notice.prefiller not in self.directory.retired:  # A stock engine has none.
             self._actions.append(Forward(node, notice))

@@ -21,18 +21,19 @@ def states(agents):
 
 def test_each_start_gets_a_name_of_its_own_and_keeps_it_under_another_sidecar():
     agents, state = Agents("node", AgentSettings(threads=2)), WorkerState(engine_id="P")
-    first, second = agents.on_worker("one", state), agents.on_worker("two", state)
+    first, second = agents.on_worker("one", state, 0), agents.on_worker("two", state, 0)
     assert first.agent_name != second.agent_name
     assert first.settings.threads == 2
     replay = WorkerState(engine_id="P", agent_name=first.agent_name)
     assert (
-        Agents("renamed", AgentSettings()).on_worker("one", replay).agent_name == first.agent_name
+        Agents("renamed", AgentSettings()).on_worker("one", replay, 0).agent_name
+        == first.agent_name
     )
 
 
 def test_a_retired_agent_is_shown_for_a_while_and_its_payload_is_gone_at_once():
     agents = Agents("node", AgentSettings())
-    agents.on_worker("session", WorkerState(payload=b"keys"))
+    agents.on_worker("session", WorkerState(payload=b"keys"), 0)
     assert agents.payload(payload_hash(b"keys")) == b"keys"
     agents.on_exit("session", 0)
     agents.tick(RETIRED_FOR - 1)
@@ -46,7 +47,7 @@ def test_attaching_again_takes_a_retirement_back():
     for _ in range(2):
         agents.on_exit("worker", 0)
         agents.on_exit("scheduler", 0)
-        agents.on_worker("worker", WorkerState(payload=b"keys"))
+        agents.on_worker("worker", WorkerState(payload=b"keys"), 0)
         agents.on_scheduler("scheduler", EngineEntry(incarnation="life"), 0)
     assert states(agents) == [AGENT_STATE_PUBLISHED]
     assert agents.engines() == [EngineEntry(incarnation="life")]
@@ -69,9 +70,19 @@ def test_totals_survive_an_exit_and_count_once_after_a_return(monkeypatch):
 def test_no_mix_of_live_and_retired_agents_takes_a_record_past_its_limit():
     agents, state = Agents("n" * 253, AgentSettings()), WorkerState(engine_id="e" * 300)
     for number in range(1000):
-        agents.on_worker(str(number), state)
+        agents.on_worker(str(number), state, 0)
         agents.on_exit(str(number), 0)
     with pytest.raises(RefusalError, match="bytes of its record"):
-        [agents.on_worker(f"live {number}", state) for number in range(1000)]
+        [agents.on_worker(f"live {number}", state, 0) for number in range(1000)]
     record = Record(node="n" * 253, workers=[agent.entry for agent in agents.agents()])
     assert 0.9 * MAX_RECORD_BYTES < record.ByteSize() < MAX_RECORD_BYTES - 1000
+
+
+def test_sleep_retires_a_payload_and_waking_does_not_bring_it_back():
+    agents = Agents("node", AgentSettings())
+    for payload in (b"before", b"", b"after"):
+        agents.on_worker("session", WorkerState(payload=payload), 0)
+    assert [(agent.entry.payload_hash, agent.entry.state) for agent in agents.agents()] == [
+        (payload_hash(b"after"), AGENT_STATE_PUBLISHED),
+        (payload_hash(b"before"), AGENT_STATE_RETIRED),
+    ]

@@ -85,7 +85,6 @@ def test_the_connectors_socket_comes_from_its_key_then_the_variable(monkeypatch)
         ({"kvlink_sock": "/s"}, "did you mean 'kvlink_socket'"),
         ({"kvlink_lookup_timeout": 0}, "kvlink_lookup_timeout"),
         ({"kvlink_startup_timeout": "soon"}, "kvlink_startup_timeout"),
-        ({"kvlink_stock_peers": True}, "not supported"),
         ({"transfer_mode": "push"}, "only transfer_mode 'pull'"),
     ],
 )

@@ -7,6 +7,8 @@ import os
 import threading
 from pathlib import Path
 
+from rig.namespace import enter
+
 
 def start_engine(host, name, *arguments, **options):
     from rig.weightless import Engine
@@ -74,11 +76,14 @@ def import_connector_without(host, method):
 
 def enter_network(host, namespace):
     """For this thread and those that it starts, so call it before any engine."""
-    with open(f"/run/netns/{namespace}") as handle:
-        assert ctypes.CDLL(None).setns(handle.fileno(), 0) == 0
+    enter(f"/run/netns/{namespace}")
 
 
 def collect_garbage(host):
     gc.unfreeze()  # Each engine freezes the heap as it starts, with its predecessors in it.
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
+
+
+def connector_class(host, name):
+    return getattr(importlib.import_module("kvlink_connector"), name).__module__

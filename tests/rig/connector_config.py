@@ -15,7 +15,7 @@ def transfer_config(engine_id, role, socket, module="kvlink_connector", policy="
         "engine_id": engine_id,
         "kv_buffer_device": "cpu",
         "kv_connector": "NixlConnector",
-        "kv_connector_extra_config": {"kvlink_socket": str(socket), **extra},
+        "kv_connector_extra_config": ({"kvlink_socket": str(socket)} if socket else {}) | extra,
         "kv_connector_module_path": module,
         "kv_load_failure_policy": policy,
         "kv_role": role,

@@ -4,18 +4,20 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import signal
 import sys
 from multiprocessing.connection import Client
 
 from rig import calls, model
 from rig.connector_config import PREFILL
-from rig.processes import Process, vllm_environment
+from rig.processes import ROOT, Process, vllm_environment
 from rig.waiting import wait_for
 
-CPU_BUILD = "0.32.0"
-# `make test` installs the official releases, and names them in this variable.
-RELEASES = [CPU_BUILD, *os.environ.get("VLLM_RELEASES", "0.35.0").split()]
+CPU_BUILD = "cpu-build"
+# The Makefile installs these. The contract tests run on each, and the rest on both ends.
+OFFICIAL = re.search(r"VLLM_RELEASES := (.*)", (ROOT / "Makefile").read_text())[1].split()
+RELEASES = [CPU_BUILD, OFFICIAL[-1]]
 BYTES_A_TOKEN = model.LAYERS * model.KV_HEADS * model.HEAD_SIZE * 2 * 2
 
 _request_numbers = itertools.count()

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from vllm.distributed.nixl_utils import NixlWrapper
 
 from kvlink_connector import NixlConnector
+from kvlink_connector.worker import Worker
 
 __all__ = ["NixlConnector"]
 
@@ -27,7 +28,13 @@ def strikes(name, agent):
 
 def send_notif(agent, *arguments, **options):
     if not strikes("drop-notifications", agent):
-        real.send_notif(agent, *arguments, **options)
+        for _ in range(5 if strikes("repeat-reports", agent) else 1):
+            real.send_notif(agent, *arguments, **options)
+
+
+def report(worker, *arguments, real_report=Worker._report):
+    for _ in range(5 if strikes("repeat-reports", worker.nixl_wrapper) else 1):
+        real_report(worker, *arguments)
 
 
 def make_prepped_xfer(agent, operation, local, local_ids, remote, remote_ids, **options):
@@ -61,3 +68,4 @@ def check_xfer_state(agent, handle):
 
 for fault in (send_notif, make_prepped_xfer, transfer, check_xfer_state):
     setattr(NixlWrapper, fault.__name__, fault)
+Worker._report = report

@@ -3,11 +3,13 @@ import shutil
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 from rig import calls, model
 from rig.connector_config import transfer_config
 from rig.engines import Engine, ForkServer, Host
 from rig.faults import Faults
+from rig.processes import Process, free_port
 from rig.serve import Router, Server
 from rig.sidecar import Sidecar
 
@@ -68,6 +70,12 @@ class Fleet:
         self._servers.append(Server(self.folder, name, model_dir, transfer, **options))
         return self._servers[-1]
 
+    def run(self, name, command, env):
+        """Any other program."""
+        process = Process(command, self.folder / f"{name}.log", env)
+        self._servers.append(SimpleNamespace(process=process))
+        return process
+
     def router(self, prefiller, decoder):
         self._servers.append(Router(self.folder, prefiller, decoder))
         return self._servers[-1].wait_healthy()
@@ -82,6 +90,8 @@ class Fleet:
         host, name = host or self.host(), f"{engine_id}#{next(self._numbers)}"
         socket = getattr(sidecar, "socket", sidecar)
         transfer = transfer_config(engine_id, role, socket, **extra or {})
+        if port := options.pop("side_channel", None):
+            host.call(calls.set_environment, VLLM_NIXL_SIDE_CHANNEL_PORT=str(port))
         faults = None
         if options.pop("faulty", False):
             faults = Faults(self.folder / name)
@@ -92,6 +102,12 @@ class Fleet:
         if wait:
             host.finish()
         return Engine(host, name, faults)
+
+    def stock(self, engine_id, role, extra=None, **options):
+        """A weightless engine with vLLM's own connector."""
+        extra = {"module": None, "kv_lease_duration": 3600, **(extra or {})}
+        options.setdefault("side_channel", free_port())
+        return self.engine(engine_id, role, "", extra=extra, **options)
 
     def prefiller(self, sidecar, engine_id="P", extra=None, **options):
         """Its leases outlast any test, so a block that comes free was released."""

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS, HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, INNER, VOCABULARY = 2, 128, 8, 4, 64, 256, 49152
@@ -59,6 +60,58 @@ def write_model(folder):
     save_file({name: w.bfloat16() for name, w in weights.items()}, folder / "model.safetensors")
     snapshot_download(REAL_MODEL, allow_patterns=["tokenizer*.json"], local_dir=folder)
     return write_config(folder)
+
+
+def write_hybrid(folder, llama):
+    """The same weights, with a sliding window of 160 tokens in the first layer."""
+    shutil.copytree(llama, folder)
+    hybrid = {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 160,
+    }
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | hybrid))
+    return folder
+
+
+def write_mla(folder, llama):
+    """The Llama with DeepSeek's latent attention, in the sizes that vLLM's CPU kernel takes."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    shutil.copytree(llama, folder)
+    latent, rope, plain = 512, 64, 128
+    generator = torch.Generator().manual_seed(1)
+    weights = load_file(folder / "model.safetensors")
+    weights = {name: weight for name, weight in weights.items() if "self_attn" not in name}
+    for layer in range(LAYERS):
+        prefix = f"model.layers.{layer}.self_attn"
+        weights[f"{prefix}.kv_a_layernorm.weight"] = torch.ones(latent).bfloat16()
+        for name, rows, columns, gain in (
+            ("q_proj", 2 * HEADS * (plain + rope), HIDDEN, 2),
+            ("kv_a_proj_with_mqa", latent + rope, HIDDEN, 1),
+            ("kv_b_proj", 2 * HEADS * 2 * plain, latent, 1),
+            ("o_proj", HIDDEN, 2 * HEADS * plain, 3),
+        ):
+            matrix = torch.randn(rows, columns, generator=generator) * gain / columns**0.5
+            weights[f"{prefix}.{name}.weight"] = matrix.bfloat16()
+    save_file(weights, folder / "model.safetensors")
+    mla = {
+        "architectures": ["DeepseekV2ForCausalLM"],
+        "model_type": "deepseek_v2",
+        "first_k_dense_replace": LAYERS,
+        "kv_lora_rank": latent,
+        "num_attention_heads": 2 * HEADS,
+        "num_key_value_heads": 2 * HEADS,
+        "q_lora_rank": None,
+        "qk_nope_head_dim": plain,
+        "qk_rope_head_dim": rope,
+        "v_head_dim": plain,
+    }
+    config = json.loads((folder / "config.json").read_text())
+    del config["head_dim"]
+    (folder / "config.json").write_text(json.dumps(config | mla))
+    return folder
 
 
 def prompt(seed, length=300):

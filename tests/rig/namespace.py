@@ -1,5 +1,6 @@
 """Network namespaces, with nftables to break them. Unix sockets still reach into each."""
 
+import ctypes
 import os
 import secrets
 import shutil
@@ -8,6 +9,11 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from rig.clone import run
+
+
+def enter(path):
+    with open(path) as handle:
+        assert ctypes.CDLL(None).setns(handle.fileno(), 0) == 0
 
 
 class Namespace:
@@ -29,6 +35,16 @@ class Namespace:
 
     def mend(self):
         run(*self.prefix, "nft", "delete table inet cut")
+
+    @contextmanager
+    def entered(self):
+        """Moves this thread here for a while, and with it the processes that it starts."""
+        with open("/proc/thread-self/ns/net") as home:
+            enter(f"/run/netns/{self.name}")
+            try:
+                yield
+            finally:
+                enter(f"/proc/self/fd/{home.fileno()}")
 
     def ip(self, arguments):
         run("ip", "-n", self.name, *arguments.split())

@@ -21,12 +21,12 @@ class Endpoint:
         wait_for(self._healthy, f"{self.url} to be healthy", START_TIMEOUT)
         return self
 
-    def post(self, path, **body):
+    def post(self, path, headers=None, **body):
         """Returns the answer, or a stream's list of chunks."""
         request = urllib.request.Request(
             f"{self.url}/v1/{path}",
             json.dumps({"model": "tiny", "temperature": 0} | body).encode(),
-            {"Content-Type": "application/json"},
+            {"Content-Type": "application/json"} | (headers or {}),
         )
         with http.open(request, timeout=120) as response:
             if not body.get("stream"):
@@ -86,8 +86,8 @@ class Server(Endpoint):
     def tokens(self, prompt, params=None):
         return self.complete(prompt, params)["choices"][0]["token_ids"]
 
-    def prefill(self, prompt):
-        return self.complete(prompt, PREFILL, max_tokens=1)["kv_transfer_params"]
+    def prefill(self, prompt, **options):
+        return self.complete(prompt, PREFILL, max_tokens=1, **options)["kv_transfer_params"]
 
     def metric(self, name, **labels):
         return scrape(f"{self.url}/metrics", name, **labels)

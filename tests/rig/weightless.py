@@ -48,7 +48,7 @@ KV_BYTES = 32 << 20
 PAINT = 0x5A5A
 
 
-def build_config(model_dir, transfer=None, tp=1, **options):
+def build_config(model_dir, transfer=None, tp=1, pp=1, **options):
     arguments = {
         "model": str(model_dir),
         "async_scheduling": False,
@@ -56,6 +56,7 @@ def build_config(model_dir, transfer=None, tp=1, **options):
         "enforce_eager": True,
         "kv_transfer_config": transfer and KVTransferConfig(**transfer),
         "max_model_len": 2048,
+        "pipeline_parallel_size": pp,
         "skip_tokenizer_init": True,
         "tensor_parallel_size": tp,
     }
@@ -91,13 +92,17 @@ class Rank(WorkerBase):
     def __init__(self, config, rank, socket, gate):
         self.vllm_config = config = copy.deepcopy(config)
         self.rank, self.gate = rank, gate
+        config.parallel_config.rank = rank
         self.size = config.parallel_config.tensor_parallel_size
+        self.stages = config.parallel_config.pipeline_parallel_size
+        self.stage, self.tp_rank = divmod(rank, self.size)
+        self.layers = np.array_split(range(model.LAYERS), self.stages)[self.stage].tolist()
         if socket:
             config.kv_transfer_config.kv_connector_extra_config["kvlink_socket"] = socket
         kv_heads = max(1, model.KV_HEADS // self.size)
-        self.heads = np.arange(kv_heads) + rank * model.KV_HEADS // self.size
+        self.heads = np.arange(kv_heads) + self.tp_rank * model.KV_HEADS // self.size
         with self.in_place(), set_default_torch_dtype(config.model_config.dtype):
-            for layer in range(model.LAYERS):
+            for layer in self.layers:
                 Attention(
                     model.HEADS // self.size,
                     model.HEAD_SIZE,
@@ -110,8 +115,8 @@ class Rank(WorkerBase):
     @contextmanager
     def in_place(self):
         """Makes this rank the process's own, for code that asks vLLM's globals."""
-        tp = SimpleNamespace(rank_in_group=self.rank, world_size=self.size)
-        pp = SimpleNamespace(rank_in_group=0, world_size=1)
+        tp = SimpleNamespace(rank_in_group=self.tp_rank, world_size=self.size)
+        pp = SimpleNamespace(rank_in_group=self.stage, world_size=self.stages)
         with (
             patch.multiple(parallel_state, _TP=tp, _PP=pp),
             set_current_vllm_config(self.vllm_config),
@@ -143,7 +148,21 @@ class Rank(WorkerBase):
         pass
 
     def get_kv_connector_handshake_metadata(self):
-        return {(0, self.rank): across_processes(self.connector.get_handshake_metadata())}
+        metadata = across_processes(self.connector.get_handshake_metadata())
+        return {(self.stage, self.tp_rank): metadata}
+
+    def sleep(self, level):
+        self.connector.unregister_kv_caches()
+        for values in self.values:
+            values[:] = PAINT
+
+    def wake_up(self, tags):
+        self.connector.restore_kv_caches()
+
+    def reset_mm_cache(self):
+        pass
+
+    reset_encoder_cache = reset_mm_cache
 
     def step(self, scheduler_output, work):
         connector = self.connector
@@ -164,7 +183,7 @@ class Rank(WorkerBase):
         return across_processes(output)
 
     def forward(self, hashes, cached, blocks, result):
-        for layer, values in enumerate(self.values):
+        for layer, values in zip(self.layers, self.values, strict=True):
             _, _, block_size, width = values.shape  # Blocks, heads, tokens, K and V.
             index, offset = np.divmod(np.arange(len(hashes)), block_size)
             block = blocks[index]
@@ -184,7 +203,7 @@ class Rank(WorkerBase):
 class InProcessExecutor(Executor):
     def __init__(self, config, engine, sockets, gate):
         self.engine = engine
-        size = config.parallel_config.tensor_parallel_size
+        size = config.parallel_config.world_size
         self.ranks = [Rank(config, r, sockets and sockets[r], gate) for r in range(size)]
         super().__init__(config)
 
@@ -305,6 +324,12 @@ class Engine:
 
     def pause(self, paused=True):
         self.paused = paused
+
+    def sleep(self):
+        self.core.sleep(level=1)
+
+    def wake_up(self):
+        self.core.wake_up()
 
     def free_blocks(self):
         return self.core.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()

@@ -95,8 +95,3 @@ def test_shutdown_ends_pending_handshakes_and_leaves_no_thread(weightless, nodes
 
     wait_equal(lambda: host.call(calls.python_threads), ["MainThread"])
     wait_equal(lambda: host.call(calls.native_threads), native_before)
-
-
-def test_a_vllm_whose_hooks_have_moved_is_refused_by_name(weightless, release):
-    with pytest.raises(HostError, match=rf"does not know vLLM {release}.*no _pop_done_transfers"):
-        weightless.host().call(calls.import_connector_without, "_pop_done_transfers")

@@ -129,34 +129,3 @@ def test_a_frozen_prefiller_neither_fails_nor_holds_up_a_start(weightless, nodes
     frozen.host.signal(signal.SIGCONT)
     wait_equal(node_d.links, [("D", "frozen", "ready"), ("D", "well", "ready")])
     assert_loaded(decoder.run(prompt(1), params), prompt(1))
-
-
-def test_engines_pair_only_within_a_pool_and_when_compatible(weightless, nodes):
-    node_p, node_d = nodes
-    host = weightless.host()
-    weightless.prefiller(node_p, "elsewhere", host=host, extra={"kvlink_pool": "other"})
-    halves = weightless.prefiller(node_p, "halves", host=host, dtype="float16")
-    decoder = weightless.decoder(node_d)
-
-    (link,) = node_d.tool("links")
-    assert (link["prefiller"], link["state"]) == ("halves", "incompatible")
-    assert link["reason"].startswith("dtype differs")
-    assert decoder.run(prompt(1), halves.prefill(prompt(1)))["finish"] == "error"
-    assert decoder.remote_agents() == 0
-
-
-@pytest.mark.parametrize(("prefiller_tp", "decoder_tp"), [(2, 1), (1, 2)])
-def test_an_engine_whose_ranks_are_on_other_nodes_links_and_frees(
-    weightless, nodes, prefiller_tp, decoder_tp
-):
-    node_p, node_d = nodes
-    others = [weightless.sidecar(name, join=node_p).socket for name in ("rank-0", "rank-1")]
-    spread = {"tp": 2, "rank_sockets": others}
-    prefiller = weightless.prefiller(node_p, **spread if prefiller_tp == 2 else {})
-    decoder = weightless.decoder(node_d, **spread if decoder_tp == 2 else {})
-
-    assert decoder.remote_agents() == 2
-    nodes_of = {row["engine_id"]: row["nodes"] for row in node_d.rows("engines")}
-    assert nodes_of["P" if prefiller_tp == 2 else "D"][1:] == ["rank-0", "rank-1"]
-    assert_loaded(decoder.run(prompt(1), prefiller.prefill(prompt(1))), prompt(1))
-    wait_equal(prefiller.used_blocks, 0)

@@ -1,0 +1,12 @@
+"""A second child for MultiConnector: vLLM's example, less its store, which ignores salts."""
+
+from vllm.distributed.kv_transfer.kv_connector.v1 import example_connector as example
+from vllm.distributed.kv_transfer.kv_connector.v1.base import SupportsHMA
+
+
+class IdleConnector(example.ExampleConnector, SupportsHMA):
+    def build_connector_meta(self, scheduler_output):
+        return example.ExampleConnectorMetadata()
+
+    def request_finished_all_groups(self, request, block_ids):
+        return False, None

@@ -1,0 +1,127 @@
+"""Real `vllm serve` in many shapes, all in one pool."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from rig.connector_config import transfer_config
+from rig.fleet import Fleet
+from rig.model import prompt
+from rig.pairs import EXACT, check_pair, own, same_tokens
+from rig.processes import free_port
+from rig.waiting import wait_equal, wait_for
+
+pytestmark = pytest.mark.timeout(1200)
+ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+
+
+@pytest.fixture(scope="module")
+def job(tiny_model):
+    with Fleet() as fleet:
+        seed = fleet.sidecar("head")
+        nodes = {"head": seed}
+        nodes |= {name: fleet.sidecar(name, join=seed) for name in ("tail", "dp", "multi", "tp2")}
+
+        def config(name, role, node, **extra):
+            extra |= {"policy": "recompute", "kv_lease_duration": 3600}
+            return transfer_config(name, role, nodes[node].socket, **extra)
+
+        def serve(name, transfer, *flags, **env):
+            return fleet.serve(name, tiny_model, transfer, flags=(*EXACT, *flags), env=env)
+
+        spanning = (
+            *("-tp", 2, "--nnodes", 2, "--distributed-executor-backend", "mp"),
+            *("--master-addr", "127.0.0.1", "--master-port", free_port()),
+        )
+        mixed = {"kvlink_stock_peers": True}
+        head = serve(
+            *("head", config("spanning", "kv_producer", "head", **mixed), *spanning),
+            VLLM_NIXL_SIDE_CHANNEL_PORT=str(free_port()),
+        )
+        wait_for(lambda: "Initializing a V1 LLM engine" in head.process.log, timeout=400)
+        assert seed.states("engines", "engine_id").get("spanning") != "ready"
+        tail_config = config("spanning", "kv_producer", "tail", **mixed)
+        tail = serve("tail", tail_config, *spanning, "--node-rank", 1, "--headless")
+
+        ours = config("multi", "kv_consumer", "multi", **mixed)
+        other = {
+            "kv_connector": "IdleConnector",
+            "kv_connector_module_path": "rig.idle_connector",
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": {"shared_storage_path": str(fleet.folder / "storage")},
+        }
+        multi = {
+            "engine_id": ours.pop("engine_id"),
+            "kv_connector": "MultiConnector",
+            "kv_role": "kv_consumer",
+            "kv_load_failure_policy": "recompute",
+            "kv_connector_extra_config": {"connectors": [other, ours]},
+        }
+        engines = {
+            "head": head,
+            "dp": serve("dp", config("dp", "kv_producer", "dp"), "-dp", 2, "--api-server-count", 1),
+            "multi": serve("multi", multi, **ONE_PROCESS),
+            "tp2": serve("tp2", config("tp2", "kv_consumer", "tp2"), "-tp", 2, "--block-size", 256),
+        }
+        for engine in engines.values():
+            engine.wait_healthy()
+        yield SimpleNamespace(fleet=fleet, nodes=nodes, engines=engines, tail=tail)
+
+
+def check(job, prefiller, decoder, **options):
+    engines, nodes = job.engines, job.nodes
+    check_pair(engines[prefiller], nodes[prefiller], engines[decoder], nodes[decoder], **options)
+    assert nodes[decoder].metric("kvlink_handshakes_total", trigger="request") == 0
+
+
+def test_every_pair_is_linked_before_any_request(job):
+    for decoder in ("multi", "tp2"):
+        ready = [(decoder, prefiller, "ready") for prefiller in ("dp_dp0", "dp_dp1", "spanning")]
+        assert job.nodes[decoder].links() == ready
+    listed = {row["engine_id"]: row["nodes"] for row in job.nodes["multi"].rows("engines")}
+    assert listed["spanning"] == ["head", "tail"]
+
+
+@pytest.mark.parametrize("decoder", ["multi", "tp2"])
+def test_a_prefiller_that_spans_two_nodes(job, decoder):
+    check(job, "head", decoder)
+
+
+@pytest.mark.parametrize(("rank", "decoder"), [("0", "multi"), ("1", "tp2")])
+def test_each_rank_of_a_data_parallel_prefiller(job, rank, decoder):
+    check(job, "dp", decoder, headers={"X-data-parallel-rank": rank})
+
+
+@pytest.mark.parametrize("decoder", ["multi", "tp2"])
+def test_vllms_own_connector_metrics_count_the_reads(job, decoder):
+    engine, tokens = job.engines[decoder], prompt(f"metrics {decoder}")
+    before = engine.metric("vllm:nixl_bytes_transferred_sum")
+    engine.tokens(tokens, job.engines["head"].prefill(tokens))
+    wait_for(lambda: engine.metric("vllm:nixl_bytes_transferred_sum") >= before + 300 * 4096)
+
+
+def test_a_stock_engine_reads_from_ours_and_is_read_by_ours(job, tiny_model):
+    transfer = transfer_config("stock", "kv_both", None, module=None)
+    env = ONE_PROCESS | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+    stock = job.fleet.serve("stock", tiny_model, transfer, flags=EXACT, env=env).wait_healthy()
+    ours_p, ours_d = job.engines["head"], job.engines["multi"]
+
+    for prefiller, decoder in ((ours_p, stock), (stock, ours_d)):
+        tokens, before = prompt(decoder.port), decoder.loaded_tokens()
+        same_tokens(decoder, tokens, prefiller.prefill(tokens))
+        wait_equal(decoder.loaded_tokens, before + len(tokens))
+        wait_equal(lambda p=prefiller: p.metric("vllm:kv_cache_usage_perc"), 0)
+    for node in ("head", "multi"):
+        wait_equal(lambda n=node: job.nodes[n].metric("kvlink_unfenced_reads_total"), 1)
+    stock.process.kill()
+
+
+def test_an_engine_is_withdrawn_when_one_of_its_nodes_goes(job):
+    """This ends the prefiller, so it comes last."""
+    tokens = prompt("orphan")
+    params = job.engines["head"].prefill(tokens)
+    job.tail.process.kill()
+    node, decoder = job.nodes["tp2"], job.engines["tp2"]
+    wait_equal(lambda: [prefiller for _, prefiller, _ in node.links()], ["dp_dp0", "dp_dp1"])
+    assert "spanning" not in node.states("engines", "engine_id")
+    assert decoder.tokens(tokens, params) == own(decoder, tokens)["token_ids"]

@@ -1,0 +1,67 @@
+"""What KVLink assumes of vLLM, on every official release. One test each, to import it only once."""
+
+import re
+
+import pytest
+
+from rig import calls
+from rig.engines import OFFICIAL, HostError, assert_computed, assert_loaded
+from rig.fleet import Fleet
+from rig.model import prompt
+from rig.processes import free_port
+from rig.waiting import wait_equal
+
+
+@pytest.mark.parametrize("version", OFFICIAL)
+def test_every_hook_of_the_seam_does_its_job(fork_servers, version):
+    with Fleet(fork_servers(version)) as fleet:
+        assert fleet.host().call(calls.vllm_version) == version
+        node = fleet.sidecar("node")
+        shared = {"kv_lease_duration": 6, "kvlink_stock_peers": True}
+        prefiller = fleet.prefiller(node, tp=2, extra=shared, side_channel=free_port())
+        decoder = fleet.decoder(node, extra=shared | {"policy": "recompute"})
+
+        def count(metric, expected, **labels):
+            wait_equal(lambda: node.metric(f"kvlink_{metric}_total", **labels), expected)
+
+        # A link made ahead serves the first request as it is, and the lease ends once.
+        decoder.host.call(calls.watch_loads)
+        assert_loaded(decoder.run(prompt(1), prefiller.prefill(prompt(1))), prompt(1))
+        assert decoder.host.call(calls.loads) == []
+        count("lease_releases", 1, cause="read")
+
+        # Renewals keep a queued request's lease, while an unclaimed one expires and is fenced off.
+        decoder.hold_back("queued")
+        decoder.send(prompt(2), prefiller.prefill(prompt(2)), request_id="queued")
+        late = prefiller.prefill(prompt(3))
+        count("lease_releases", 1, cause="expired")
+        decoder.hold_back(None)
+        assert_loaded(decoder.wait("queued"), prompt(2))
+        assert_computed(decoder.run(prompt(3), late), prompt(3))
+        count("reads", 1, result="stale")
+
+        # Both halves of the stock side channel.
+        stock = fleet.stock("stock", "kv_both")
+        assert_loaded(stock.run(prompt(4), prefiller.prefill(prompt(4))), prompt(4))
+        assert_loaded(decoder.run(prompt(5), stock.prefill(prompt(5))), prompt(5))
+        count("unfenced_reads", 2)
+        wait_equal(lambda: (prefiller.used_blocks(), stock.used_blocks()), (0, 0))
+
+        # Unloading leaves nothing in vLLM's tables.
+        prefiller.host.kill()
+        stock.host.kill()
+        wait_equal(lambda: (decoder.remote_agents(), decoder.remote_engines()), (0, 0))
+
+        if version in ("0.32.0", "0.33.0"):
+            with pytest.raises(HostError, match="cannot read KV from an engine with pipeline"):
+                fleet.prefiller(node, pp=2)
+        else:
+            staged = fleet.prefiller(node, pp=2)
+            staged.sleep()
+            staged.wake_up()
+            assert_loaded(decoder.run(prompt(6), staged.prefill(prompt(6))), prompt(6))
+            wait_equal(staged.used_blocks, 0)
+
+        moved = rf"does not know vLLM {re.escape(version)}.*no _pop_done_transfers"
+        with pytest.raises(HostError, match=moved):
+            fleet.host().call(calls.import_connector_without, "_pop_done_transfers")
