@@ -40,7 +40,7 @@ def measure(arm, prefiller, decoder, sidecars=()):
 def stock(fleet, model_dir, name, role):
     transfer = transfer_config(name, role, socket="", module=None)
     port = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
-    return fleet.serve(name, model_dir, transfer, env=port)
+    return fleet.serve(name, model_dir, transfer, env=port, plain=True)
 
 
 with Fleet() as scratch:
@@ -50,8 +50,12 @@ with Fleet() as scratch:
         node_d = fleet.sidecar("d", join=node_p)
         measure(
             "kvlink",
-            fleet.serve("P", model_dir, transfer_config("P", "kv_producer", node_p.socket)),
-            fleet.serve("D", model_dir, transfer_config("D", "kv_consumer", node_d.socket)),
+            fleet.serve(
+                "P", model_dir, transfer_config("P", "kv_producer", node_p.socket), plain=True
+            ),
+            fleet.serve(
+                "D", model_dir, transfer_config("D", "kv_consumer", node_d.socket), plain=True
+            ),
             [node_p, node_d],
         )
     with Fleet() as fleet:

@@ -1,22 +1,79 @@
 #!/bin/sh
-# Installs or upgrades the sidecar from this clone, in /opt/kvlink. An existing config is kept.
+# Installs, upgrades or removes the sidecar and the kvlink tool. PYTHON names the interpreter.
 set -eu
 
-if [ "$(id -u)" -ne 0 ]; then
-    echo "install.sh: run this as root" >&2
+HOME_DIR=/opt/kvlink
+CONFIG=/etc/kvlink/sidecar.toml
+UNIT=/etc/systemd/system/kvlink-sidecar.service
+USERS=/etc/sysusers.d/kvlink.conf
+COMPLETION=/usr/local/share/bash-completion/completions/kvlink
+USAGE="usage: install.sh [--uninstall | --purge]
+  (nothing)    install from this clone, or upgrade and keep the config
+  --uninstall  remove it, and keep /etc/kvlink and the user and group kvlink
+  --purge      remove those too"
+
+fail() {
+    echo "install.sh: $1" >&2
     exit 1
-fi
-here=$(cd "$(dirname "$0")" && pwd)
+}
+
+install_or_upgrade() {
+    here=$(cd "$(dirname "$0")" && pwd)
+    python=${PYTHON:-python3}
+    "$python" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
+        fail "$python is not Python 3.11+ with venv: install python3-venv, or set PYTHON"
+
+    echo "Installing into $HOME_DIR"
+    "$python" -m venv "$HOME_DIR"
+    "$HOME_DIR/bin/pip" install --quiet --disable-pip-version-check "$here/.."
+    ln -sf "$HOME_DIR/bin/kvlink" "$HOME_DIR/bin/kvlink-sidecar" /usr/local/bin/
+    mkdir -p "$(dirname "$COMPLETION")"
+    "$HOME_DIR/bin/kvlink" completion bash >"$COMPLETION"
+
+    install -D -m 644 "$here/kvlink.sysusers" "$USERS"
+    systemd-sysusers "$USERS"
+    [ -e "$CONFIG" ] || install -D -m 644 "$here/sidecar.toml" "$CONFIG"
+    install -m 644 "$here/kvlink-sidecar.service" "$UNIT"
+    systemctl daemon-reload
+
+    # As the user that will run it, who may not be able to read the interpreter or the key.
+    runuser -u kvlink -- "$HOME_DIR/bin/kvlink-sidecar" --check >/dev/null ||
+        fail "installed, but the sidecar cannot start, for the reason above; nothing was restarted"
+    if systemctl is-active --quiet kvlink-sidecar; then
+        systemctl restart kvlink-sidecar
+        echo "Upgraded and restarted."
+    else
+        echo "Installed. Next: systemctl enable --now kvlink-sidecar"
+    fi
+}
+
+uninstall() {
+    [ ! -e "$UNIT" ] || systemctl disable --quiet --now kvlink-sidecar
+    rm -f "$UNIT" "$USERS" "$COMPLETION" /usr/local/bin/kvlink /usr/local/bin/kvlink-sidecar
+    rm -rf "$HOME_DIR"
+    systemctl daemon-reload
+}
+
+case "$#:${1:-}" in
+0: | 1:--uninstall | 1:--purge) ;;
+1:-h | 1:--help) echo "$USAGE" && exit ;;
+*) fail "$USAGE" ;;
+esac
+[ "$(id -u)" -eq 0 ] || fail "run this as root"
+[ -d /run/systemd/system ] || fail "this machine does not run systemd"
 umask 022
 
-"${PYTHON:-python3}" -m venv /opt/kvlink
-/opt/kvlink/bin/pip install --quiet "$here/.."
-ln -sf /opt/kvlink/bin/kvlink /opt/kvlink/bin/kvlink-sidecar /usr/local/bin/
-
-install -D -m 644 "$here/kvlink.sysusers" /etc/sysusers.d/kvlink.conf
-systemd-sysusers /etc/sysusers.d/kvlink.conf
-[ -e /etc/kvlink/sidecar.toml ] || install -D -m 644 "$here/sidecar.toml" /etc/kvlink/sidecar.toml
-install -m 644 "$here/kvlink-sidecar.service" /etc/systemd/system/
-systemctl daemon-reload
-
-echo "Installed. Next: systemctl enable --now kvlink-sidecar (or restart it, after an upgrade)"
+case "${1:-}" in
+"") install_or_upgrade ;;
+--uninstall)
+    uninstall
+    echo "Removed. /etc/kvlink, and the user and group kvlink, are kept; --purge removes them."
+    ;;
+--purge)
+    uninstall
+    rm -rf /etc/kvlink /run/kvlink
+    ! getent passwd kvlink >/dev/null || userdel kvlink
+    ! getent group kvlink >/dev/null || groupdel kvlink
+    echo "Removed, with the config and the user."
+    ;;
+esac

@@ -33,6 +33,16 @@ def content_of(request: Any, token_count: int) -> Content:
 def profile_of(vllm_config: Any, pool: str, compatibility_hash: str, backend: str) -> Profile:
     transfer, model = vllm_config.kv_transfer_config, vllm_config.model_config
     both_ways = bool(transfer.get_from_extra_config("bidirectional_kv_xfer", False))
+    traits = {
+        "attention_backend": backend,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "kv_cache_dtype": str(vllm_config.cache_config.cache_dtype),
+        "vllm_version": vllm.__version__,
+    }
+    if backend == "CPU_ATTN":
+        # vLLM would pair two block sizes here, and the text would be wrong.
+        traits["block_size"] = str(vllm_config.cache_config.block_size)
+        compatibility_hash += f"/{traits['block_size']}"
     return Profile(
         pool=pool,
         role=Role.Value(f"ROLE_{transfer.kv_role.upper()}"),
@@ -41,12 +51,8 @@ def profile_of(vllm_config: Any, pool: str, compatibility_hash: str, backend: st
         model=model.model,
         # The commit, where there is one: a branch's name may have moved between two starts.
         revision=getattr(model.hf_config, "_commit_hash", None) or model.revision or "",
-        traits={
-            "attention_backend": backend,
-            "dtype": str(model.dtype),
-            "kv_cache_dtype": str(vllm_config.cache_config.cache_dtype),
-            "vllm_version": vllm.__version__,
-        },
+        traits=traits,
         compatibility_hash=compatibility_hash,
         lenient=not transfer.get_from_extra_config("enforce_handshake_compat", True),
+        load_failure_policy=transfer.kv_load_failure_policy,
     )

@@ -17,7 +17,7 @@ from kvlink_connector.stock_params import is_stock
 from kvlink_connector.sweeper import Sweeper
 from kvlink_connector.tally import Tally
 from kvlink_proto.metrics import HANDSHAKE_DURATION, HANDSHAKES
-from kvlink_proto.v1.engine_pb2 import Connect, Event, LinkReport, LinkState, Lookup
+from kvlink_proto.v1.engine_pb2 import Connect, Event, LinkReport, LinkState, Lookup, ProbeTime
 
 STALL_AFTER = 2.0
 PROBE_POLL = 0.0005
@@ -69,6 +69,8 @@ class Link:
     probes: list[Transfer] = field(default_factory=list)
     probe_started: float = 0.0
     last_answer: float = 0.0
+    probe_seconds: float = 0.0
+    probe_is_news: bool = False
 
     def report(self) -> LinkReport:
         return LinkReport(
@@ -76,6 +78,7 @@ class Link:
             incarnation=self.incarnation,
             state=self.state,
             reason=self.reason,
+            probe_seconds=self.probe_seconds,
         )
 
 
@@ -224,12 +227,17 @@ class Links:
         with self._lock:
             return [self._lookup(target) for target in self._waits if target not in self._links]
 
-    def take_used(self) -> list[Event]:
+    def take_news(self) -> list[Event]:
+        news = []
         with self._lock:
-            used = [link for link in self._links.values() if link.used]
-            for link in used:
-                link.used = False
-        return [Event(used=link.incarnation) for link in used]
+            for target, link in self._links.items():
+                if link.used:
+                    news.append(Event(used=target))
+                if link.probe_is_news:
+                    probe_time = ProbeTime(incarnation=target, seconds=link.probe_seconds)
+                    news.append(Event(probe_time=probe_time))
+                link.used = link.probe_is_news = False
+        return news
 
     # The link thread.
 
@@ -296,6 +304,8 @@ class Links:
         with self._lock:
             if link.must_unload:
                 return
+            if not link.probes:
+                link.probe_seconds, link.probe_is_news = now - link.probe_started, True
             if not link.probes and link.state != READY:
                 if link.trigger:
                     self._tally.observe(HANDSHAKE_DURATION, now - link.probe_started, "probe")

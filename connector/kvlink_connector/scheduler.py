@@ -36,6 +36,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._entry = EngineEntry()
         self._listener: Listener | None = None
         self._generation = 0
+        self._draining = False
         self._started = threading.Event()
         self._warnings = RateLimitedWarnings()
         self._client = client = SidecarClient(settings.socket, self)
@@ -145,6 +146,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
 
     def whole_state(self) -> list[Event]:
         state = SchedulerState(engine=self._entry, leases=self._leases.held())
+        state.engine.draining = self._draining
         if not self._started.is_set():
             state.warm_up_seconds = self._settings.startup_timeout
         return [Event(scheduler=state)]
@@ -156,6 +158,9 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
     def on_order(self, order: AttachResponse) -> None:
         if order.HasField("release"):
             self._leases.on_release(order.release)
+        elif order.HasField("drain"):
+            self._draining = order.drain
+            self._client.resend_state()
         elif order.warm and order.warm == self._entry.incarnation:
             self._started.set()
 

@@ -219,7 +219,7 @@ class Worker(SeamWorker):
         return [Event(worker=state), *(e for e in self._links.lookups() if not _is_dial(e))]
 
     def reminders(self) -> list[Event]:
-        return self._links.take_used()
+        return self._links.take_news()
 
     def on_order(self, order: AttachResponse) -> None:
         match order.WhichOneof("order"):
@@ -229,11 +229,16 @@ class Worker(SeamWorker):
             case "connect":
                 self._links.on_connect(order.connect)
             case "probe":
-                self._links.on_probe(order.probe)
+                for incarnation in order.probe.incarnations:
+                    self._links.on_probe(incarnation)
             case "close":
                 self._links.on_close(order.close)
             case "refusal":
                 self._links.on_refusal(order.refusal.incarnation, order.refusal.reason)
+            case "drain":
+                with self._state_lock:
+                    self._state.draining = order.drain
+                self._client.resend_state()
 
     def _publish(self) -> None:
         self._registrations += 1

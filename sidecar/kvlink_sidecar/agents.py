@@ -1,6 +1,7 @@
-"""The life of this node's agents and engines: created, published, retired. Sans-IO."""
+"""The life of this node's agents and engines: created, published, draining, retired. Sans-IO."""
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kvlink_proto import payload_hash
@@ -57,6 +58,8 @@ class Agents:
         if state.payload:
             entry.state = AgentState.AGENT_STATE_PUBLISHED
             entry.payload_hash = payload_hash(state.payload)
+        if state.draining:
+            entry.state = AgentState.AGENT_STATE_DRAINING
         self._check_room(session, entry, entry)
         settings = state.settings if state.HasField("settings") else self._settings
         known = self._agents.get(session)
@@ -95,6 +98,14 @@ class Agents:
     def engines(self) -> list[EngineEntry]:
         retired = (item for _, item in self._retired if isinstance(item, EngineEntry))
         return [*self._engines.values(), *retired]
+
+    def processes(self) -> Iterator[tuple[str, str, bool]]:
+        """Each live worker's and scheduler's session and engine id, and whether it is draining."""
+        for session, agent in self._agents.items():
+            entry = agent.entry
+            yield session, entry.engine_id, entry.state == AgentState.AGENT_STATE_DRAINING
+        for session, engine in self._engines.items():
+            yield session, engine.engine_id, engine.draining
 
     def payload(self, wanted: bytes) -> bytes | None:
         published = (agent for agent in self._agents.values() if agent.payload)

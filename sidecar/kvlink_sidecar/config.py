@@ -14,17 +14,15 @@ from kvlink_sidecar.address import Address
 from kvlink_sidecar.errors import StartupError
 
 DEFAULT_CONFIG = Path("/etc/kvlink/sidecar.toml")
-DEFAULT_LISTEN = Address("127.0.0.1", 7410)
-DEFAULT_METRICS_LISTEN = Address("127.0.0.1", 7411)
 
 
 @dataclass(frozen=True)
 class Settings:
     socket: str = DEFAULT_SOCKET
-    listen: Address = DEFAULT_LISTEN
+    listen: Address = values.DEFAULT_LISTEN
     advertise: Address | None = None
     join: tuple[Address, ...] = ()
-    metrics_listen: Address = DEFAULT_METRICS_LISTEN
+    metrics_listen: Address = values.DEFAULT_METRICS_LISTEN
     node_name: str = field(default_factory=lambda: socket.gethostname())
     cluster: str = "default"
     tls_dir: str | None = None
@@ -33,6 +31,7 @@ class Settings:
     agent_backends: tuple[str, ...] = ()
     agent_threads: int | None = None
     agent_progress_delay: float = 0.1
+    log_format: str = "text"
 
     @property
     def loopback_only(self) -> bool:
@@ -63,7 +62,7 @@ SETTINGS = {
         Setting("listen", values.listen_address, "HOST:PORT", "Where to listen for peers."),
         Setting("advertise", values.peer_address, "HOST:PORT", "Where peers reach this node."),
         Setting("join", values.peer_addresses, "HOST:PORT", "A seed. Repeatable.", True),
-        Setting("metrics_listen", values.listen_address, "HOST:PORT", "Metrics and health."),
+        Setting("metrics_listen", values.metrics_address, "HOST:PORT", "Metrics and health."),
         Setting("node_name", values.name, "NAME", "Unique in the cluster."),
         Setting("cluster", values.name, "NAME", "Only nodes of one cluster talk."),
         Setting("tls_dir", values.text, "DIR", "Holds ca.crt, tls.crt and tls.key."),
@@ -71,7 +70,8 @@ SETTINGS = {
         Setting("max_links", values.count, "N", "Remote engines linked ahead, per worker."),
         Setting("agent_backends", values.backends, "NAMES", "NIXL backends, comma-separated."),
         Setting("agent_threads", values.count, "N", "Threads of each agent's backend."),
-        Setting("agent_progress_delay", values.delay, "DURATION", "Longest sleep; 0 spins."),
+        Setting("agent_progress_delay", values.duration, "DURATION", "Longest sleep; 0 spins."),
+        Setting("log_format", values.log_format, "FORMAT", "text or json."),
     )
 }
 
@@ -115,9 +115,9 @@ def _read_file(path: Path) -> Iterator[tuple[Setting, str, object]]:
     for spelled, value in table.items():
         key = spelled.replace("-", "_")
         if key not in SETTINGS:
-            near = difflib.get_close_matches(key.lower(), SETTINGS, n=1)
-            hint = f"; did you mean {near[0]!r}?" if near else ""
-            raise StartupError(f"unknown key {spelled!r} in {path}{hint}")
+            near = difflib.get_close_matches(key.lower(), SETTINGS, n=1, cutoff=0)[0]
+            hint = "use no [tables]" if isinstance(value, dict) else f"did you mean {near!r}?"
+            raise StartupError(f"unknown key {spelled!r} in {path}; {hint}")
         if key in seen:
             raise StartupError(f"{key} is set twice in {path}")
         seen.add(key)

@@ -10,6 +10,8 @@ from importlib.metadata import version
 from random import Random
 
 import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
 
 from kvlink_proto.channels import MAX_MESSAGE_BYTES, SERVER_OPTIONS, Options
 from kvlink_proto.v1.admin_pb2 import GetStatusResponse
@@ -18,7 +20,7 @@ from kvlink_proto.v1.engine_pb2 import AgentSettings
 from kvlink_proto.v1.engine_pb2_grpc import add_EngineServiceServicer_to_server
 from kvlink_proto.v1.peer_pb2_grpc import add_PeerServiceServicer_to_server
 from kvlink_proto.v1.record_pb2 import Record
-from kvlink_sidecar import listeners
+from kvlink_sidecar import listeners, listings
 from kvlink_sidecar.address import Address
 from kvlink_sidecar.agents import Agents
 from kvlink_sidecar.config import Settings
@@ -26,14 +28,16 @@ from kvlink_sidecar.gossip.protocol import Protocol
 from kvlink_sidecar.limits import MAX_PEER_MESSAGE_BYTES
 from kvlink_sidecar.metrics import MetricsServer, SecurityCollector
 from kvlink_sidecar.node import Node
-from kvlink_sidecar.notify import notify
+from kvlink_sidecar.notify import keep_informed, notify
 from kvlink_sidecar.refusals import Refusals
 from kvlink_sidecar.rpc.admin_service import AdminService
+from kvlink_sidecar.rpc.doctor import Doctor
 from kvlink_sidecar.rpc.engine_service import EngineService
 from kvlink_sidecar.rpc.guard import Guard
 from kvlink_sidecar.rpc.peer_service import PeerService
 from kvlink_sidecar.rpc.peers import Peers
 from kvlink_sidecar.rpc.runtime import Runtime
+from kvlink_sidecar.rpc.survey import Survey
 from kvlink_sidecar.tls.credentials import Credentials
 
 log = logging.getLogger(__name__)
@@ -65,7 +69,9 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
 
         address = settings.advertise or replace(settings.listen, port=port)
         node = _build_node(settings, address)
-        runtime = Runtime(node, Peers(settings, credentials, refusals), refusals, settings.join)
+        peers = Peers(settings, credentials, refusals)
+        runtime, survey = Runtime(node, peers, refusals, settings.join), Survey(node, peers)
+        doctor = Doctor(settings, node, peers, survey, refusals, credentials)
         about = GetStatusResponse(
             node=settings.node_name,
             cluster=settings.cluster,
@@ -74,9 +80,14 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
             metrics_address=str(metrics.address),
             tls=credentials is not None,
         )
-        add_PeerServiceServicer_to_server(PeerService(runtime, settings.cluster), peer_server)
+        add_PeerServiceServicer_to_server(
+            PeerService(runtime, survey, settings.cluster), peer_server
+        )
         add_EngineServiceServicer_to_server(EngineService(runtime), local_server)
-        add_AdminServiceServicer_to_server(AdminService(node, about), local_server)
+        add_AdminServiceServicer_to_server(
+            AdminService(runtime, survey, doctor, about), local_server
+        )
+        await _describe(local_server)
         for server in (peer_server, local_server):
             await server.start()
             stack.push_async_callback(server.stop, None)
@@ -84,12 +95,24 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
 
         log.info("node %s serves %s, and peers at %s", node.name, settings.socket, address)
         notify("READY=1")
-        await runtime.run_until(stop)
+        await runtime.run_until(stop, keep_informed(lambda: listings.status_line(node)))
         notify("STOPPING=1")
     # The calls that the servers have just ended need a moment, or gRPC logs each as a crash.
     if unfinished := asyncio.all_tasks() - {asyncio.current_task()}:
         await asyncio.wait(unfinished, timeout=1)
     log.info("stopped")
+
+
+async def _describe(server: grpc.aio.Server) -> None:
+    """Health and reflection, for grpcurl and its kind."""
+    services = ["kvlink_proto.v1.AdminService", "kvlink_proto.v1.EngineService"]
+    servicer = health.aio.HealthServicer()
+    for service in services:
+        await servicer.set(service, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
+    reflection.enable_server_reflection(
+        [*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
 
 
 def _ageing() -> Options:

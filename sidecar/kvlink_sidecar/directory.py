@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvlink_proto.v1.admin_pb2 import EngineState
-from kvlink_proto.v1.record_pb2 import AgentState, EngineEntry, Profile, Record, WorkerEntry
+from kvlink_proto.v1.record_pb2 import AgentState, EngineEntry, Profile, Record
 from kvlink_sidecar.gossip.members import Member
+
+RETIRED = AgentState.AGENT_STATE_RETIRED
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Directory:
         self.owners: dict[bytes, Engine] = {}  # By payload hash.
         self._members: dict[str, Member] = {}
         # A sidecar can come back under a new name, so two nodes may list the same thing.
-        self._workers: dict[bytes, dict[str, bool]] = {}  # By hash and node: has it exited?
+        self._workers: dict[bytes, dict[str, AgentState.ValueType]] = {}  # By hash and node.
         self._entries: dict[str, dict[str, EngineEntry]] = {}  # By incarnation and node.
         self._listers: dict[bytes, dict[tuple[str, str], None]] = {}  # By hash: node, incarnation.
 
@@ -72,9 +74,14 @@ class Directory:
         for node in {node for key in unlisted for node in self._workers[key]}:
             member = self._members[node]
             for worker in member.record.workers if member.live else ():
-                if worker.payload_hash in unlisted and not _has_exited(worker):
+                if worker.payload_hash in unlisted and worker.state != RETIRED:
                     found[worker.engine_id].add(node)
         return found
+
+    def named(self, engine_id: str) -> list[Engine]:
+        """The lives of an engine id, without those that a live one has replaced."""
+        lives = [engine for engine in self.engines.values() if engine.entry.engine_id == engine_id]
+        return [e for e in lives if e.state != EngineState.ENGINE_STATE_UNREACHABLE] or lives
 
     def nodes_that_read(self, source: Engine) -> set[str]:
         """The nodes with workers that may link to this engine ahead of traffic."""
@@ -95,7 +102,7 @@ class Directory:
     def _add(self, record: Record) -> None:
         node = record.node
         for worker in record.workers:
-            self._workers.setdefault(worker.payload_hash, {})[node] = _has_exited(worker)
+            self._workers.setdefault(worker.payload_hash, {})[node] = worker.state
         for entry in record.engines:
             lister = node, entry.incarnation
             self._entries.setdefault(entry.incarnation, {})[node] = entry
@@ -124,21 +131,19 @@ class Directory:
         entry = entries[node]
         hashes = [rank.payload_hash for rank in entry.ranks]
         hosts = {key: self._workers[key] for key in hashes if key in self._workers}
-        if any(e.retired for e in entries.values()) or any(any(h.values()) for h in hosts.values()):
+        states = {state for by_node in hosts.values() for state in by_node.values()}
+        if RETIRED in states or any(listed.retired for listed in entries.values()):
             self.retired.add(incarnation)
             return
         homes = {key: self._best(nodes) for key, nodes in hosts.items()}
         reachable = all(self._members[name].live for name in {node, *homes.values()})
-        state = _state(entry, reachable, whole=len(homes) == len(hashes))
+        draining = entry.draining or AgentState.AGENT_STATE_DRAINING in states
+        state = _state(reachable, len(homes) == len(hashes), draining)
         engine = self.engines[incarnation] = Engine(entry, state, node, homes)
         self.owners |= dict.fromkeys(homes, engine)
 
     def _best(self, nodes: Iterable[str]) -> str:
         return max(nodes, key=lambda name: (self._members[name].live, name))
-
-
-def _has_exited(worker: WorkerEntry) -> bool:
-    return worker.state == AgentState.AGENT_STATE_RETIRED
 
 
 def _discard(index: dict[Any, dict[Any, Any]], key: object, inner_key: object) -> None:
@@ -148,12 +153,12 @@ def _discard(index: dict[Any, dict[Any, Any]], key: object, inner_key: object) -
             del index[key]
 
 
-def _state(entry: EngineEntry, reachable: bool, whole: bool) -> EngineState.ValueType:
+def _state(reachable: bool, whole: bool, draining: bool) -> EngineState.ValueType:
     if not reachable:
         return EngineState.ENGINE_STATE_UNREACHABLE
     if not whole:
         return EngineState.ENGINE_STATE_STARTING
-    return EngineState.ENGINE_STATE_DRAINING if entry.draining else EngineState.ENGINE_STATE_READY
+    return EngineState.ENGINE_STATE_DRAINING if draining else EngineState.ENGINE_STATE_READY
 
 
 def meant_to_pair(reader: Profile, source: Profile) -> bool:

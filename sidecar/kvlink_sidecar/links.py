@@ -6,6 +6,7 @@ A silent sidecar is not a dead engine: a link closes when its engine is retired,
 own probe has failed, or when it is idle and over the cap. Silence only brings probes.
 """
 
+import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +17,8 @@ from kvlink_proto.v1.engine_pb2 import (
     LinkReport,
     LinkState,
     Lookup,
+    Probe,
+    ProbeTime,
     RankPayload,
     Refusal,
 )
@@ -60,6 +63,8 @@ class Link:
     retry_delay: float = 0.0
     retry_at: float = 0.0
     probed_at: float = 0.0
+    probe_seconds: float = 0.0
+    failure: str = ""  # Outlasts the retries, until one succeeds.
 
     @property
     def open(self) -> bool:
@@ -68,10 +73,11 @@ class Link:
     def move(self, state: LinkState.ValueType, reason: str, now: float) -> None:
         self.state, self.reason, self.fetching_since = state, reason, None
         if state == FAILED:
+            self.failure = reason
             self.retry_delay = min(max(2 * self.retry_delay, FIRST_RETRY), LAST_RETRY)
             self.retry_at = now + self.retry_delay
         elif state == READY:
-            self.retry_delay, self.probed_at = 0.0, now
+            self.retry_delay, self.probed_at, self.failure = 0.0, now, ""
 
 
 @dataclass
@@ -118,6 +124,11 @@ class Planner:
         link = reader.links.setdefault(report.incarnation, Link(report.engine_id, now))
         if link.state != CLOSING:  # Else the report crossed the order to close.
             link.move(report.state, report.reason, now)
+            link.probe_seconds = report.probe_seconds
+
+    def on_probe_time(self, session: str, probe: ProbeTime) -> None:
+        if (reader := self.readers.get(session)) and (link := reader.links.get(probe.incarnation)):
+            link.probe_seconds = probe.seconds
 
     def on_used(self, session: str, incarnation: str, now: float) -> None:
         if (reader := self.readers.get(session)) and (link := reader.links.get(incarnation)):
@@ -130,17 +141,21 @@ class Planner:
     def on_fetched(
         self, incarnation: str, payloads: Sequence[RankPayload], now: float
     ) -> list[Order]:
+        @functools.cache  # The ranks of one decoder share a message, which can be large.
+        def message(engine_id: str, on_request: bool, since: float) -> AttachResponse:
+            connect = Connect(
+                engine_id=engine_id,
+                incarnation=incarnation,
+                payloads=payloads,
+                on_request=on_request,
+                lookup_seconds=now - since,
+            )
+            return AttachResponse(connect=connect)
+
         orders = []
         for reader, link, since in self._fetching(incarnation):
             link.fetching_since = None
-            connect = Connect(
-                engine_id=link.engine_id,
-                incarnation=incarnation,
-                payloads=payloads,
-                on_request=link.on_request,
-                lookup_seconds=now - since,
-            )
-            orders.append(Order(reader.session, AttachResponse(connect=connect)))
+            orders.append(Order(reader.session, message(link.engine_id, link.on_request, since)))
         return orders
 
     def on_fetch_failed(self, incarnation: str, reason: str, now: float) -> list[Order]:
@@ -202,6 +217,7 @@ class Planner:
             reader.places[incarnation] = not _is_producer(engine), draw
 
     def _tend(self, reader: Reader, now: float) -> Iterator[Order]:
+        due = []
         for incarnation, link in reader.links.items():
             engine = self._directory.engines.get(incarnation)
             vouched_for = engine is not None and engine.vouched_for
@@ -215,7 +231,9 @@ class Planner:
             # On a common beat, so that a worker wakes once for all its links.
             elif link.state == READY and now // interval > link.probed_at // interval:
                 link.probed_at = now
-                yield Order(reader.session, AttachResponse(probe=incarnation))
+                due.append(incarnation)
+        if due:
+            yield Order(reader.session, AttachResponse(probe=Probe(incarnations=due)))
 
     def _answer_lookups(self, reader: Reader, now: float) -> Iterator[Order | Fetch]:
         for incarnation, deadline in list(reader.lookups.items()):
@@ -252,6 +270,9 @@ class Planner:
                 yield _close(reader, target, "idle, and a kv_producer needs its place", now)
 
     def _link_ahead(self, reader: Reader, now: float) -> Iterator[Fetch]:
+        own = self._directory.owners.get(reader.payload_hash)
+        if own is not None and own.state == EngineState.ENGINE_STATE_DRAINING:
+            return
         room = self._max_links - sum(link.open for link in reader.links.values())
         for target in reader.candidates:
             if room <= 0:

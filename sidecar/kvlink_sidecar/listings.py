@@ -1,5 +1,6 @@
 """What a node knows, in the shape that the tool and the metrics show."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from google.protobuf.descriptor import EnumDescriptor
@@ -79,19 +80,36 @@ def agents(node: Node) -> list[AgentInfo]:
     return sorted(rows, key=lambda row: row.name)
 
 
-def links(node: Node) -> list[LinkInfo]:
-    worst: dict[tuple[str, str], LinkInfo] = {}
+def links(node: Node, engine_id: str = "") -> list[LinkInfo]:
+    """With an engine id, only those from or to it."""
+    by_incarnation: dict[str, list[LinkInfo]] = defaultdict(list)
     for reader in node.planner.readers.values():
         for incarnation, link in (reader.links | reader.incompatible).items():
-            row = LinkInfo(
-                decoder=reader.engine_id,
-                prefiller=link.engine_id,
-                state=link.state,
-                reason=link.reason,
-            )
-            key = reader.engine_id, incarnation
-            worst[key] = max(worst.get(key, row), row, key=_severity)
-    return sorted(worst.values(), key=lambda row: (row.decoder, row.prefiller))
+            if engine_id in ("", reader.engine_id, link.engine_id):
+                row = LinkInfo(
+                    decoder=reader.engine_id,
+                    prefiller=link.engine_id,
+                    state=link.state,
+                    reason=link.reason or link.failure,
+                    probe_seconds=link.probe_seconds,
+                )
+                by_incarnation[incarnation].append(row)
+    rows = [row for workers in by_incarnation.values() for row in worst_of_each_pair(workers)]
+    return sorted(rows, key=lambda row: (row.decoder, row.prefiller))
+
+
+def worst_of_each_pair(rows: Iterable[LinkInfo]) -> list[LinkInfo]:
+    worst: dict[tuple[str, str], LinkInfo] = {}
+    for row in rows:
+        key = row.decoder, row.prefiller
+        worst[key] = max(worst.get(key, row), row, key=_severity)
+    return [worst[key] for key in sorted(worst)]
+
+
+def lease_counts(node: Node) -> dict[str, int]:
+    """By incarnation, for every engine with its scheduler here."""
+    held = Counter(prefiller for prefiller, *_ in node.ledger.leases())
+    return {e.incarnation: held[e.incarnation] for e in node.agents.engines() if not e.retired}
 
 
 def leases(node: Node) -> list[LeaseInfo]:
@@ -104,6 +122,16 @@ def leases(node: Node) -> list[LeaseInfo]:
         )
         for prefiller, request_id, claimed in node.ledger.leases()
     ]
+
+
+def status_line(node: Node) -> str:
+    """Cheap at any size, since systemd gets one every few seconds."""
+    states = [link.state for r in node.planner.readers.values() for link in r.links.values()]
+    return (
+        f"{'joined' if node.gossip.joined else 'joining'}; "
+        f"nodes: {len(node.gossip.members.live) + 1}, engines: {len(node.directory.engines)}, "
+        f"workers' links ready: {states.count(LinkState.LINK_STATE_READY)} of {len(states)}"
+    )
 
 
 def census(node: Node) -> dict[str, dict[str, int]]:
@@ -128,5 +156,6 @@ def _count(
     }
 
 
-def _severity(row: LinkInfo) -> int:
-    return _BEST_TO_WORST.index(row.state) if row.state in _BEST_TO_WORST else len(_BEST_TO_WORST)
+def _severity(row: LinkInfo) -> tuple[int, float]:
+    known = row.state in _BEST_TO_WORST
+    return _BEST_TO_WORST.index(row.state) if known else len(_BEST_TO_WORST), row.probe_seconds

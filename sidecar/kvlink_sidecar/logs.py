@@ -1,19 +1,41 @@
 """One line an event, on standard error."""
 
+import json
 import logging
 import os
 import sys
 import time
+from datetime import UTC, datetime
 
 from kvlink_sidecar.text import printable
 
 REPEAT_AFTER = 30.0
 MAX_REMEMBERED = 1024
+_SYSLOG_PRIORITIES = {logging.INFO: 6, logging.WARNING: 4}  # Anything else is an error, 3.
 
 
 class _OneLine(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record))
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))  # A traceback can quote a peer too.
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+class _Journal(logging.StreamHandler):  # type: ignore[type-arg]
+    """The journal takes a line's priority from its first characters."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return f"<{_SYSLOG_PRIORITIES.get(record.levelno, 3)}>{super().format(record)}"
 
 
 class _QuietRepeats(logging.Filter):
@@ -35,9 +57,11 @@ class _QuietRepeats(logging.Filter):
         return True
 
 
-def set_up() -> None:
-    handler = logging.StreamHandler(sys.stderr)
-    clock = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "  # The journal has its own.
-    handler.setFormatter(_OneLine(clock + "%(levelname)s %(message)s"))
+def set_up(log_format: str) -> None:
+    stream = os.fstat(sys.stderr.fileno())
+    journal = os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+    handler = _Journal(sys.stderr) if journal else logging.StreamHandler(sys.stderr)
+    layout = "%(message)s" if journal else "%(asctime)s %(levelname)s %(message)s"
+    handler.setFormatter(_Json() if log_format == "json" else _OneLine(layout))
     handler.addFilter(_QuietRepeats())
     logging.basicConfig(level=logging.INFO, handlers=[handler])

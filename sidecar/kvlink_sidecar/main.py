@@ -1,6 +1,7 @@
 """The `kvlink-sidecar` command."""
 
 import asyncio
+import faulthandler
 import os
 import sys
 
@@ -45,7 +46,8 @@ def command(context: click.Context, /, path: str | None, check: bool, **flags: o
     if check:
         click.echo("the settings are valid")
         return
-    logs.set_up()
+    logs.set_up(settings.log_format)
+    faulthandler.enable()  # The watchdog's SIGABRT then shows where the loop hangs.
     asyncio.run(daemon.run(settings, credentials))
 
 

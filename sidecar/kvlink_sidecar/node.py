@@ -18,7 +18,7 @@ from kvlink_sidecar.news import News
 from kvlink_sidecar.totals import TotalsBook
 
 # The planner's shortest timer is a second, and a plan visits every link.
-PLAN_INTERVAL = 0.5
+PLAN_INTERVAL = 1.0
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,9 @@ class Node:
                 case "used":
                     self.planner.on_used(session, event.used, now)
                 case "totals":
-                    self.totals.on_totals(session, event.totals)
+                    self.totals.on_totals(session, event.totals, now)
+                case "probe_time":
+                    self.planner.on_probe_time(session, event.probe_time)
                 case "link":
                     self.planner.on_report(session, event.link, now)
                     self._replan = True
@@ -123,6 +125,16 @@ class Node:
                 order = engine_pb2.Release(lease_id=lease_id, cause=release.cause)
                 actions.append(Order(sessions[prefiller], AttachResponse(release=order)))
         return [*self.gossip.take_actions(), *actions]
+
+    def drain(self, engine_id: str, draining: bool) -> dict[str, bool]:
+        """For this engine or for all, whether its processes here have already taken the order."""
+        marked: dict[str, bool] = {}
+        for session, owner, is_draining in self.agents.processes():
+            if engine_id in ("", owner):
+                marked[owner] = marked.get(owner, True) and is_draining == draining
+                if is_draining != draining:
+                    self._actions.append(Order(session, AttachResponse(drain=draining)))
+        return marked
 
     def address_of(self, node: str) -> str | None:
         member = self.gossip.members.by_name.get(node)

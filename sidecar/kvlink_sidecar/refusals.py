@@ -1,6 +1,7 @@
 """Input that is turned away: one exception for it, and one place that counts and logs it."""
 
 import logging
+import time
 from collections import Counter
 
 from kvlink_proto import word
@@ -20,10 +21,13 @@ class RefusalError(Exception):
 class Refusals:
     def __init__(self) -> None:
         self.counts = Counter({_label(cause): 0 for cause in RefusalCause.values() if cause})
+        self.latest: dict[str, tuple[float, str]] = {}  # By cause: when, and the text.
 
     def note(self, cause: RefusalCause.ValueType, text: str) -> None:
         self.counts[_label(cause)] += 1
-        log.warning("refusal (%s): %s", _label(cause), text[: 2 * MAX_REASON_LENGTH])
+        text = text[: 2 * MAX_REASON_LENGTH]
+        self.latest[_label(cause)] = time.monotonic(), text
+        log.warning("refusal (%s): %s", _label(cause), text)
 
 
 def _label(cause: RefusalCause.ValueType) -> str:

@@ -10,9 +10,11 @@ from kvlink_proto.channels import socket_target
 from kvlink_sidecar.address import Address
 from kvlink_sidecar.limits import MAX_NAME_BYTES
 
-_DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?) ?(us|ms|s|)")
-_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "": 1.0}
+_DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?) ?(us|ms|s|m|h|)")
+_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "": 1.0}
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+DEFAULT_LISTEN = Address("127.0.0.1", 7410)
+DEFAULT_METRICS_LISTEN = Address("127.0.0.1", 7411)
 MAX_DELAY = 10.0
 MAX_COUNT = 65535
 
@@ -34,8 +36,20 @@ def socket_path(value: object) -> str:
     return os.path.abspath(text(value))
 
 
-def listen_address(value: object) -> Address:
-    return Address.parse(str(value))
+def listen_address(value: object, default: Address = DEFAULT_LISTEN) -> Address:
+    """Either half may be left out. As is usual, `:PORT` is on every interface."""
+    spelled = str(value).strip() if isinstance(value, str) or type(value) is int else ""
+    if spelled.isdecimal():
+        spelled = f"{default.host}:{spelled}"
+    elif re.fullmatch(r":[0-9]+", spelled):
+        spelled = f"0.0.0.0{spelled}"
+    elif ":" not in spelled or spelled.endswith("]"):
+        spelled = f"{spelled}:{default.port}"
+    return Address.parse(spelled)
+
+
+def metrics_address(value: object) -> Address:
+    return listen_address(value, DEFAULT_METRICS_LISTEN)
 
 
 def peer_address(value: object) -> Address:
@@ -56,6 +70,12 @@ def backends(value: object) -> tuple[str, ...]:
     return names
 
 
+def log_format(value: object) -> str:
+    if (spelled := str(value).strip().lower()) not in ("text", "json"):
+        raise ValueError("expected text or json")
+    return spelled
+
+
 def count(value: object) -> int:
     if not re.fullmatch(r"[0-9]{1,5}", str(value).strip()) or int(str(value)) > MAX_COUNT:
         raise ValueError(f"expected a whole number from 0 to {MAX_COUNT}")
@@ -68,14 +88,16 @@ def boolean(value: object) -> bool:
     return _BOOLEANS[spelled]
 
 
-def delay(value: object) -> float:
+def duration(value: object, longest: float = MAX_DELAY) -> float:
     match = _DURATION.fullmatch(str(value).strip().lower())
-    if match is None or (seconds := float(match[1]) * _SECONDS[match[2]]) > MAX_DELAY:
-        raise ValueError(f"expected a duration of at most {MAX_DELAY:g}s, such as 100ms or 0.1")
+    if match is None or (seconds := float(match[1]) * _SECONDS[match[2]]) > longest:
+        raise ValueError(f"expected a duration of at most {longest:g}s, such as 100ms, 5s or 5")
     return seconds
 
 
 def _items(value: object) -> list[str]:
     """One item or a list of them, each of which may be a comma-separated list."""
     given = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str) or type(item) is int for item in given):
+        raise ValueError("expected text, or a list of it")
     return [part for item in given for part in re.split(r"[,\s]+", str(item)) if part]

@@ -60,10 +60,10 @@ def test_totals_survive_an_exit_and_count_once_after_a_return(monkeypatch):
     monkeypatch.setattr(totals, "MAX_DEPARTED", 1)
     book = totals.TotalsBook()
     for session in ("long gone", "returning"):
-        book.on_totals(session, reads(5))
+        book.on_totals(session, reads(5), 0)
         book.on_exit(session)
-    book.on_totals("returning", reads(7))
-    book.on_totals("newer", reads(100, result="not known here"))
+    book.on_totals("returning", reads(7), 0)
+    book.on_totals("newer", reads(100, result="not known here"), 0)
     assert sum(v[0] for (name, _), v in book.sums().items() if name == READS.name) == 12
 
 

@@ -20,8 +20,8 @@ class OwnMemory:
         self.buffers.append(buffer)
         return ctypes.addressof(buffer)
 
-    def read_host(self, remote_agent, source, target, length):
-        ctypes.memmove(target, source, length)
+    def read_host(self, table, offset, target, length):
+        ctypes.memmove(target, table.address + offset, length)
         return self
 
     def done(self):

@@ -57,6 +57,8 @@ def describe(action):
         return "fetch", action.engine.entry.incarnation
     kind = action.message.WhichOneof("order")
     order = getattr(action.message, kind)
+    if kind == "probe":
+        return kind, *order.incarnations
     return kind, getattr(order, "incarnation", order)
 
 
@@ -144,6 +146,12 @@ def test_a_draining_engine_is_linked_only_for_a_request():
     assert decoder.plan() == []
     decoder.looks_up("P")
     assert decoder.plan() == [("fetch", "P")]
+
+
+def test_a_draining_decoder_links_ahead_no_more():
+    decoder = Decoder()
+    decoder.sees(node_with("D", CONSUMER, draining=True), node_with("P"), itself=False)
+    assert decoder.plan() == []
 
 
 def test_producers_come_first_also_when_they_come_late():

@@ -1,5 +1,6 @@
 """What an operator sees when a sidecar starts, cannot start, and stops."""
 
+import json
 import os
 import socket
 import subprocess
@@ -59,7 +60,7 @@ def test_what_else_lies_at_the_sockets_path_is_left_alone(fleet):
     ("flags", "variables", "cause"),
     [
         (["--max-links", "many"], {}, "bad value 'many' for --max-links"),
-        ([], {"KVLINK_JOIN": "no-port\n"}, r"bad value 'no-port\n' for KVLINK_JOIN"),
+        ([], {"KVLINK_JOIN": "host:port\n"}, r"bad value 'host:port\n' for KVLINK_JOIN"),
         (["--max-link", "3"], {}, "--max-link"),
         (["--config", "/nonexistent.toml"], {}, "cannot read /nonexistent.toml"),
         (["--socket", "/" + "x" * 120], {}, "a Unix socket's path ends at 107"),
@@ -83,8 +84,18 @@ def test_it_is_ready_when_it_says_so_and_stops_cleanly(fleet):
         assert os.stat(sidecar.socket).st_mode & 0o777 == 0o660
 
         assert sidecar.process.stop() == 0
-        assert manager.recv(100) == b"STOPPING=1"
+        assert manager.recv(100).startswith(b"WATCHDOG=1\nSTATUS=joined; nodes: 1,")
+        while manager.recv(100) != b"STOPPING=1":
+            pass
     assert not os.path.exists(sidecar.socket)
+
+
+def test_json_logs_have_one_object_a_line(fleet):
+    sidecar = fleet.sidecar("a", "--log-format", "json")
+    fleet.sidecar('"b"', join=sidecar)
+    wait_equal(lambda: sidecar.metric("kvlink_nodes"), 2)
+    entries = [json.loads(line) for line in sidecar.process.log.splitlines()]
+    assert ("info", 'node "b": alive') in [(entry["level"], entry["message"]) for entry in entries]
 
 
 def test_the_sidecar_imports_nothing_heavy_and_not_the_connector():

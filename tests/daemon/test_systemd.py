@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -21,36 +22,9 @@ ExecStart=/bin/sh -ex /check.sh
 StandardOutput=file:/check.log
 """
 
-CHECK = """
-/clone/systemd/install.sh
-systemctl start kvlink-sidecar
-# Type=notify: no waiting is needed.
-kvlink status --json
-test "$(stat -c '%U:%G %a' /run/kvlink/sidecar.sock)" = "kvlink:kvlink 660"
-
-useradd --groups kvlink member
-useradd outsider
-runuser -u member kvlink nodes
-runuser -u outsider kvlink nodes 2>&1 | grep "no permission to open /run/kvlink/sidecar.sock"
-
-systemctl kill --signal KILL kvlink-sidecar
-timeout 60 sh -c 'until kvlink nodes; do sleep 0.2; done'
-test "$(systemctl show --value -p NRestarts kvlink-sidecar)" = 1
-
-echo 'cluster = "kept"' > /etc/kvlink/sidecar.toml
-/clone/systemd/install.sh
-systemctl restart kvlink-sidecar
-kvlink status | grep "in cluster kept"
-
-systemctl stop kvlink-sidecar
-test "$(systemctl show --value -p Result kvlink-sidecar)" = success
-test -d /run/kvlink
-echo all checks passed
-"""
-
 
 @pytest.mark.timeout(1200)
-def test_install_start_crash_upgrade_and_stop(tmp_path):
+def test_install_start_crash_hang_upgrade_stop_and_uninstall(tmp_path):
     if os.geteuid() != 0 or not all(map(shutil.which, ["debootstrap", "systemd-nspawn"])):
         pytest.skip("needs root, debootstrap and systemd-nspawn")
     root = tmp_path / "root"
@@ -68,7 +42,7 @@ def test_install_start_crash_upgrade_and_stop(tmp_path):
     )
     run(sys.executable, "-m", "pip", "download", *for_container, *needs)
     (root / "etc/systemd/system/check.service").write_text(CHECK_UNIT)
-    (root / "check.sh").write_text(CHECK)
+    shutil.copy(Path(__file__).with_name("systemd_check.sh"), root / "check.sh")
 
     run(
         *("systemd-nspawn", "--directory", root, "--boot", "--private-network", "--register=no"),
@@ -77,4 +51,5 @@ def test_install_start_crash_upgrade_and_stop(tmp_path):
 
     log = (root / "check.log").read_text()
     shutil.rmtree(root)
+    print(log)
     assert log.endswith("\nall checks passed\n"), log

@@ -1,8 +1,16 @@
+import json
+import os
+import pty
 import subprocess
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
 
 import pytest
 
-from rig.waiting import wait_equal
+from rig.clone import run
+from rig.processes import BIN, clean_environment
+from rig.programs import need
+from rig.waiting import wait_equal, wait_for
 
 
 def test_listings_print_as_tables_and_as_json(fleet):
@@ -34,3 +42,61 @@ def test_with_no_sidecar_it_names_the_socket(fleet):
         sidecar.run_tool("links")
     (line,) = failure.value.stderr.splitlines()
     assert f"no sidecar answers at {sidecar.socket}" in line
+
+
+@contextmanager
+def on_a_terminal(sidecar, *arguments, **variables):
+    """Gives a function that returns all that the tool has written so far."""
+    ours, theirs = pty.openpty()
+    os.set_blocking(ours, False)
+    env = clean_environment(TERM="xterm", **{"NO_COLOR": ""} | variables)
+    command = [BIN / "kvlink", "--socket", sidecar.socket, *arguments]
+    written = bytearray()
+
+    def screen():
+        with suppress(BlockingIOError):
+            written.extend(os.read(ours, 1 << 16))
+        return written.decode(errors="replace")
+
+    with subprocess.Popen(command, stdout=theirs, env=env) as tool:
+        try:
+            yield screen
+        finally:
+            tool.kill()
+            os.close(ours)
+            os.close(theirs)
+
+
+def test_styles_are_for_terminals_and_no_color_turns_them_off(fleet):
+    sidecar = fleet.sidecar("node")
+    assert "\x1b" not in sidecar.run_tool("nodes").stdout
+    for no_color, styled in (("", True), ("1", False)):
+        with on_a_terminal(sidecar, "nodes", NO_COLOR=no_color) as screen:
+            wait_for(lambda: "alive" in screen())
+            assert ("\x1b" in screen()) == styled
+
+
+def test_watch_follows_the_node_through_an_outage(fleet):
+    sidecar = fleet.sidecar("node")
+    with on_a_terminal(sidecar, "status", "--watch") as screen:
+        wait_for(lambda: "1 alive" in screen())
+        sidecar.process.kill()
+        wait_for(lambda: "no sidecar answers" in screen())
+        fleet.sidecar("other", join=sidecar.start())
+        wait_for(lambda: "2 alive" in screen())
+
+
+def test_bash_completes_commands_and_the_tool_knows_its_version():
+    script = "source <(kvlink completion bash); COMP_WORDS=(kvlink do); COMP_CWORD=1; "
+    script += '_kvlink_completion kvlink; echo "${COMPREPLY[@]}"; kvlink --version'
+    env = clean_environment(PATH=f"{BIN}:{os.environ['PATH']}")
+    printed = subprocess.check_output(["bash", "-c", script], env=env, text=True)
+    assert printed == f"doctor\nkvlink, version {version('kvlink')}\n"
+
+
+def test_grpcurl_finds_the_services_and_their_health(fleet):
+    need("grpcurl")
+    grpcurl = "grpcurl", "-plaintext", f"unix://{fleet.sidecar('node').socket}"
+    assert "kvlink_proto.v1.AdminService" in run(*grpcurl, "list")
+    assert json.loads(run(*grpcurl, "grpc.health.v1.Health/Check")) == {"status": "SERVING"}
+    assert json.loads(run(*grpcurl, "kvlink_proto.v1.AdminService/GetStatus"))["node"] == "node"

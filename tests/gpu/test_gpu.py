@@ -41,6 +41,7 @@ def test_link_probe_fence_and_exit(gpu, fleet, tiny_model, buffer):
             *(name, tiny_model, transfer | {"kv_buffer_device": buffer}),
             flags=("--kv-cache-memory-bytes", KV_BYTES, "--gpu-memory-utilization", 0.3),
             env={"CUDA_VISIBLE_DEVICES": gpu, "VLLM_TARGET_DEVICE": "cuda"},
+            plain=True,
         ).wait_healthy()
 
     decoder = serve("D", "kv_consumer", node_d)

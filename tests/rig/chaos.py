@@ -154,8 +154,8 @@ class Chaos(Traffic):
 
     def siblings(self, decoder, prompt, params, witness):
         for request_id in [self.send(decoder, prompt, params) for _ in range(3)]:
-            outcome = self.judge(decoder, (yield from decoder.result(request_id)))
-            assert outcome != "error" or witness.hit
+            result = yield from decoder.result(request_id)
+            assert self.judge(decoder, result) != "error" or self.excused(witness, result, params)
 
     # What happens to processes.
 

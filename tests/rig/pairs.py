@@ -4,6 +4,7 @@ from rig.model import prompt
 from rig.waiting import wait_equal
 
 READS, FREED = "kvlink_reads_total", "kvlink_lease_releases_total"
+WRONG_SEAL = "0" * 64
 # Sharding changes the rounding, and in bfloat16 that is enough to change the tiny model's text.
 EXACT = ("--dtype", "float32")
 
@@ -39,7 +40,7 @@ def check_pair(prefiller, node_p, decoder, node_d, compare=same_tokens, **prefil
     # Only the fence can tell that a seal is wrong, and its verdict gives the lease up.
     tokens, stale = prompt(prompts[0][0], 40), node_d.metric(READS, result="stale")
     params = prefiller.prefill(tokens, **prefill_options)
-    params["kvlink"]["seal"] = "0" * 64
+    params["kvlink"]["seal"] = WRONG_SEAL
     compare(decoder, tokens, params)
     wait_equal(lambda: node_d.metric(READS, result="stale"), stale + 1)
     wait_equal(lambda: node_p.metric(FREED), freed + 3)

@@ -1,4 +1,5 @@
 import json
+import sys
 import urllib.request
 
 import psutil
@@ -59,13 +60,23 @@ class Router(Endpoint):
 
 
 class Server(Endpoint):
-    """A plain `vllm serve` on the CPU build."""
+    """`vllm serve`. Unless it is `plain`, it starts sooner, by forking_vllm.py."""
 
-    def __init__(self, folder, name, model, transfer=None, env=None, python=None, flags=()):
+    def __init__(
+        self,
+        folder,
+        name,
+        model,
+        transfer=None,
+        env=None,
+        python=sys.executable,
+        flags=(),
+        plain=False,
+    ):
         super().__init__()
         command = [
-            *((python,) if python else ()),
-            *(BIN / "vllm", "serve", model, "--host", "127.0.0.1", "--port", self.port),
+            *((python, BIN / "vllm") if plain else (python, "-m", "rig.forking_vllm")),
+            *("serve", model, "--host", "127.0.0.1", "--port", self.port),
             *("--served-model-name", "tiny", "--enforce-eager", "--dtype", "bfloat16"),
             *("--kv-cache-memory-bytes", 64 << 20, *flags),
             *(("--kv-transfer-config", json.dumps(transfer)) if transfer else ()),

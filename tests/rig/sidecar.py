@@ -39,13 +39,21 @@ class Sidecar:
         self.address, self.metrics_address = status.address, status.metrics_address
         return self
 
-    def run_tool(self, *arguments):
+    def run_tool(self, *arguments, check=True):
         command = [self._bin / "kvlink", "--socket", self.socket, *arguments]
-        return subprocess.run(command, env=self._env, capture_output=True, text=True, check=True)
+        return subprocess.run(command, env=self._env, capture_output=True, text=True, check=check)
 
-    def tool(self, command):
+    def tool(self, *command):
         """What `kvlink COMMAND --json` prints."""
-        return json.loads(self.run_tool(command, "--json").stdout)
+        return json.loads(self.run_tool(*command, "--json").stdout)
+
+    def faults(self, *arguments):
+        """The cause of each fault that `kvlink doctor` finds, by check."""
+        done = self.run_tool("doctor", *arguments, "--json", check=False)
+        found = [row for row in json.loads(done.stdout) if row["severity"] == "fault"]
+        assert done.returncode == bool(found)
+        assert all(row["remedy"] for row in found)
+        return {row["check"]: row["cause"] for row in found}
 
     def rows(self, listing):
         """The same as `tool`, without the cost of a process, for polling."""

@@ -6,6 +6,7 @@ advances them all, so one thread drives everything and never calls an engine tha
 
 import itertools
 import json
+import math
 import time
 from collections import Counter
 
@@ -134,8 +135,17 @@ class Traffic:
         """With a witness that saw no fault, the KV must be loaded. With none, it need not be."""
         result = yield from decoder.result(self.send(decoder, prompt, params))
         outcome = self.judge(decoder, result)
-        assert outcome == "loaded" or witness is None or witness.hit, (decoder.name, result, params)
+        if outcome != "loaded" and witness is not None:
+            assert self.excused(witness, result, params), (decoder.name, result, params)
         return outcome
+
+    def excused(self, witness, result, params):
+        """A fault hit the request, or a busy machine held this driver up for the whole lease."""
+        if witness.hit:
+            return True
+        late = result.get("submitted_at", 0) >= (params["remote_blocks_expiry_time"] or math.inf)
+        self.counts["sent late by the rig"] += late
+        return late
 
     def judge(self, decoder, result):
         outcome = result["finish"]

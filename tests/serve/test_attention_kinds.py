@@ -4,24 +4,33 @@ import pytest
 
 from rig import model
 from rig.connector_config import transfer_config
-from rig.pairs import check_pair, own, same_tokens
+from rig.pairs import WRONG_SEAL, check_pair, own, same_tokens
 
 pytestmark = pytest.mark.timeout(1200)
 
 
 def same_logprobs(decoder, tokens, params):
-    """MLA decodes by another kernel than it prefills, so even one engine's text is not stable."""
-    options = {"max_tokens": 1, "logprobs": 20, "return_tokens_as_token_ids": True}
+    """MLA decodes by another kernel than it prefills, and the two round differently.
 
-    def top(choice):
-        return choice["logprobs"]["top_logprobs"][0]
+    A decoder runs the prompt's last token as a decode, so the reference is made to do that too.
+    """
+    options = {"logprobs": 20, "return_tokens_as_token_ids": True}
 
-    loaded = top(decoder.complete(tokens, params, **options)["choices"][0])
-    alone = top(own(decoder, tokens, **options))
-    # The last token is all that the two have in common without the KV.
-    unrelated = top(own(decoder, [*model.prompt("other", len(tokens) - 1), tokens[-1]], **options))
-    assert len(loaded.keys() & alone.keys()) >= 15 > 5 >= len(unrelated.keys() & alone.keys())
-    assert all(abs(loaded[token] - alone[token]) < 0.25 for token in loaded.keys() & alone.keys())
+    def decoded_alone(context):
+        choice = own(decoder, context, max_tokens=2, allowed_token_ids=tokens[-1:], **options)
+        return choice["logprobs"]["top_logprobs"][1]
+
+    (choice,) = decoder.complete(tokens, params, max_tokens=1, **options)["choices"]
+    loaded = choice["logprobs"]["top_logprobs"][0]
+    if params["kvlink"]["seal"] == WRONG_SEAL:
+        assert (
+            loaded == own(decoder, tokens, max_tokens=1, **options)["logprobs"]["top_logprobs"][0]
+        )
+        return
+    alone = decoded_alone(tokens[:-1])
+    unrelated = decoded_alone(model.prompt("other", len(tokens) - 1))
+    assert len(loaded.keys() & alone.keys()) >= 17 > 8 >= len(unrelated.keys() & alone.keys())
+    assert all(abs(loaded[token] - alone[token]) < 0.1 for token in loaded.keys() & alone.keys())
 
 
 @pytest.mark.parametrize(

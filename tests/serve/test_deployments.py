@@ -61,7 +61,7 @@ def job(tiny_model):
             "head": head,
             "dp": serve("dp", config("dp", "kv_producer", "dp"), "-dp", 2, "--api-server-count", 1),
             "multi": serve("multi", multi, **ONE_PROCESS),
-            "tp2": serve("tp2", config("tp2", "kv_consumer", "tp2"), "-tp", 2, "--block-size", 256),
+            "tp2": serve("tp2", config("tp2", "kv_consumer", "tp2"), "-tp", 2),
         }
         for engine in engines.values():
             engine.wait_healthy()

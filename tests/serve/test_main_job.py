@@ -1,4 +1,4 @@
-"""The main job on plain `vllm serve`. The engines start once, and each test has its own prompts."""
+"""The main job on `vllm serve`. The engines start once, and each test has its own prompts."""
 
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -29,7 +29,7 @@ def job(tiny_model):
 
         def serve(name, role, node, env=None, **extra):
             transfer = transfer_config(name, role, node.socket, **extra)
-            return fleet.serve(name, tiny_model, transfer, env=env)
+            return fleet.serve(name, tiny_model, transfer, env=env, plain=name in ("P", "late"))
 
         alone = fleet.serve("alone", tiny_model)
         faults = Faults(fleet.folder / "faults")
@@ -81,7 +81,8 @@ def faults(job):
 @pytest.mark.parametrize("name", ["early", "late"])
 def test_the_pair_is_ready_before_any_request_whichever_started_first(job, name):
     ready = {"decoder": name, "prefiller": "P", "state": "ready", "reason": ""}
-    assert job.links_when_healthy[name] == [ready]
+    (link,) = job.links_when_healthy[name]
+    assert link.items() >= ready.items()
 
 
 @pytest.mark.parametrize("name", ["early", "late"])

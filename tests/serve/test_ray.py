@@ -24,6 +24,7 @@ def test_a_prefiller_under_ray_spans_two_nodes(tiny_model):
         node_d = fleet.sidecar("node-d", join=head)
         plugin = ray_platform.install(fleet.folder / "plugin")
         shared = {
+            "CUDA_VISIBLE_DEVICES": "0",  # Ray counts these, and the CPU build uses none.
             "PYTHONPATH": f"{vllm_environment()['PYTHONPATH']}{os.pathsep}{plugin}",
             "RAY_ADDRESS": f"{HOSTS[0]}:6379",
             "RAY_AUTH_TOKEN": secrets.token_hex(),
@@ -56,6 +57,7 @@ def test_a_prefiller_under_ray_spans_two_nodes(tiny_model):
             *("P", tiny_model, transfer_config("P", "kv_producer", None, kv_lease_duration=3600)),
             flags=(*EXACT, "-tp", 2, "--distributed-executor-backend", "ray"),
             env=shared | {"VLLM_HOST_IP": HOSTS[0], "KVLINK_SOCKET": head.socket},
+            plain=True,
         )
         transfer = transfer_config("D", "kv_consumer", node_d.socket, policy="recompute")
         decoder = fleet.serve("D", tiny_model, transfer, flags=EXACT).wait_healthy()

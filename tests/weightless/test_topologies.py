@@ -81,7 +81,10 @@ def test_a_decoder_with_more_ranks_than_kv_heads_frees_with_no_sidecar(weightles
 
 def test_block_sizes_may_differ(weightless, nodes):
     node_p, node_d = nodes
-    prefiller, decoder = weightless.prefiller(node_p), weightless.decoder(node_d, block_size=64)
+    # On the CPU backend KVLink keeps them apart, for the sake of a kernel that does not run here.
+    lenient = {"enforce_handshake_compat": False}
+    prefiller = weightless.prefiller(node_p)
+    decoder = weightless.decoder(node_d, block_size=64, extra=lenient)
     assert node_d.links() == [("D", "P", "ready")]
     for length in (20, 64, 97, 300):
         tokens = prompt(length, length)
@@ -170,13 +173,16 @@ def test_engines_pair_only_within_a_pool_and_when_compatible(weightless, nodes, 
         weightless.prefiller(node_p, "model", host=host, model_dir=weightless.folder),
         weightless.prefiller(node_p, "dtype", host=host, dtype="float16"),
         weightless.prefiller(node_p, "revision", host=host, revision="newer"),
+        weightless.prefiller(node_p, "block_size", host=host, block_size=64),
     ]
     with Fleet(fork_servers(CPU_BUILD)) as older:
         strangers.append(older.prefiller(node_p, "vllm_version", model_dir=model_dir))
         decoder = weightless.decoder(node_d)
 
         fields = {row["prefiller"]: row["reason"].split()[0] for row in node_d.tool("links")}
-        assert fields == {name: name for name in ("dtype", "revision", "vllm_version")}
+        assert fields == {
+            name: name for name in ("dtype", "revision", "block_size", "vllm_version")
+        }
         assert {state for *_, state in node_d.links()} == {"incompatible"}
         for stranger in strangers:
             assert decoder.run(prompt(1), stranger.prefill(prompt(1)))["finish"] == "error"

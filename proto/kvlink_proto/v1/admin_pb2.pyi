@@ -87,6 +87,24 @@ LEASE_STATE_HELD: LeaseState.ValueType  # 1
 LEASE_STATE_CLAIMED: LeaseState.ValueType  # 2
 global___LeaseState = LeaseState
 
+class _Severity:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _SeverityEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Severity.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    SEVERITY_UNSPECIFIED: _Severity.ValueType  # 0
+    SEVERITY_FAULT: _Severity.ValueType  # 1
+    SEVERITY_ADVICE: _Severity.ValueType  # 2
+
+class Severity(_Severity, metaclass=_SeverityEnumTypeWrapper):
+    """Only a fault fails the check."""
+
+SEVERITY_UNSPECIFIED: Severity.ValueType  # 0
+SEVERITY_FAULT: Severity.ValueType  # 1
+SEVERITY_ADVICE: Severity.ValueType  # 2
+global___Severity = Severity
+
 @typing.final
 class GetStatusRequest(google.protobuf.message.Message):
     """Takes no arguments."""
@@ -185,6 +203,38 @@ class GetStatusResponse(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class ReadsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class ReleasesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NODE_FIELD_NUMBER: builtins.int
     CLUSTER_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
@@ -197,6 +247,8 @@ class GetStatusResponse(google.protobuf.message.Message):
     AGENTS_FIELD_NUMBER: builtins.int
     LINKS_FIELD_NUMBER: builtins.int
     LEASES_FIELD_NUMBER: builtins.int
+    READS_FIELD_NUMBER: builtins.int
+    RELEASES_FIELD_NUMBER: builtins.int
     node: builtins.str
     cluster: builtins.str
     version: builtins.str
@@ -215,6 +267,12 @@ class GetStatusResponse(google.protobuf.message.Message):
     def links(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     @property
     def leases(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
+    @property
+    def reads(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Totals of this node's engines, by result and by cause."""
+
+    @property
+    def releases(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     def __init__(
         self,
         *,
@@ -230,8 +288,10 @@ class GetStatusResponse(google.protobuf.message.Message):
         agents: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         links: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         leases: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        reads: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        releases: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "agents", b"agents", "cluster", b"cluster", "engines", b"engines", "joined", b"joined", "leases", b"leases", "links", b"links", "metrics_address", b"metrics_address", "node", b"node", "nodes", b"nodes", "tls", b"tls", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "agents", b"agents", "cluster", b"cluster", "engines", b"engines", "joined", b"joined", "leases", b"leases", "links", b"links", "metrics_address", b"metrics_address", "node", b"node", "nodes", b"nodes", "reads", b"reads", "releases", b"releases", "tls", b"tls", "version", b"version"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
 
@@ -425,13 +485,23 @@ global___AgentInfo = AgentInfo
 
 @typing.final
 class ListLinksRequest(google.protobuf.message.Message):
-    """Takes no arguments."""
+    """Which links to list."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    ALL_FIELD_NUMBER: builtins.int
+    ENGINE_ID_FIELD_NUMBER: builtins.int
+    all: builtins.bool
+    """Ask every node that has a reader."""
+    engine_id: builtins.str
+    """Only those from or to this engine."""
     def __init__(
         self,
+        *,
+        all: builtins.bool = ...,
+        engine_id: builtins.str = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all", b"all", "engine_id", b"engine_id"]) -> None: ...
 
 global___ListLinksRequest = ListLinksRequest
 
@@ -441,15 +511,37 @@ class ListLinksResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class SilentEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     LINKS_FIELD_NUMBER: builtins.int
+    SILENT_FIELD_NUMBER: builtins.int
     @property
     def links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LinkInfo]: ...
+    @property
+    def silent(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The nodes that did not answer, and why."""
+
     def __init__(
         self,
         *,
         links: collections.abc.Iterable[global___LinkInfo] | None = ...,
+        silent: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["links", b"links"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["links", b"links", "silent", b"silent"]) -> None: ...
 
 global___ListLinksResponse = ListLinksResponse
 
@@ -463,10 +555,13 @@ class LinkInfo(google.protobuf.message.Message):
     PREFILLER_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    PROBE_SECONDS_FIELD_NUMBER: builtins.int
     decoder: builtins.str
     prefiller: builtins.str
     state: kvlink_proto.v1.engine_pb2.LinkState.ValueType
     reason: builtins.str
+    probe_seconds: builtins.float
+    """The slowest worker's latest probe. Zero before the first answer."""
     def __init__(
         self,
         *,
@@ -474,8 +569,9 @@ class LinkInfo(google.protobuf.message.Message):
         prefiller: builtins.str = ...,
         state: kvlink_proto.v1.engine_pb2.LinkState.ValueType = ...,
         reason: builtins.str = ...,
+        probe_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["decoder", b"decoder", "prefiller", b"prefiller", "reason", b"reason", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["decoder", b"decoder", "prefiller", b"prefiller", "probe_seconds", b"probe_seconds", "reason", b"reason", "state", b"state"]) -> None: ...
 
 global___LinkInfo = LinkInfo
 
@@ -531,3 +627,139 @@ class LeaseInfo(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "request_id", b"request_id", "state", b"state"]) -> None: ...
 
 global___LeaseInfo = LeaseInfo
+
+@typing.final
+class DrainRequest(google.protobuf.message.Message):
+    """Which engines to drain."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENGINE_ID_FIELD_NUMBER: builtins.int
+    UNDO_FIELD_NUMBER: builtins.int
+    engine_id: builtins.str
+    """Empty for all that have a process on this node."""
+    undo: builtins.bool
+    """End their draining instead."""
+    def __init__(
+        self,
+        *,
+        engine_id: builtins.str = ...,
+        undo: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "undo", b"undo"]) -> None: ...
+
+global___DrainRequest = DrainRequest
+
+@typing.final
+class DrainResponse(google.protobuf.message.Message):
+    """Each engine that the request names."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENGINES_FIELD_NUMBER: builtins.int
+    @property
+    def engines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DrainProgress]: ...
+    def __init__(
+        self,
+        *,
+        engines: collections.abc.Iterable[global___DrainProgress] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engines", b"engines"]) -> None: ...
+
+global___DrainResponse = DrainResponse
+
+@typing.final
+class DrainProgress(google.protobuf.message.Message):
+    """How far one engine is."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENGINE_ID_FIELD_NUMBER: builtins.int
+    MARKED_FIELD_NUMBER: builtins.int
+    LEASES_FIELD_NUMBER: builtins.int
+    engine_id: builtins.str
+    marked: builtins.bool
+    """Its processes here have taken the order."""
+    leases: builtins.int
+    """Unset while the node of its scheduler does not answer."""
+    def __init__(
+        self,
+        *,
+        engine_id: builtins.str = ...,
+        marked: builtins.bool = ...,
+        leases: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_leases", b"_leases", "leases", b"leases"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_leases", b"_leases", "engine_id", b"engine_id", "leases", b"leases", "marked", b"marked"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_leases", b"_leases"]) -> typing.Literal["leases"] | None: ...
+
+global___DrainProgress = DrainProgress
+
+@typing.final
+class DiagnoseRequest(google.protobuf.message.Message):
+    """Without engine ids, the subject is this node."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DECODER_FIELD_NUMBER: builtins.int
+    PREFILLER_FIELD_NUMBER: builtins.int
+    EXPIRY_DAYS_FIELD_NUMBER: builtins.int
+    decoder: builtins.str
+    prefiller: builtins.str
+    expiry_days: builtins.float
+    """A certificate that expires sooner is a fault."""
+    def __init__(
+        self,
+        *,
+        decoder: builtins.str = ...,
+        prefiller: builtins.str = ...,
+        expiry_days: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["decoder", b"decoder", "expiry_days", b"expiry_days", "prefiller", b"prefiller"]) -> None: ...
+
+global___DiagnoseRequest = DiagnoseRequest
+
+@typing.final
+class DiagnoseResponse(google.protobuf.message.Message):
+    """Empty when all is well."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FINDINGS_FIELD_NUMBER: builtins.int
+    @property
+    def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Finding]: ...
+    def __init__(
+        self,
+        *,
+        findings: collections.abc.Iterable[global___Finding] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["findings", b"findings"]) -> None: ...
+
+global___DiagnoseResponse = DiagnoseResponse
+
+@typing.final
+class Finding(google.protobuf.message.Message):
+    """One thing that is wrong, or could be better."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SEVERITY_FIELD_NUMBER: builtins.int
+    CHECK_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    REMEDY_FIELD_NUMBER: builtins.int
+    severity: global___Severity.ValueType
+    check: builtins.str
+    """A fixed word for the kind of finding, such as `seeds`."""
+    cause: builtins.str
+    remedy: builtins.str
+    def __init__(
+        self,
+        *,
+        severity: global___Severity.ValueType = ...,
+        check: builtins.str = ...,
+        cause: builtins.str = ...,
+        remedy: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "check", b"check", "remedy", b"remedy", "severity", b"severity"]) -> None: ...
+
+global___Finding = Finding

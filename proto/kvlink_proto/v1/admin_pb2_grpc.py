@@ -65,6 +65,16 @@ class AdminServiceStub(object):
                 request_serializer=kvlink__proto_dot_v1_dot_admin__pb2.ListLeasesRequest.SerializeToString,
                 response_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.ListLeasesResponse.FromString,
                 _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/kvlink_proto.v1.AdminService/Drain',
+                request_serializer=kvlink__proto_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
+                response_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.DrainResponse.FromString,
+                _registered_method=True)
+        self.Diagnose = channel.unary_unary(
+                '/kvlink_proto.v1.AdminService/Diagnose',
+                request_serializer=kvlink__proto_dot_v1_dot_admin__pb2.DiagnoseRequest.SerializeToString,
+                response_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.DiagnoseResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer(object):
@@ -100,7 +110,7 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListLinks(self, request, context):
-        """The links of this node's readers.
+        """The links of this node's readers, or of the whole cluster's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -108,6 +118,20 @@ class AdminServiceServicer(object):
 
     def ListLeases(self, request, context):
         """The leases of this node's prefillers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
+        """Marks engines with a process on this node as draining, and says how far they are. Repeatable.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Diagnose(self, request, context):
+        """Checks this node, or one pair.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -145,6 +169,16 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.ListLeases,
                     request_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.ListLeasesRequest.FromString,
                     response_serializer=kvlink__proto_dot_v1_dot_admin__pb2.ListLeasesResponse.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.DrainRequest.FromString,
+                    response_serializer=kvlink__proto_dot_v1_dot_admin__pb2.DrainResponse.SerializeToString,
+            ),
+            'Diagnose': grpc.unary_unary_rpc_method_handler(
+                    servicer.Diagnose,
+                    request_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.DiagnoseRequest.FromString,
+                    response_serializer=kvlink__proto_dot_v1_dot_admin__pb2.DiagnoseResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -310,6 +344,60 @@ class AdminService(object):
             '/kvlink_proto.v1.AdminService/ListLeases',
             kvlink__proto_dot_v1_dot_admin__pb2.ListLeasesRequest.SerializeToString,
             kvlink__proto_dot_v1_dot_admin__pb2.ListLeasesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvlink_proto.v1.AdminService/Drain',
+            kvlink__proto_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
+            kvlink__proto_dot_v1_dot_admin__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Diagnose(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvlink_proto.v1.AdminService/Diagnose',
+            kvlink__proto_dot_v1_dot_admin__pb2.DiagnoseRequest.SerializeToString,
+            kvlink__proto_dot_v1_dot_admin__pb2.DiagnoseResponse.FromString,
             options,
             channel_credentials,
             insecure,

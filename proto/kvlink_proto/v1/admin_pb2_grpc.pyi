@@ -49,13 +49,25 @@ class AdminServiceStub:
         kvlink_proto.v1.admin_pb2.ListLinksRequest,
         kvlink_proto.v1.admin_pb2.ListLinksResponse,
     ]
-    """The links of this node's readers."""
+    """The links of this node's readers, or of the whole cluster's."""
 
     ListLeases: grpc.UnaryUnaryMultiCallable[
         kvlink_proto.v1.admin_pb2.ListLeasesRequest,
         kvlink_proto.v1.admin_pb2.ListLeasesResponse,
     ]
     """The leases of this node's prefillers."""
+
+    Drain: grpc.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.admin_pb2.DrainRequest,
+        kvlink_proto.v1.admin_pb2.DrainResponse,
+    ]
+    """Marks engines with a process on this node as draining, and says how far they are. Repeatable."""
+
+    Diagnose: grpc.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.admin_pb2.DiagnoseRequest,
+        kvlink_proto.v1.admin_pb2.DiagnoseResponse,
+    ]
+    """Checks this node, or one pair."""
 
 class AdminServiceAsyncStub:
     """Serves operators."""
@@ -88,13 +100,25 @@ class AdminServiceAsyncStub:
         kvlink_proto.v1.admin_pb2.ListLinksRequest,
         kvlink_proto.v1.admin_pb2.ListLinksResponse,
     ]
-    """The links of this node's readers."""
+    """The links of this node's readers, or of the whole cluster's."""
 
     ListLeases: grpc.aio.UnaryUnaryMultiCallable[
         kvlink_proto.v1.admin_pb2.ListLeasesRequest,
         kvlink_proto.v1.admin_pb2.ListLeasesResponse,
     ]
     """The leases of this node's prefillers."""
+
+    Drain: grpc.aio.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.admin_pb2.DrainRequest,
+        kvlink_proto.v1.admin_pb2.DrainResponse,
+    ]
+    """Marks engines with a process on this node as draining, and says how far they are. Repeatable."""
+
+    Diagnose: grpc.aio.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.admin_pb2.DiagnoseRequest,
+        kvlink_proto.v1.admin_pb2.DiagnoseResponse,
+    ]
+    """Checks this node, or one pair."""
 
 class AdminServiceServicer(metaclass=abc.ABCMeta):
     """Serves operators."""
@@ -137,7 +161,7 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: kvlink_proto.v1.admin_pb2.ListLinksRequest,
         context: _ServicerContext,
     ) -> typing.Union[kvlink_proto.v1.admin_pb2.ListLinksResponse, collections.abc.Awaitable[kvlink_proto.v1.admin_pb2.ListLinksResponse]]:
-        """The links of this node's readers."""
+        """The links of this node's readers, or of the whole cluster's."""
 
     @abc.abstractmethod
     def ListLeases(
@@ -146,5 +170,21 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[kvlink_proto.v1.admin_pb2.ListLeasesResponse, collections.abc.Awaitable[kvlink_proto.v1.admin_pb2.ListLeasesResponse]]:
         """The leases of this node's prefillers."""
+
+    @abc.abstractmethod
+    def Drain(
+        self,
+        request: kvlink_proto.v1.admin_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kvlink_proto.v1.admin_pb2.DrainResponse, collections.abc.Awaitable[kvlink_proto.v1.admin_pb2.DrainResponse]]:
+        """Marks engines with a process on this node as draining, and says how far they are. Repeatable."""
+
+    @abc.abstractmethod
+    def Diagnose(
+        self,
+        request: kvlink_proto.v1.admin_pb2.DiagnoseRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kvlink_proto.v1.admin_pb2.DiagnoseResponse, collections.abc.Awaitable[kvlink_proto.v1.admin_pb2.DiagnoseResponse]]:
+        """Checks this node, or one pair."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

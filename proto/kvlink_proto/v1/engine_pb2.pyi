@@ -103,18 +103,21 @@ class AttachResponse(google.protobuf.message.Message):
     RELEASE_FIELD_NUMBER: builtins.int
     WARM_FIELD_NUMBER: builtins.int
     WELCOME_FIELD_NUMBER: builtins.int
-    probe: builtins.str
-    """Probe the link to this incarnation."""
+    DRAIN_FIELD_NUMBER: builtins.int
     close: builtins.str
     """Close the link to this incarnation once its reads have ended, and forget its payloads."""
     warm: builtins.str
     """The links that can be made for this incarnation are ready, so it may report healthy."""
     welcome: builtins.str
     """The first message of every stream: the name of the sidecar's node."""
+    drain: builtins.bool
+    """Begin or end draining. The process remembers it, so that it outlasts the sidecar."""
     @property
     def assignment(self) -> global___Assignment: ...
     @property
     def connect(self) -> global___Connect: ...
+    @property
+    def probe(self) -> global___Probe: ...
     @property
     def refusal(self) -> global___Refusal: ...
     @property
@@ -124,16 +127,17 @@ class AttachResponse(google.protobuf.message.Message):
         *,
         assignment: global___Assignment | None = ...,
         connect: global___Connect | None = ...,
-        probe: builtins.str = ...,
+        probe: global___Probe | None = ...,
         close: builtins.str = ...,
         refusal: global___Refusal | None = ...,
         release: global___Release | None = ...,
         warm: builtins.str = ...,
         welcome: builtins.str = ...,
+        drain: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "order", b"order", "probe", b"probe", "refusal", b"refusal", "release", b"release", "warm", b"warm", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "order", b"order", "probe", b"probe", "refusal", b"refusal", "release", b"release", "warm", b"warm", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["assignment", "connect", "probe", "close", "refusal", "release", "warm", "welcome"] | None: ...
+    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "order", b"order", "probe", b"probe", "refusal", b"refusal", "release", b"release", "warm", b"warm", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "order", b"order", "probe", b"probe", "refusal", b"refusal", "release", b"release", "warm", b"warm", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["assignment", "connect", "probe", "close", "refusal", "release", "warm", "welcome", "drain"] | None: ...
 
 global___AttachResponse = AttachResponse
 
@@ -152,6 +156,7 @@ class Event(google.protobuf.message.Message):
     FREED_FIELD_NUMBER: builtins.int
     NOTICE_FIELD_NUMBER: builtins.int
     TOTALS_FIELD_NUMBER: builtins.int
+    PROBE_TIME_FIELD_NUMBER: builtins.int
     used: builtins.str
     """Requests have used the link to this incarnation."""
     freed: builtins.str
@@ -170,6 +175,8 @@ class Event(google.protobuf.message.Message):
     def notice(self) -> kvlink_proto.v1.lease_pb2.Notice: ...
     @property
     def totals(self) -> global___Totals: ...
+    @property
+    def probe_time(self) -> global___ProbeTime: ...
     def __init__(
         self,
         *,
@@ -182,10 +189,11 @@ class Event(google.protobuf.message.Message):
         freed: builtins.str = ...,
         notice: kvlink_proto.v1.lease_pb2.Notice | None = ...,
         totals: global___Totals | None = ...,
+        probe_time: global___ProbeTime | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "notice", b"notice", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "notice", b"notice", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["worker", "scheduler", "link", "lookup", "used", "held", "freed", "notice", "totals"] | None: ...
+    def HasField(self, field_name: typing.Literal["freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "notice", b"notice", "probe_time", b"probe_time", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "notice", b"notice", "probe_time", b"probe_time", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["worker", "scheduler", "link", "lookup", "used", "held", "freed", "notice", "totals", "probe_time"] | None: ...
 
 global___Event = Event
 
@@ -203,6 +211,7 @@ class WorkerState(google.protobuf.message.Message):
     PAYLOAD_FIELD_NUMBER: builtins.int
     PROFILE_FIELD_NUMBER: builtins.int
     LINKS_FIELD_NUMBER: builtins.int
+    DRAINING_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     tp_rank: builtins.int
     pp_rank: builtins.int
@@ -210,6 +219,7 @@ class WorkerState(google.protobuf.message.Message):
     """Empty until a sidecar has assigned one."""
     payload: builtins.bytes
     """Opaque to sidecars. Empty until the KV cache is registered."""
+    draining: builtins.bool
     @property
     def settings(self) -> global___AgentSettings:
         """The settings that the agent was built with, once the engine's own have been applied."""
@@ -229,9 +239,10 @@ class WorkerState(google.protobuf.message.Message):
         payload: builtins.bytes = ...,
         profile: kvlink_proto.v1.record_pb2.Profile | None = ...,
         links: collections.abc.Iterable[global___LinkReport] | None = ...,
+        draining: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["profile", b"profile", "settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_name", b"agent_name", "engine_id", b"engine_id", "links", b"links", "payload", b"payload", "pp_rank", b"pp_rank", "profile", b"profile", "settings", b"settings", "tp_rank", b"tp_rank"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent_name", b"agent_name", "draining", b"draining", "engine_id", b"engine_id", "links", b"links", "payload", b"payload", "pp_rank", b"pp_rank", "profile", b"profile", "settings", b"settings", "tp_rank", b"tp_rank"]) -> None: ...
 
 global___WorkerState = WorkerState
 
@@ -344,6 +355,44 @@ class Connect(google.protobuf.message.Message):
 global___Connect = Connect
 
 @typing.final
+class Probe(google.protobuf.message.Message):
+    """Probe the links to these incarnations."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INCARNATIONS_FIELD_NUMBER: builtins.int
+    @property
+    def incarnations(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        incarnations: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["incarnations", b"incarnations"]) -> None: ...
+
+global___Probe = Probe
+
+@typing.final
+class ProbeTime(google.protobuf.message.Message):
+    """How long a link's latest probe took."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INCARNATION_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    incarnation: builtins.str
+    seconds: builtins.float
+    def __init__(
+        self,
+        *,
+        incarnation: builtins.str = ...,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["incarnation", b"incarnation", "seconds", b"seconds"]) -> None: ...
+
+global___ProbeTime = ProbeTime
+
+@typing.final
 class RankPayload(google.protobuf.message.Message):
     """One rank's handshake payload."""
 
@@ -420,10 +469,13 @@ class LinkReport(google.protobuf.message.Message):
     INCARNATION_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    PROBE_SECONDS_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     incarnation: builtins.str
     state: global___LinkState.ValueType
     reason: builtins.str
+    probe_seconds: builtins.float
+    """The time of its latest probe that was answered."""
     def __init__(
         self,
         *,
@@ -431,8 +483,9 @@ class LinkReport(google.protobuf.message.Message):
         incarnation: builtins.str = ...,
         state: global___LinkState.ValueType = ...,
         reason: builtins.str = ...,
+        probe_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "incarnation", b"incarnation", "reason", b"reason", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "incarnation", b"incarnation", "probe_seconds", b"probe_seconds", "reason", b"reason", "state", b"state"]) -> None: ...
 
 global___LinkReport = LinkReport
 

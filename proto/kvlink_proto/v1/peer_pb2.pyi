@@ -10,6 +10,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import kvlink_proto.v1.admin_pb2
 import kvlink_proto.v1.lease_pb2
 import kvlink_proto.v1.record_pb2
 import kvlink_proto.v1.refusal_pb2
@@ -350,3 +351,72 @@ class AwaitLinksResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___AwaitLinksResponse = AwaitLinksResponse
+
+@typing.final
+class InspectRequest(google.protobuf.message.Message):
+    """Both fields are optional."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENGINE_ID_FIELD_NUMBER: builtins.int
+    CALL_BACK_FIELD_NUMBER: builtins.int
+    engine_id: builtins.str
+    """Only the links from or to this engine."""
+    call_back: builtins.str
+    """A member, which this node then tries to reach at its advertised address."""
+    def __init__(
+        self,
+        *,
+        engine_id: builtins.str = ...,
+        call_back: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call_back", b"call_back", "engine_id", b"engine_id"]) -> None: ...
+
+global___InspectRequest = InspectRequest
+
+@typing.final
+class InspectResponse(google.protobuf.message.Message):
+    """One node's own view."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LeasesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    NODE_FIELD_NUMBER: builtins.int
+    LINKS_FIELD_NUMBER: builtins.int
+    LEASES_FIELD_NUMBER: builtins.int
+    CALL_BACK_FAILURE_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    call_back_failure: builtins.str
+    """Why the call back failed, if it did."""
+    @property
+    def links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[kvlink_proto.v1.admin_pb2.LinkInfo]: ...
+    @property
+    def leases(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """How many leases each engine with its scheduler here holds, by incarnation."""
+
+    def __init__(
+        self,
+        *,
+        node: builtins.str = ...,
+        links: collections.abc.Iterable[kvlink_proto.v1.admin_pb2.LinkInfo] | None = ...,
+        leases: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        call_back_failure: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call_back_failure", b"call_back_failure", "leases", b"leases", "links", b"links", "node", b"node"]) -> None: ...
+
+global___InspectResponse = InspectResponse

@@ -55,6 +55,11 @@ class PeerServiceStub(object):
                 request_serializer=kvlink__proto_dot_v1_dot_peer__pb2.AwaitLinksRequest.SerializeToString,
                 response_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.AwaitLinksResponse.FromString,
                 _registered_method=True)
+        self.Inspect = channel.unary_unary(
+                '/kvlink_proto.v1.PeerService/Inspect',
+                request_serializer=kvlink__proto_dot_v1_dot_peer__pb2.InspectRequest.SerializeToString,
+                response_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.InspectResponse.FromString,
+                _registered_method=True)
 
 
 class PeerServiceServicer(object):
@@ -89,6 +94,13 @@ class PeerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Inspect(self, request, context):
+        """What only this node knows, for an operator at another.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PeerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -111,6 +123,11 @@ def add_PeerServiceServicer_to_server(servicer, server):
                     servicer.AwaitLinks,
                     request_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.AwaitLinksRequest.FromString,
                     response_serializer=kvlink__proto_dot_v1_dot_peer__pb2.AwaitLinksResponse.SerializeToString,
+            ),
+            'Inspect': grpc.unary_unary_rpc_method_handler(
+                    servicer.Inspect,
+                    request_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.InspectRequest.FromString,
+                    response_serializer=kvlink__proto_dot_v1_dot_peer__pb2.InspectResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -222,6 +239,33 @@ class PeerService(object):
             '/kvlink_proto.v1.PeerService/AwaitLinks',
             kvlink__proto_dot_v1_dot_peer__pb2.AwaitLinksRequest.SerializeToString,
             kvlink__proto_dot_v1_dot_peer__pb2.AwaitLinksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Inspect(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvlink_proto.v1.PeerService/Inspect',
+            kvlink__proto_dot_v1_dot_peer__pb2.InspectRequest.SerializeToString,
+            kvlink__proto_dot_v1_dot_peer__pb2.InspectResponse.FromString,
             options,
             channel_credentials,
             insecure,

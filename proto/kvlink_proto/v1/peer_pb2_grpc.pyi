@@ -47,6 +47,12 @@ class PeerServiceStub:
     ]
     """Returns when this node knows the engine and none of its links with it is still connecting."""
 
+    Inspect: grpc.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.peer_pb2.InspectRequest,
+        kvlink_proto.v1.peer_pb2.InspectResponse,
+    ]
+    """What only this node knows, for an operator at another."""
+
 class PeerServiceAsyncStub:
     """Serves other sidecars."""
 
@@ -73,6 +79,12 @@ class PeerServiceAsyncStub:
         kvlink_proto.v1.peer_pb2.AwaitLinksResponse,
     ]
     """Returns when this node knows the engine and none of its links with it is still connecting."""
+
+    Inspect: grpc.aio.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.peer_pb2.InspectRequest,
+        kvlink_proto.v1.peer_pb2.InspectResponse,
+    ]
+    """What only this node knows, for an operator at another."""
 
 class PeerServiceServicer(metaclass=abc.ABCMeta):
     """Serves other sidecars."""
@@ -108,5 +120,13 @@ class PeerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[kvlink_proto.v1.peer_pb2.AwaitLinksResponse, collections.abc.Awaitable[kvlink_proto.v1.peer_pb2.AwaitLinksResponse]]:
         """Returns when this node knows the engine and none of its links with it is still connecting."""
+
+    @abc.abstractmethod
+    def Inspect(
+        self,
+        request: kvlink_proto.v1.peer_pb2.InspectRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kvlink_proto.v1.peer_pb2.InspectResponse, collections.abc.Awaitable[kvlink_proto.v1.peer_pb2.InspectResponse]]:
+        """What only this node knows, for an operator at another."""
 
 def add_PeerServiceServicer_to_server(servicer: PeerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

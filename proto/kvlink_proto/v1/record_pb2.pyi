@@ -236,6 +236,7 @@ class Profile(google.protobuf.message.Message):
     TRAITS_FIELD_NUMBER: builtins.int
     COMPATIBILITY_HASH_FIELD_NUMBER: builtins.int
     LENIENT_FIELD_NUMBER: builtins.int
+    LOAD_FAILURE_POLICY_FIELD_NUMBER: builtins.int
     pool: builtins.str
     role: global___Role.ValueType
     reads: builtins.bool
@@ -249,6 +250,8 @@ class Profile(google.protobuf.message.Message):
     """vLLM's verdict on compatibility: equal hashes may pair."""
     lenient: builtins.bool
     """The reader runs with enforce_handshake_compat off."""
+    load_failure_policy: builtins.str
+    """Its kv_load_failure_policy."""
     @property
     def traits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Readable fields that must be equal on both sides, such as dtype."""
@@ -265,7 +268,8 @@ class Profile(google.protobuf.message.Message):
         traits: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         compatibility_hash: builtins.str = ...,
         lenient: builtins.bool = ...,
+        load_failure_policy: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["compatibility_hash", b"compatibility_hash", "lenient", b"lenient", "model", b"model", "pool", b"pool", "reads", b"reads", "revision", b"revision", "role", b"role", "serves", b"serves", "traits", b"traits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compatibility_hash", b"compatibility_hash", "lenient", b"lenient", "load_failure_policy", b"load_failure_policy", "model", b"model", "pool", b"pool", "reads", b"reads", "revision", b"revision", "role", b"role", "serves", b"serves", "traits", b"traits"]) -> None: ...
 
 global___Profile = Profile

@@ -1,29 +1,25 @@
 """The `kvlink` command."""
 
 import io
-import socket
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 
 import click
-import grpc
+from click.shell_completion import get_completion_class
 from google.protobuf.message import Message
 
 from kvlink_proto import DEFAULT_SOCKET
-from kvlink_proto.channels import socket_channel
 from kvlink_proto.v1 import admin_pb2 as admin
-from kvlink_proto.v1.admin_pb2_grpc import AdminServiceStub
-from kvlink_sidecar.cli import render
+from kvlink_sidecar.cli import grid, render
 from kvlink_sidecar.cli.certs import certs
+from kvlink_sidecar.cli.connection import SURVEY_TIMEOUT, TIMEOUT, json_option, sidecar
+from kvlink_sidecar.cli.doctor import doctor
+from kvlink_sidecar.cli.status import status
+from kvlink_sidecar.cli.waiting import drain, wait
 from kvlink_sidecar.text import printable
 
-TIMEOUT = 5.0
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-
-
-@click.group()
+@click.group(commands=[certs, doctor, drain, status, wait])
 @click.option(
     "--socket",
     "path",
@@ -35,32 +31,18 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
     help="This node's sidecar.",
 )
 @click.version_option(package_name="kvlink")
-@click.pass_context
-def main(context: click.Context, path: str) -> None:
-    """Show what this node's KVLink sidecar knows."""
-    context.obj = path
+def main(path: str) -> None:
+    """Look at a KVLink fleet, through this node's sidecar."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names may not fit the locale.
-
-
-main.add_command(certs)
-
-
-@main.command()
-@json_option
-def status(as_json: bool) -> None:
-    """This sidecar at a glance."""
-    with _sidecar() as sidecar:
-        answer = render.as_dict(sidecar.GetStatus(admin.GetStatusRequest(), timeout=TIMEOUT))
-    (render.print_json if as_json else render.print_status)(answer)
 
 
 @main.command()
 @json_option
 def nodes(as_json: bool) -> None:
     """The cluster's members."""
-    with _sidecar() as sidecar:
-        rows = sidecar.ListNodes(admin.ListNodesRequest(), timeout=TIMEOUT).nodes
+    with sidecar() as stub:
+        rows = stub.ListNodes(admin.ListNodesRequest(), timeout=TIMEOUT).nodes
     _show(rows, ("name", "address", "state"), as_json)
 
 
@@ -68,8 +50,8 @@ def nodes(as_json: bool) -> None:
 @json_option
 def engines(as_json: bool) -> None:
     """The cluster's engines."""
-    with _sidecar() as sidecar:
-        rows = sidecar.ListEngines(admin.ListEnginesRequest(), timeout=TIMEOUT).engines
+    with sidecar() as stub:
+        rows = stub.ListEngines(admin.ListEnginesRequest(), timeout=TIMEOUT).engines
     _show(rows, ("engine_id", "role", "state", "nodes", "pool", "model"), as_json)
 
 
@@ -77,27 +59,45 @@ def engines(as_json: bool) -> None:
 @json_option
 def agents(as_json: bool) -> None:
     """This node's NIXL agents."""
-    with _sidecar() as sidecar:
-        rows = sidecar.ListAgents(admin.ListAgentsRequest(), timeout=TIMEOUT).agents
+    with sidecar() as stub:
+        rows = stub.ListAgents(admin.ListAgentsRequest(), timeout=TIMEOUT).agents
     _show(rows, ("name", "engine_id", "tp_rank", "pp_rank", "state"), as_json)
 
 
 @main.command()
+@click.option("--all", "everywhere", is_flag=True, help="The whole fleet's, as a grid.")
 @json_option
-def links(as_json: bool) -> None:
+def links(everywhere: bool, as_json: bool) -> None:
     """The links of this node's readers."""
-    with _sidecar() as sidecar:
-        rows = sidecar.ListLinks(admin.ListLinksRequest(), timeout=TIMEOUT).links
-    _show(rows, ("decoder", "prefiller", "state", "reason"), as_json)
+    with sidecar() as stub:
+        request = admin.ListLinksRequest(all=everywhere)
+        listing = stub.ListLinks(request, timeout=SURVEY_TIMEOUT if everywhere else TIMEOUT)
+        if everywhere and not as_json:
+            known = stub.ListEngines(admin.ListEnginesRequest(), timeout=TIMEOUT).engines
+            rows, fleet = ([render.as_dict(x) for x in of] for of in (listing.links, known))
+            render.show(grid.draw(rows, fleet, render.console().width))
+        else:
+            _show(listing.links, ("decoder", "prefiller", "state", "reason"), as_json)
+    for node, why in sorted(listing.silent.items()):
+        click.echo(printable(f"no answer from node {node}: {why}"), err=as_json)
 
 
 @main.command()
 @json_option
 def leases(as_json: bool) -> None:
     """The blocks that this node's prefillers hold for decoders."""
-    with _sidecar() as sidecar:
-        rows = sidecar.ListLeases(admin.ListLeasesRequest(), timeout=TIMEOUT).leases
+    with sidecar() as stub:
+        rows = stub.ListLeases(admin.ListLeasesRequest(), timeout=TIMEOUT).leases
     _show(rows, ("engine_id", "request_id", "state"), as_json)
+
+
+@main.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print a completion script, for SHELL to source."""
+    script = get_completion_class(shell)
+    assert script is not None
+    click.echo(script(main, {}, "kvlink", "_KVLINK_COMPLETE").source())
 
 
 def _show(messages: Iterable[Message], columns: Sequence[str], as_json: bool) -> None:
@@ -105,32 +105,4 @@ def _show(messages: Iterable[Message], columns: Sequence[str], as_json: bool) ->
     if as_json:
         render.print_json(rows)
     else:
-        render.print_table(rows, columns)
-
-
-@contextmanager
-def _sidecar() -> Iterator[AdminServiceStub]:
-    path = click.get_current_context().obj
-    try:
-        with socket_channel(path) as channel:
-            yield AdminServiceStub(channel)
-    except ValueError as error:
-        raise click.ClickException(printable(str(error))) from None
-    except grpc.RpcError as error:
-        raise click.ClickException(printable(_explain(path, error))) from None
-
-
-def _explain(path: str, error: grpc.RpcError) -> str:
-    """gRPC calls every failure to connect UNAVAILABLE, so ask the kernel."""
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.settimeout(1)
-        try:
-            probe.connect(path)
-        except PermissionError:
-            return f"no permission to open {path}: join the group that owns it, usually kvlink"
-        except OSError:
-            return (
-                f"no sidecar answers at {path}: "
-                "start it with `systemctl start kvlink-sidecar`, or give --socket"
-            )
-    return f"the sidecar at {path} did not answer: {error.details()}"
+        render.show(render.table(rows, columns))

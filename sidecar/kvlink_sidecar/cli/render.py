@@ -1,25 +1,29 @@
 """Prints what the sidecar answered, as JSON or for people."""
 
 import json
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from google.protobuf.descriptor import EnumDescriptor
 from google.protobuf.message import Message
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from kvlink_proto import word
 from kvlink_sidecar.text import printable
 
-_COLOURS = {
-    **dict.fromkeys(("alive", "ready", "published"), "green"),
+COLOURS = {
+    **dict.fromkeys(("alive", "ready", "published", "ok", "read"), "green"),
     **dict.fromkeys(("suspect", "starting", "connecting", "draining", "stalled"), "yellow"),
-    **dict.fromkeys(("dead", "unreachable", "failed", "incompatible"), "red"),
+    **dict.fromkeys(("advice", "stale", "refused", "expired"), "yellow"),
+    **dict.fromkeys(("dead", "unreachable", "failed", "incompatible", "fault"), "red"),
 }
 _UNWRAPPED = 10_000
+
+Row = Mapping[str, Any]
 
 
 def as_dict(message: Message) -> dict[str, Any]:
@@ -41,43 +45,37 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_table(rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
-    table = Table(box=None, pad_edge=False, header_style="bold")
+def table(rows: Sequence[Row], columns: Sequence[str]) -> Table:
+    drawn = Table(box=None, pad_edge=False, header_style="bold")
     for column in columns:
-        table.add_column(column.upper(), overflow="fold")
+        drawn.add_column(column.upper(), overflow="fold")
     for row in rows:
-        table.add_row(*(_cell(row[column], coloured=column == "state") for column in columns))
-    _print(table)
+        drawn.add_row(*(cell(row[column], coloured=column == "state") for column in columns))
+    return drawn
 
 
-def print_status(status: Mapping[str, Any]) -> None:
-    table = Table(box=None, pad_edge=False, show_header=False)
-    table.add_column(style="bold")
-    joining = "" if status["joined"] else ", joining"
-    security = "mutual TLS" if status["tls"] else "plaintext"
-    table.add_row("node", _cell(f"{status['node']} in cluster {status['cluster']}{joining}"))
-    table.add_row("version", _cell(status["version"]))
-    table.add_row("address", _cell(f"{status['address']} ({security})"))
-    table.add_row("metrics", _cell(f"http://{status['metrics_address']}/metrics"))
-    for listing, counts in status.items():
-        if isinstance(counts, Mapping):
-            parts = [
-                Text(f"{count} {printable(state)}", _COLOURS.get(state, ""))
-                for state, count in counts.items()
-                if count
-            ]
-            table.add_row(listing, Text(", ").join(parts) if parts else "none")
-    _print(table)
-
-
-def _cell(value: object, coloured: bool = False) -> Text:
+def cell(value: object, coloured: bool = False) -> Text:
     text = printable(", ".join(value) if isinstance(value, list) else str(value))
-    return Text(text, _COLOURS.get(text, "") if coloured else "")
+    return Text(text, COLOURS.get(text, "") if coloured else "")
 
 
-def _print(table: Table) -> None:
-    console = Console(width=None if sys.stdout.isatty() else _UNWRAPPED)
-    with console.capture() as captured:
-        console.print(table)
-    for line in captured.get().splitlines():
-        print(line.rstrip())
+def counts(by_state: Mapping[str, int]) -> Text:
+    parts = [Text(f"{n} {printable(s)}", COLOURS.get(s, "")) for s, n in by_state.items() if n]
+    return Text(", ").join(parts) if parts else Text("none")
+
+
+def console() -> Console:
+    """In a pipe it neither wraps nor styles. Under NO_COLOR it does not style."""
+    terminal = sys.stdout.isatty()
+    plain = not terminal or bool(os.environ.get("NO_COLOR"))
+    return Console(
+        width=None if terminal else _UNWRAPPED,
+        force_terminal=terminal,
+        color_system=None if plain else "auto",
+    )
+
+
+def show(drawn: RenderableType) -> None:
+    with (screen := console()).capture() as captured:
+        screen.print(drawn)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)

@@ -1,14 +1,22 @@
 """What the `kvlink` tool calls."""
 
+from kvlink_proto.metrics import LEASE_RELEASES, READS
 from kvlink_proto.v1 import admin_pb2 as admin
 from kvlink_proto.v1.admin_pb2_grpc import AdminServiceServicer
 from kvlink_sidecar import listings
-from kvlink_sidecar.node import Node
+from kvlink_sidecar.rpc.doctor import Doctor
+from kvlink_sidecar.rpc.runtime import Runtime
+from kvlink_sidecar.rpc.survey import NO_LINKS, Survey
 
 
 class AdminService(AdminServiceServicer):
-    def __init__(self, node: Node, about: admin.GetStatusResponse) -> None:
-        self._node = node
+    def __init__(
+        self, runtime: Runtime, survey: Survey, doctor: Doctor, about: admin.GetStatusResponse
+    ) -> None:
+        self._node = runtime.node
+        self._wake = runtime.wake
+        self._survey = survey
+        self._doctor = doctor
         self._about = about
 
     async def GetStatus(self, request: object, context: object) -> admin.GetStatusResponse:
@@ -16,6 +24,8 @@ class AdminService(AdminServiceServicer):
         status.MergeFrom(self._about)
         for listing, counts in listings.census(self._node).items():
             getattr(status, listing).update(counts)
+        status.reads.update(self._node.totals.by_label(READS.name))
+        status.releases.update(self._node.totals.by_label(LEASE_RELEASES.name))
         return status
 
     async def ListNodes(self, request: object, context: object) -> admin.ListNodesResponse:
@@ -27,8 +37,40 @@ class AdminService(AdminServiceServicer):
     async def ListAgents(self, request: object, context: object) -> admin.ListAgentsResponse:
         return admin.ListAgentsResponse(agents=listings.agents(self._node))
 
-    async def ListLinks(self, request: object, context: object) -> admin.ListLinksResponse:
-        return admin.ListLinksResponse(links=listings.links(self._node))
+    async def ListLinks(
+        self, request: admin.ListLinksRequest, context: object
+    ) -> admin.ListLinksResponse:
+        if request.all:
+            return await self._survey.links(request.engine_id)
+        return admin.ListLinksResponse(links=listings.links(self._node, request.engine_id))
 
     async def ListLeases(self, request: object, context: object) -> admin.ListLeasesResponse:
         return admin.ListLeasesResponse(leases=listings.leases(self._node))
+
+    async def Drain(self, request: admin.DrainRequest, context: object) -> admin.DrainResponse:
+        marked = self._node.drain(request.engine_id, not request.undo)
+        self._wake()
+        lives = {
+            engine_id: [
+                e for e in self._node.directory.named(engine_id) if self._node.name in e.nodes
+            ]
+            for engine_id in marked
+        }
+        schedulers = {engine.scheduler_node for engines in lives.values() for engine in engines}
+        answers, _ = await self._survey.ask(schedulers, NO_LINKS)
+        counts = {key: count for answer in answers.values() for key, count in answer.leases.items()}
+        response = admin.DrainResponse()
+        for engine_id, engines in sorted(lives.items()):
+            progress = response.engines.add(engine_id=engine_id, marked=marked[engine_id])
+            if all(engine.entry.incarnation in counts for engine in engines):
+                progress.leases = sum(counts[engine.entry.incarnation] for engine in engines)
+        return response
+
+    async def Diagnose(
+        self, request: admin.DiagnoseRequest, context: object
+    ) -> admin.DiagnoseResponse:
+        if request.decoder or request.prefiller:
+            found = await self._doctor.check_pair(request.decoder, request.prefiller)
+        else:
+            found = await self._doctor.check_node(request.expiry_days)
+        return admin.DiagnoseResponse(findings=found)

@@ -49,8 +49,8 @@ class Guard(grpc.aio.ServerInterceptor):
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
         handler = await continuation(handler_call_details)
-        if handler is None:
-            return None  # gRPC answers UNIMPLEMENTED, which is what a newer release looks for.
+        if handler is None or not handler_call_details.method.startswith("/kvlink_proto."):
+            return handler  # For None gRPC answers UNIMPLEMENTED, which a newer release looks for.
 
         def request(data: bytes | None) -> Any:
             return decode(handler.request_deserializer, data, self._limit)

@@ -20,6 +20,10 @@ class Unreachable(Exception):
     """A peer cannot be called, or did not give what was asked."""
 
 
+class WrongCluster(Unreachable):
+    pass
+
+
 class PeerClient:
     def __init__(
         self, channel: grpc.aio.Channel, address: str, cluster: str, refusals: Refusals
@@ -60,20 +64,27 @@ class PeerClient:
         request = peer.AwaitLinksRequest(incarnation=incarnation)
         await self._call("AwaitLinks", request.SerializeToString(), timeout)
 
+    async def inspect(self, request: peer.InspectRequest, timeout: float) -> peer.InspectResponse:
+        data = await self._call("Inspect", request.SerializeToString(), timeout)
+        with self._failing():
+            return decode(peer.InspectResponse.FromString, data, MAX_PEER_MESSAGE_BYTES)
+
     async def close(self) -> None:
         await self._channel.close(None)
 
-    async def _call(self, method: str, request: bytes, timeout: float) -> None:
+    async def _call(self, method: str, request: bytes, timeout: float) -> bytes:
         with self._failing():
             invoke = self._channel.unary_unary(f"{_SERVICE}/{method}")
-            await invoke(request, timeout=timeout, metadata=self._metadata)
+            return bytes(await invoke(request, timeout=timeout, metadata=self._metadata))
 
     @contextmanager
     def _failing(self) -> Iterator[None]:
         try:
             yield
         except grpc.aio.AioRpcError as error:
-            raise Unreachable(error.details() or error.code().name) from None
+            denied = error.code() == grpc.StatusCode.PERMISSION_DENIED
+            kind = WrongCluster if denied else Unreachable
+            raise kind(error.details() or error.code().name) from None
         except RefusalError as refusal:
             self._refusals.note(refusal.cause, f"of {self._address}: {refusal}")
             raise Unreachable(refusal.reason) from None

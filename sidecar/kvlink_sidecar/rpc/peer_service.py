@@ -12,6 +12,8 @@ from kvlink_proto.v1.peer_pb2 import (
     FetchPayloadsResponse,
     GossipRequest,
     GossipResponse,
+    InspectRequest,
+    InspectResponse,
     NotifyRequest,
     NotifyResponse,
 )
@@ -20,12 +22,14 @@ from kvlink_sidecar.gossip.admission import wrong_cluster
 from kvlink_sidecar.rpc.guard import Context
 from kvlink_sidecar.rpc.peer_client import CLUSTER_KEY
 from kvlink_sidecar.rpc.runtime import Runtime
+from kvlink_sidecar.rpc.survey import Survey
 
 
 class PeerService(PeerServiceServicer):
-    def __init__(self, runtime: Runtime, cluster: str) -> None:
+    def __init__(self, runtime: Runtime, survey: Survey, cluster: str) -> None:
         self._runtime = runtime
         self._node = runtime.node
+        self._survey = survey
         self._cluster = cluster
 
     async def Gossip(
@@ -56,6 +60,10 @@ class PeerService(PeerServiceServicer):
         self._admit(context)
         await self._runtime.until(lambda: self._node.planner.settled(request.incarnation))
         return AwaitLinksResponse()
+
+    async def Inspect(self, request: InspectRequest, context: Context) -> InspectResponse:
+        self._admit(context)
+        return await self._survey.answer(request)
 
     def _admit(self, context: Context) -> None:
         named = dict(tuple(context.invocation_metadata() or ())).get(CLUSTER_KEY)

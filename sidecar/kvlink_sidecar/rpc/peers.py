@@ -60,13 +60,15 @@ class Peers:
 
     async def is_tls_refusal(self, address: str, failure: Unreachable) -> bool:
         """Counts and logs it, if so."""
-        try:
-            fault = await diagnose(str(failure), Address.parse(address), self._credentials)
-        except ValueError:
-            return False
-        if fault:
+        if fault := await self.tls_fault(address, failure):
             self._refusals.note(RefusalCause.REFUSAL_CAUSE_TLS, f"with {address}: {fault}")
         return fault is not None
+
+    async def tls_fault(self, address: str, failure: Unreachable) -> str | None:
+        try:
+            return await diagnose(str(failure), Address.parse(address), self._credentials)
+        except ValueError:
+            return None
 
     def follow_certificates(self) -> None:
         if self._credentials is None:

@@ -64,9 +64,15 @@ class Runtime:
         finally:
             del self._waiters[met]
 
-    async def run_until(self, stop: asyncio.Event) -> None:
+    async def run_until(self, stop: asyncio.Event, *beside: Coroutine[Any, Any, None]) -> None:
         """A bug in any task ends the process, which is safe, rather than leave it half alive."""
-        for loop in (self._advance(), self._tick(), self._keep_house(), self._resolve_seeds()):
+        for loop in (
+            self._advance(),
+            self._tick(),
+            self._keep_house(),
+            self._resolve_seeds(),
+            *beside,
+        ):
             self._spawn(loop)
         stopping: asyncio.Future[Any] = asyncio.create_task(stop.wait())
         await asyncio.wait([stopping, self._crash], return_when=asyncio.FIRST_COMPLETED)
@@ -120,7 +126,9 @@ class Runtime:
         match action:
             case Order(session, message):
                 orders = self.sessions.get(session)
-                if orders and not (message.probe and orders.qsize() > MAX_BACKLOG_FOR_PROBES):
+                if orders and not (
+                    message.HasField("probe") and orders.qsize() > MAX_BACKLOG_FOR_PROBES
+                ):
                     orders.put_nowait(message)
             case Forward(node, notice):
                 if self._courier.post(node, notice):

@@ -1,0 +1,91 @@
+# Each alert has an entry in docs/runbook.md.
+groups:
+  - name: kvlink
+    rules:
+      - alert: KVLinkSidecarDown
+        expr: up{job="kvlink"} == 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: The sidecar does not answer. Its node's engines make no new links.
+          runbook: docs/runbook.md#kvlinksidecardown
+
+      - alert: KVLinkSidecarAlone
+        expr: kvlink_nodes{state="alive"} == 1 and ignoring (state) kvlink_nodes{state="dead"} > 1
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: The sidecar has lost all the others.
+          runbook: docs/runbook.md#kvlinksidecaralone
+
+      - alert: KVLinkLinksDown
+        expr: sum by (instance) (kvlink_links{state=~"stalled|failed"}) > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: A decoder on this node cannot read from a prefiller.
+          runbook: docs/runbook.md#kvlinklinksdown
+
+      - alert: KVLinkIncompatiblePair
+        expr: sum by (instance) (kvlink_links{state="incompatible"}) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Two engines of one model and pool cannot pair.
+          runbook: docs/runbook.md#kvlinkincompatiblepair
+
+      - alert: KVLinkLoadsFailing
+        expr: >-
+          sum by (instance) (rate(kvlink_reads_total{result!="ok"}[5m]))
+          / sum by (instance) (rate(kvlink_reads_total[5m])) > 0.05
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: Over 5% of this node's loads are stale, failed or refused.
+          runbook: docs/runbook.md#kvlinkloadsfailing
+
+      - alert: KVLinkRequestsWaitForLinks
+        expr: >-
+          histogram_quantile(0.99,
+          sum by (instance, le) (rate(kvlink_request_handshake_wait_seconds_bucket[5m]))) > 0.05
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Over 1% of this node's reads wait more than 50 ms for a link.
+          runbook: docs/runbook.md#kvlinkrequestswaitforlinks
+
+      - alert: KVLinkLeasesExpiring
+        expr: >-
+          sum by (instance) (rate(kvlink_lease_releases_total{cause="expired"}[10m]))
+          / sum by (instance) (rate(kvlink_lease_releases_total[10m])) > 0.02
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Over 2% of this node's leases expire unread.
+          runbook: docs/runbook.md#kvlinkleasesexpiring
+
+      - alert: KVLinkRefusals
+        expr: >-
+          sum by (instance, cause) (rate(kvlink_refusals_total{cause!="reused_address"}[5m])) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The sidecar keeps refusing a peer or an engine, or being refused.
+          runbook: docs/runbook.md#kvlinkrefusals
+
+      - alert: KVLinkCertificateExpiring
+        expr: kvlink_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: A certificate expires within a week.
+          runbook: docs/runbook.md#kvlinkcertificateexpiring

@@ -1,0 +1,163 @@
+# Run with `promtool test rules alerts_test.yml`. Instance a must fire, and b must not.
+rule_files:
+  - alerts.yml
+
+tests:
+  - interval: 1m
+    input_series:
+      - series: 'up{job="kvlink", instance="a"}'
+        values: 1 0x20
+      - series: 'up{job="kvlink", instance="b"}'
+        values: 1 0 1x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkSidecarDown
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning, job: kvlink}
+            exp_annotations:
+              summary: The sidecar does not answer. Its node's engines make no new links.
+              runbook: docs/runbook.md#kvlinksidecardown
+
+  - interval: 1m
+    input_series:
+      - series: 'kvlink_nodes{job="kvlink", instance="a", state="alive"}'
+        values: 1x20
+      - series: 'kvlink_nodes{job="kvlink", instance="a", state="dead"}'
+        values: 5x20
+      - series: 'kvlink_nodes{job="kvlink", instance="b", state="alive"}'
+        values: 1x20
+      - series: 'kvlink_nodes{job="kvlink", instance="b", state="dead"}'
+        values: 0x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkSidecarAlone
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical, job: kvlink, state: alive}
+            exp_annotations:
+              summary: The sidecar has lost all the others.
+              runbook: docs/runbook.md#kvlinksidecaralone
+
+  - interval: 1m
+    input_series:
+      - series: 'kvlink_links{job="kvlink", instance="a", state="stalled"}'
+        values: 1x20
+      - series: 'kvlink_links{job="kvlink", instance="b", state="stalled"}'
+        values: 1 0x20
+      - series: 'kvlink_links{job="kvlink", instance="b", state="ready"}'
+        values: 4x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkLinksDown
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: A decoder on this node cannot read from a prefiller.
+              runbook: docs/runbook.md#kvlinklinksdown
+
+  - interval: 1m
+    input_series:
+      - series: 'kvlink_links{job="kvlink", instance="a", state="incompatible"}'
+        values: 1x20
+      - series: 'kvlink_links{job="kvlink", instance="b", state="incompatible"}'
+        values: 1x5 0x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkIncompatiblePair
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: Two engines of one model and pool cannot pair.
+              runbook: docs/runbook.md#kvlinkincompatiblepair
+
+  - interval: 1m
+    input_series:
+      - series: 'kvlink_reads_total{job="kvlink", instance="a", result="ok"}'
+        values: 0+90x20
+      - series: 'kvlink_reads_total{job="kvlink", instance="a", result="stale"}'
+        values: 0+10x20
+      - series: 'kvlink_reads_total{job="kvlink", instance="b", result="ok"}'
+        values: 0+99x20
+      - series: 'kvlink_reads_total{job="kvlink", instance="b", result="stale"}'
+        values: 0+1x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkLoadsFailing
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: Over 5% of this node's loads are stale, failed or refused.
+              runbook: docs/runbook.md#kvlinkloadsfailing
+
+  - interval: 1m
+    input_series:
+      - series: 'kvlink_request_handshake_wait_seconds_bucket{job="kvlink", instance="a", le="0.05"}'
+        values: 0+90x20
+      - series: 'kvlink_request_handshake_wait_seconds_bucket{job="kvlink", instance="a", le="0.5"}'
+        values: 0+100x20
+      - series: 'kvlink_request_handshake_wait_seconds_bucket{job="kvlink", instance="a", le="+Inf"}'
+        values: 0+100x20
+      - series: 'kvlink_request_handshake_wait_seconds_bucket{job="kvlink", instance="b", le="0.05"}'
+        values: 0+100x20
+      - series: 'kvlink_request_handshake_wait_seconds_bucket{job="kvlink", instance="b", le="0.5"}'
+        values: 0+100x20
+      - series: 'kvlink_request_handshake_wait_seconds_bucket{job="kvlink", instance="b", le="+Inf"}'
+        values: 0+100x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkRequestsWaitForLinks
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: Over 1% of this node's reads wait more than 50 ms for a link.
+              runbook: docs/runbook.md#kvlinkrequestswaitforlinks
+
+  - interval: 1m
+    input_series:
+      - series: 'kvlink_lease_releases_total{job="kvlink", instance="a", cause="read"}'
+        values: 0+90x20
+      - series: 'kvlink_lease_releases_total{job="kvlink", instance="a", cause="expired"}'
+        values: 0+10x20
+      - series: 'kvlink_lease_releases_total{job="kvlink", instance="b", cause="read"}'
+        values: 0+99x20
+      - series: 'kvlink_lease_releases_total{job="kvlink", instance="b", cause="expired"}'
+        values: 0+1x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkLeasesExpiring
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: Over 2% of this node's leases expire unread.
+              runbook: docs/runbook.md#kvlinkleasesexpiring
+
+  - interval: 1m
+    input_series:
+      - series: 'kvlink_refusals_total{job="kvlink", instance="a", cause="tls"}'
+        values: 0+6x20
+      - series: 'kvlink_refusals_total{job="kvlink", instance="b", cause="tls"}'
+        values: 0 3x20
+      - series: 'kvlink_refusals_total{job="kvlink", instance="b", cause="reused_address"}'
+        values: 0+6x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkRefusals
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning, cause: tls}
+            exp_annotations:
+              summary: The sidecar keeps refusing a peer or an engine, or being refused.
+              runbook: docs/runbook.md#kvlinkrefusals
+
+  - interval: 1m
+    input_series:
+      - series: 'kvlink_certificate_expiry_timestamp_seconds{job="kvlink", instance="a", certificate="node"}'
+        values: 500000x20
+      - series: 'kvlink_certificate_expiry_timestamp_seconds{job="kvlink", instance="b", certificate="node"}'
+        values: 700000x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkCertificateExpiring
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning, job: kvlink, certificate: node}
+            exp_annotations:
+              summary: A certificate expires within a week.
+              runbook: docs/runbook.md#kvlinkcertificateexpiring

@@ -1,0 +1,12 @@
+# A sample. Each sidecar needs a metrics_listen that Prometheus can reach, such as ":7411".
+global:
+  scrape_interval: 15s
+
+rule_files:
+  - alerts.yml
+
+scrape_configs:
+  # The rules and the dashboard know a sidecar that is down by this job's name.
+  - job_name: kvlink
+    static_configs:
+      - targets: ["gpu-1:7411", "gpu-2:7411"]

@@ -1,0 +1,110 @@
+"""Draws a fleet's links as a grid: a row for each decoder, and a column for each prefiller."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from kvlink_sidecar.cli import render
+from kvlink_sidecar.cli.render import COLOURS, Row
+
+# Beyond this, also in a pipe, a cell shrinks to one character.
+WIDEST = 160
+LABEL_WIDTH = 20
+MAX_TROUBLES = 20
+_MARKS = {"connecting": "c", "stalled": "S", "failed": "F", "incompatible": "X", "closing": "-"}
+_SPEEDS = ((0.002, "."), (0.02, "o"), (float("inf"), "O"))
+_LEGEND = (
+    "ready, with a probe of:  . under 2 ms   o under 20 ms   O more\n"
+    "c connecting   S stalled   F failed   X incompatible   - closing   blank: no link"
+)
+
+Links = Mapping[tuple[str, str], Row]
+
+
+def draw(links: Sequence[Row], engines: Sequence[Row], width: int) -> RenderableType:
+    def ids(side: str, role: str) -> list[str]:
+        unlinked = {engine["engine_id"] for engine in engines if engine["role"] == role}
+        return sorted({link[side] for link in links} | unlinked)
+
+    decoders, prefillers = ids("decoder", "kv_consumer"), ids("prefiller", "kv_producer")
+    if not decoders or not prefillers:
+        return Text("no decoder has a prefiller to link to")
+    by_pair = {(link["decoder"], link["prefiller"]): link for link in links}
+    width = min(width, WIDEST)
+    lines = list(_in_words(decoders, prefillers, by_pair))
+    if max(line.cell_len for line in lines) > width:
+        lines = list(_in_marks(decoders, prefillers, by_pair, width))
+
+    troubled = [link for link in links if link["state"] != "ready"]
+    parts: list[RenderableType] = [*lines, Text()]
+    if troubled:
+        columns = "decoder", "prefiller", "state", "reason"
+        parts += [render.table(troubled[:MAX_TROUBLES], columns), Text()]
+    summary = render.counts(Counter(sorted(link["state"] for link in links)))
+    if len(troubled) > MAX_TROUBLES:
+        summary.append("; --json lists them all")
+    return Group(*parts, Text("links: ") + summary)
+
+
+def _in_words(decoders: list[str], prefillers: list[str], links: Links) -> Iterator[Text]:
+    rows = [[Text("DECODER \\ PREFILLER", "bold"), *map(render.cell, prefillers)]]
+    rows += [[render.cell(d), *(_word(links.get((d, p))) for p in prefillers)] for d in decoders]
+    widths = [max(text.cell_len for text in column) for column in zip(*rows, strict=True)]
+    for row in rows:
+        for number, (text, width) in enumerate(zip(row, widths, strict=True)):
+            text.align("right" if number else "left", width)
+        yield Text("  ").join(row)
+
+
+def _word(link: Row | None) -> Text:
+    if link is None:
+        return Text("-")
+    if link["state"] == "ready":
+        return Text(f"{link['probe_seconds'] * 1000:.1f} ms", COLOURS["ready"])
+    return render.cell(link["state"], coloured=True)
+
+
+def _in_marks(
+    decoders: list[str], prefillers: list[str], links: Links, width: int
+) -> Iterator[Text]:
+    """Columns are numbered, and come in tens. Those that do not fit go in a further band."""
+    labels = _labels(decoders)
+    indent = labels[0].cell_len + 1
+    band = max(1, (width - indent + 1) // 11) * 10
+    for start in range(0, len(prefillers), band):
+        tens = range(start, min(start + band, len(prefillers)), 10)
+        yield Text(" " * indent + "".join(f"{ten:<11}" for ten in tens).rstrip(), "bold")
+        for decoder, label in zip(decoders, labels, strict=True):
+            groups = (
+                Text().join(_mark(links.get((decoder, p))) for p in prefillers[ten : ten + 10])
+                for ten in tens
+            )
+            yield Text(" ").join([label, *groups])
+        yield Text()
+    yield Text(_LEGEND)
+    yield Text()
+    keys = [Text(f"{n:>3} ", "bold") + label for n, label in enumerate(_labels(prefillers))]
+    across = max(1, width // (keys[-1].cell_len + 1))
+    for start in range(0, len(keys), across):
+        yield Text(" ").join(keys[start : start + across])
+
+
+def _mark(link: Row | None) -> Text:
+    if link is None:
+        return Text(" ")
+    speed = next((mark for limit, mark in _SPEEDS if link["probe_seconds"] < limit), "O")
+    mark = speed if link["state"] == "ready" else _MARKS.get(link["state"], "?")
+    return Text(mark, COLOURS.get(link["state"], ""))
+
+
+def _labels(ids: list[str]) -> list[Text]:
+    """All of one width. A long id loses its middle, since ids differ at one end or the other."""
+    half = LABEL_WIDTH // 2
+    names = [render.cell(id_).plain for id_ in ids]
+    labels = [Text(n if len(n) <= LABEL_WIDTH else f"{n[: half - 1]}~{n[-half:]}") for n in names]
+    width = max(label.cell_len for label in labels)
+    for label in labels:
+        label.align("left", width)
+    return labels

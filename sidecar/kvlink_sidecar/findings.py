@@ -1,0 +1,119 @@
+"""What `kvlink doctor` says about engines, links and leases. Sans-IO."""
+
+from collections.abc import Iterable, Iterator
+
+from kvlink_proto.v1.admin_pb2 import EngineState, Finding, LinkInfo, Severity
+from kvlink_proto.v1.engine_pb2 import LinkState
+from kvlink_sidecar.directory import Engine, obstacle
+from kvlink_sidecar.node import Node
+
+EXPIRY_WINDOW = 600.0
+EXPIRIES_TOLERATED = 2  # A client that goes away between prefill and decode leaves one.
+_NETWORK = "open the network between the workers, and check UCX_NET_DEVICES and UCX_TLS on both"
+
+
+def fault(check: str, cause: str, remedy: str) -> Finding:
+    return Finding(severity=Severity.SEVERITY_FAULT, check=check, cause=cause, remedy=remedy)
+
+
+def advice(check: str, cause: str, remedy: str) -> Finding:
+    return Finding(severity=Severity.SEVERITY_ADVICE, check=check, cause=cause, remedy=remedy)
+
+
+def of_local_engines(node: Node) -> Iterator[Finding]:
+    directory = node.directory
+    for engine in directory.engines.values():
+        if node.name in engine.nodes:
+            yield from of_engine(engine)
+    for entry in node.agents.engines():
+        if not entry.retired and entry.incarnation in directory.retired:
+            yield fault(
+                "ranks",
+                f"engine {entry.engine_id!r} lacks a rank: a worker has exited, or it is asleep",
+                "wake it, or restart the whole engine",
+            )
+    listed = {entry.engine_id for entry in node.agents.engines()}
+    for engine_id, nodes in directory.unclaimed().items():
+        if node.name in nodes and engine_id not in listed:
+            yield advice(
+                "ranks",
+                f"engine {engine_id!r} has workers here that no scheduler has listed",
+                "if it is not still starting, run `kvlink doctor` on the node of its scheduler",
+            )
+
+
+def of_engine(engine: Engine) -> Iterator[Finding]:
+    entry = engine.entry
+    if missing := [rank for rank in entry.ranks if rank.payload_hash not in engine.homes]:
+        names = ", ".join(f"pp{rank.pp_rank}-tp{rank.tp_rank}" for rank in missing)
+        yield fault(
+            "ranks",
+            f"engine {entry.engine_id!r} lacks rank {names}: no member lists that worker",
+            "on that worker's node, start the sidecar and have it join this cluster",
+        )
+    elif engine.state == EngineState.ENGINE_STATE_UNREACHABLE:
+        yield fault(
+            "ranks",
+            f"engine {entry.engine_id!r} takes no new links: the sidecar of one of its nodes "
+            f"({', '.join(engine.nodes)}) is dead or has left",
+            "start that sidecar; `kvlink nodes` shows which",
+        )
+    if entry.profile.reads and entry.profile.load_failure_policy == "fail":
+        yield advice(
+            "policy",
+            f"engine {entry.engine_id!r} answers a failed load with an error",
+            'set "kv_load_failure_policy": "recompute" in its --kv-transfer-config',
+        )
+
+
+def of_pairing(decoder: Engine, prefiller: Engine) -> Iterator[Finding]:
+    reader, source = decoder.entry, prefiller.entry
+    pair = _pair(reader.engine_id, source.engine_id)
+    if decoder is prefiller or not (reader.profile.reads and source.profile.serves):
+        remedy = "name the decoder first and then the prefiller, and check each one's kv_role"
+        yield fault("roles", f"{pair}: the first does not read from the second", remedy)
+    elif reason := obstacle(reader.profile, source.profile):
+        yield _incompatible(pair, reason)
+
+
+def of_links(links: Iterable[LinkInfo]) -> Iterator[Finding]:
+    for link in links:
+        pair = _pair(link.decoder, link.prefiller)
+        if link.state == LinkState.LINK_STATE_INCOMPATIBLE:
+            yield _incompatible(pair, link.reason)
+        elif link.state == LinkState.LINK_STATE_STALLED and link.probe_seconds:
+            remedy = f"see whether the prefiller hangs, and restart it if so; else {_NETWORK}"
+            yield fault("stalled", f"{pair} has stalled: {link.reason}", remedy)
+        elif link.reason and link.state != LinkState.LINK_STATE_CLOSING:
+            yield _unlinked(pair, link)
+
+
+def of_leases(node: Node, now: float) -> Iterator[Finding]:
+    if (count := node.totals.expired_since(now - EXPIRY_WINDOW)) > EXPIRIES_TOLERATED:
+        yield fault(
+            "leases",
+            f"{count} leases expired unread in the last {EXPIRY_WINDOW / 60:g} minutes",
+            "check that the router passes kv_transfer_params whole to a decoder, "
+            "and within kv_lease_duration",
+        )
+
+
+def _unlinked(pair: str, link: LinkInfo) -> Finding:
+    if link.reason.startswith(("cannot fetch", "node ")):
+        remedy = "run `kvlink doctor` on the prefiller's node"
+        return fault("fetch", f"{pair} has no payloads: {link.reason}", remedy)
+    if "probe" in link.reason or "NIXL_ERR" in link.reason:
+        return fault(
+            "nixl", f"{pair}: the sidecars talk but NIXL does not: {link.reason}", _NETWORK
+        )
+    remedy = "vLLM does not support this pair's sizes or layouts; see the decoder's log"
+    return fault("load", f"{pair}: {link.reason}", remedy)
+
+
+def _incompatible(pair: str, reason: str) -> Finding:
+    remedy = "make the two agree, or keep them apart with kvlink_pool and in the router"
+    return fault("incompatible", f"{pair}: {reason}", remedy)
+
+
+def _pair(decoder: str, prefiller: str) -> str:
+    return f"the pair {decoder!r} <- {prefiller!r}"

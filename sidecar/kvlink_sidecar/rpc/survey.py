@@ -1,0 +1,82 @@
+"""Asks other nodes what only they know, for the operator's tool."""
+
+import asyncio
+from collections.abc import Iterable
+
+from kvlink_proto.v1.admin_pb2 import ListLinksResponse
+from kvlink_proto.v1.peer_pb2 import InspectRequest, InspectResponse
+from kvlink_sidecar import listings
+from kvlink_sidecar.node import Node
+from kvlink_sidecar.rpc.peer_client import Unreachable
+from kvlink_sidecar.rpc.peers import Peers
+
+TIMEOUT = 2.0
+CALLS_AT_ONCE = 256
+# No engine has this id, so an answer to it is short.
+NO_LINKS = InspectRequest(engine_id="\0")
+
+
+class Survey:
+    def __init__(self, node: Node, peers: Peers) -> None:
+        self._node = node
+        self._peers = peers
+        self._room = asyncio.Semaphore(CALLS_AT_ONCE)
+
+    async def answer(self, request: InspectRequest) -> InspectResponse:
+        node, failure = self._node, ""
+        if request.call_back:
+            _, silent = await self.ask([request.call_back], NO_LINKS, TIMEOUT)
+            failure = silent.get(request.call_back, "")
+        return InspectResponse(
+            node=node.name,
+            links=listings.links(node, request.engine_id),
+            leases=listings.lease_counts(node),
+            call_back_failure=failure,
+        )
+
+    async def ask(
+        self, nodes: Iterable[str], request: InspectRequest, timeout: float = TIMEOUT
+    ) -> tuple[dict[str, InspectResponse], dict[str, str]]:
+        """The answers by node, and why the other nodes gave none."""
+        answers: dict[str, InspectResponse] = {}
+        silent: dict[str, str] = {}
+
+        async def ask_one(name: str) -> None:
+            try:
+                answers[name] = await self._ask(name, request, timeout)
+            except Unreachable as error:
+                silent[name] = str(error)
+
+        await asyncio.gather(*map(ask_one, nodes))
+        return answers, silent
+
+    async def at(self, address: str, request: InspectRequest, timeout: float) -> InspectResponse:
+        """On a new connection, which shows present faults and leaves nothing open."""
+        async with self._room:
+            peer = self._peers.open(address)
+            try:
+                return await peer.inspect(request, timeout)
+            finally:
+                await peer.close()
+
+    async def links(self, engine_id: str) -> ListLinksResponse:
+        """The whole cluster's. With an engine id, only those from or to it."""
+        directory = self._node.directory
+        subjects = directory.named(engine_id)
+        everyone = not engine_id or any(engine.entry.profile.serves for engine in subjects)
+        engines = directory.engines.values() if everyone else subjects
+        nodes = {node for e in engines if e.entry.profile.reads for node in e.homes.values()}
+        answers, silent = await self.ask(nodes, InspectRequest(engine_id=engine_id))
+        rows = (row for answer in answers.values() for row in answer.links)
+        return ListLinksResponse(links=listings.worst_of_each_pair(rows), silent=silent)
+
+    async def _ask(self, name: str, request: InspectRequest, timeout: float) -> InspectResponse:
+        if name == self._node.name:
+            return await self.answer(InspectRequest(engine_id=request.engine_id))
+        member = self._node.gossip.members.by_name.get(name)
+        if member is None or not member.live:
+            raise Unreachable("it is dead, or has left")
+        answer = await self.at(member.record.address, request, timeout)
+        if answer.node != name:
+            raise Unreachable(f"node {answer.node!r} answers there")
+        return answer

@@ -1,0 +1,66 @@
+# Runs under `sh -ex` in the container that test_systemd.py boots.
+show() { systemctl show --value -p "$1" kvlink-sidecar; }
+eventually() { timeout 90 sh -c "until $1; do sleep 0.2; done"; }
+restarts_reach() { eventually "systemctl show -p NRestarts kvlink-sidecar | grep -x NRestarts=$1"; }
+trap "journalctl -u kvlink-sidecar -n 40" EXIT
+
+/clone/systemd/install.sh
+systemctl start kvlink-sidecar
+# Type=notify: no waiting is needed.
+kvlink doctor
+test "$(stat -c '%U:%G %a' /run/kvlink/sidecar.sock)" = "kvlink:kvlink 660"
+eventually "systemctl status kvlink-sidecar | grep 'Status: \"joined; nodes: 1,'"
+systemd-analyze security --threshold=20 kvlink-sidecar >/security.log
+tail -n 1 /security.log
+
+useradd --groups kvlink member
+useradd outsider
+ATTACH='
+from types import SimpleNamespace
+from kvlink_connector.client import SidecarClient
+party = SimpleNamespace(whole_state=list, reminders=list, on_order=print)
+client = SidecarClient("/run/kvlink/sidecar.sock", party)
+client.attach(5)
+client.close()'
+runuser -u member -- /opt/kvlink/bin/python -c "$ATTACH"
+runuser -u outsider -- /opt/kvlink/bin/python -c "$ATTACH" 2>&1 | grep "in the socket's group"
+runuser -u outsider -- kvlink doctor | grep "no permission to open /run/kvlink/sidecar.sock"
+
+directory=$(stat -c %i /run/kvlink)
+kill -KILL "$(show MainPID)"
+restarts_reach 1
+eventually "kvlink nodes"
+kill -STOP "$(show MainPID)"
+restarts_reach 2
+eventually "kvlink nodes"
+eventually "journalctl -u kvlink-sidecar | grep 'Watchdog timeout'"
+test "$(stat -c %i /run/kvlink)" = "$directory"
+
+# The steps of docs/install.md, with a seed that is down so that there is a warning to log.
+kvlink certs init /root/ca
+kvlink certs issue --ca /root/ca /root/tls
+install -D -o kvlink -m 600 -t /etc/kvlink/tls /root/tls/*
+printf 'cluster = "kept"\ntls_dir = "/etc/kvlink/tls"\njoin = "localhost:1"\n' >/etc/kvlink/sidecar.toml
+/clone/systemd/install.sh
+kvlink status | grep "in cluster kept"
+kvlink status | grep "mutual TLS"
+eventually "journalctl -u kvlink-sidecar -p warning -o cat | grep '^no gossip with'"
+
+# A config that would not start does not cost the running sidecar.
+running=$(show MainPID)
+echo 'max_link = 1' >>/etc/kvlink/sidecar.toml
+/clone/systemd/install.sh 2>&1 | grep "did you mean 'max_links'"
+test "$(show MainPID)" = "$running"
+
+systemctl stop kvlink-sidecar
+test "$(show Result)" = success
+test -d /run/kvlink
+
+/clone/systemd/install.sh --uninstall
+test "$(show LoadState)" = not-found
+test ! -e /opt/kvlink -a ! -L /usr/local/bin/kvlink -a -e /etc/kvlink/tls/tls.key
+/clone/systemd/install.sh --purge
+test ! -e /etc/kvlink -a -z "$(getent passwd kvlink)$(getent group kvlink)"
+trap - EXIT
+set +x
+echo all checks passed

@@ -1,0 +1,84 @@
+"""The manual's tables, against the code."""
+
+import re
+
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvlink_connector.settings import Settings
+from kvlink_sidecar import config, values
+from kvlink_sidecar.cli.main import main
+from kvlink_sidecar.refusals import Refusals
+from rig.certificates import Authority
+from rig.processes import ROOT, http
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def table(name, first_heading):
+    """Each row's cells, by each quoted word in its first cell."""
+    (body,) = re.findall(rf"^\| {first_heading} \|.*\n\|-.*\n((?:\|.*\n)+)", page(name), re.M)
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in body.splitlines()]
+    return {word: row[1:] for row in rows for word in quoted(row[0])}
+
+
+def quoted(cell):
+    return re.findall(r"`([^`]+)`", cell)
+
+
+def test_the_table_of_flags_has_each_flag_with_its_default():
+    rows, defaults = table("configuration.md", "Flag"), config.Settings()
+    assert set(rows) == {setting.flag for setting in config.SETTINGS.values()}
+    for setting in config.SETTINGS.values():
+        stated, default = rows[setting.flag][0], getattr(defaults, setting.key)
+        if stated.startswith("`"):
+            assert setting.parse(quoted(stated)[0]) == default
+        else:
+            assert not default or setting.key == "node_name"
+
+
+def test_the_table_of_connector_keys_has_each_key_with_its_default(monkeypatch):
+    monkeypatch.delenv("KVLINK_SOCKET", raising=False)
+    rows, defaults = table("configuration.md", "Key"), Settings()
+    assert set(rows) == set(Settings.__struct_encode_fields__)
+    for key, (stated, _) in rows.items():
+        default, text = getattr(defaults, key.removeprefix("kvlink_")), quoted(stated)[-1]
+        parse = {bool: values.boolean, float: float, str: str}[type(default)]
+        assert parse(text) == default
+
+
+def test_the_table_of_metrics_has_each_metric_with_its_labels(fleet):
+    sidecar = fleet.sidecar("node", "--tls-dir", Authority(fleet.folder / "ca").issue("tls"))
+    text = http.open(f"http://{sidecar.metrics_address}/metrics").read().decode()
+    exported = {}
+    for family in text_string_to_metric_families(text):
+        if family.name.startswith("kvlink_"):
+            pairs = {pair for s in family.samples for pair in s.labels.items() if pair[0] != "le"}
+            exported[family.name + "_total" * (family.type == "counter")] = pairs
+    rows = table("monitoring.md", "Metric")
+    assert set(rows) == set(exported)
+    for name, pairs in exported.items():
+        stated, names = set(quoted(rows[name][0])), {label for label, _ in pairs}
+        assert stated in (names, {word for pair in pairs for word in pair}), name
+
+
+def test_the_other_tables_are_whole():
+    assert set(table("security.md", "Cause")) == set(Refusals().counts)
+    assert {usage.split()[0] for usage in table("tool.md", "Command")} == set(main.commands)
+    (group,) = yaml.safe_load((ROOT / "deploy/prometheus/alerts.yml").read_text())["groups"]
+    alerts = [rule["alert"] for rule in group["rules"]]
+    assert re.findall(r"^## (\w+)$", page("runbook.md"), re.M) == alerts
+    tests = yaml.safe_load((ROOT / "deploy/prometheus/alerts_test.yml").read_text())["tests"]
+    assert [test["alert_rule_test"][0]["alertname"] for test in tests] == alerts
+
+
+def test_every_link_between_pages_leads_somewhere():
+    for source in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", source.read_text()):
+            target = source.parent / path if path else source
+            assert target.exists(), (source, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                assert anchor in [h.lower().replace(" ", "-") for h in headings], (source, anchor)

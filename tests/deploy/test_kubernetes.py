@@ -1,0 +1,73 @@
+"""The chart and the example, as far as they can be checked with no cluster."""
+
+import json
+import re
+import subprocess
+
+import pytest
+import yaml
+
+from rig.certificates import Authority
+from rig.clone import run
+from rig.processes import BIN, ROOT
+from rig.programs import need
+
+CHART = ROOT / "deploy/helm/kvlink"
+
+
+def render(*settings):
+    need("helm")
+    flags = [f"--set={setting}" for setting in settings]
+    run("helm", "lint", "--strict", CHART, *flags)
+    rendered = run("helm", "template", "fleet", CHART, "--namespace", "serving", *flags)
+    return {item["kind"]: item for item in yaml.safe_load_all(rendered)}
+
+
+def check_sidecar(container, tmp_path, pod_ip):
+    """Expands the command line as the kubelet would, and returns it once `--check` has passed."""
+    fields = {"status.podIP": pod_ip, "spec.nodeName": "gpu-1", "metadata.name": "pod-1"}
+    env = {v["name"]: fields[v["valueFrom"]["fieldRef"]["fieldPath"]] for v in container["env"]}
+    arguments = [re.sub(r"\$\((\w+)\)", lambda m: env[m[1]], a) for a in container["args"]]
+    for mount in container["volumeMounts"]:
+        if mount["name"] == "tls":
+            secret = str(Authority(tmp_path / "ca").issue("tls"))
+            arguments = [argument.replace(mount["mountPath"], secret) for argument in arguments]
+    (program,) = container["command"]
+    assert run(BIN / program, *arguments, "--check") == "the settings are valid\n"
+    return arguments
+
+
+@pytest.mark.parametrize(
+    ("pod_ip", "settings"),
+    [
+        ("10.1.2.3", []),
+        ("fd00::7", ["podMonitor.enabled=true", "extraArgs={--max-links=8}", "cluster=7"]),
+        ("10.1.2.3", ["tls.secretName=", "tls.insecure=true", "ports.peers=9000"]),
+    ],
+)
+def test_the_chart_lints_and_its_command_line_is_valid(tmp_path, pod_ip, settings):
+    objects = render(*settings)
+    template, seeds = objects["DaemonSet"]["spec"]["template"], objects["Service"]
+    (container,) = template["spec"]["containers"]
+    arguments = check_sidecar(container, tmp_path, pod_ip)
+
+    (port,) = seeds["spec"]["ports"]
+    assert f"--join={seeds['metadata']['name']}.serving.svc:{port['port']}" in arguments
+    assert f"--listen=[{pod_ip}]:{port['port']}" in arguments
+    assert seeds["spec"]["selector"].items() <= template["metadata"]["labels"].items()
+    assert template["spec"]["securityContext"]["runAsNonRoot"]
+    assert ("PodMonitor" in objects) == ("podMonitor.enabled=true" in settings)
+
+
+def test_the_chart_does_not_fall_back_to_plaintext_unasked():
+    need("helm")
+    command = ["helm", "template", CHART, "--set=tls.secretName="]
+    assert "set tls.secretName" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
+def test_the_example_with_the_sidecar_in_the_pod_is_valid(tmp_path):
+    _, deployment = yaml.safe_load_all((ROOT / "deploy/kubernetes/in-pod.yaml").read_text())
+    pod = deployment["spec"]["template"]["spec"]
+    check_sidecar(pod["initContainers"][0], tmp_path, "10.1.2.3")
+    assert json.loads(pod["containers"][0]["args"][1])["kv_role"] == "kv_producer"
+    assert not any("hostPath" in volume for volume in pod["volumes"])

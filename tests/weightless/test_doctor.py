@@ -1,0 +1,84 @@
+"""Faults of engines and pairs, each staged for real."""
+
+import signal
+
+import pytest
+
+from rig import calls
+from rig.engines import RELEASES, assert_loaded
+from rig.model import prompt
+from rig.namespace import namespace
+from rig.waiting import wait_equal, wait_for
+
+pytestmark = pytest.mark.parametrize("release", RELEASES[-1:])
+RECOMPUTE = {"policy": "recompute"}
+
+
+def test_a_healthy_fleet_with_two_models_gets_no_complaint(weightless, nodes, fork_servers):
+    node_p, node_d = nodes
+    config = (fork_servers(RELEASES[-1]).model_dir / "config.json").read_bytes()
+    (weightless.folder / "config.json").write_bytes(config)
+    for suffix, model in (("", {}), ("2", {"model_dir": weightless.folder})):
+        prefiller = weightless.prefiller(node_p, f"P{suffix}", **model)
+        decoder = weightless.decoder(node_d, f"D{suffix}", extra=RECOMPUTE, **model)
+        assert_loaded(decoder.run(prompt(1), prefiller.prefill(prompt(1))), prompt(1))
+    assert node_p.tool("doctor") == node_d.tool("doctor") == node_p.tool("doctor", "D", "P") == []
+
+    assert "model differs" in node_p.faults("D", "P2")["incompatible"]
+    assert list(node_p.faults("P", "D")) == ["roles"]
+    assert node_p.faults("D", "typo") == {"unknown": "no engine 'typo' has started"}
+
+    weightless.decoder(node_d, "strict")
+    (advice,) = node_d.tool("doctor")
+    assert (advice["severity"], "recompute" in advice["remedy"]) == ("advice", True)
+
+
+def test_an_engine_that_lacks_a_rank(weightless, nodes):
+    node_p, island = nodes[0], weightless.sidecar("island")
+    sockets, brief = [node_p.socket, island.socket], {"kvlink_startup_timeout": 3}
+    weightless.prefiller(node_p, tp=2, rank_sockets=sockets, extra=brief)
+    assert "engine 'P' lacks rank pp0-tp1" in node_p.faults()["ranks"]
+    assert "no scheduler has listed" in island.tool("doctor")[0]["cause"]
+
+
+def test_an_incompatible_pair_and_its_field(weightless, nodes):
+    node_p, node_d = nodes
+    weightless.prefiller(node_p, dtype="float16")
+    weightless.decoder(node_d)
+    assert "'D' <- 'P': dtype differs" in node_d.faults()["incompatible"]
+    assert node_p.faults("D", "P") == node_d.faults()
+
+
+@pytest.mark.parametrize("path", ["is refused", "drops packets"])
+def test_sidecars_that_talk_while_nixl_cannot(weightless, nodes, path):
+    node_p, node_d = nodes
+    hosts = weightless.host(), weightless.host()
+    with namespace() as network, namespace() as elsewhere:
+        hosts[0].call(calls.enter_network, network.name)
+        hosts[1].call(calls.enter_network, (elsewhere if path == "is refused" else network).name)
+        weightless.prefiller(node_p, host=hosts[0])
+        if path == "drops packets":
+            network.cut("tcp flags & psh == psh")  # Connections open, and then carry nothing.
+        weightless.decoder(node_d, host=hosts[1])
+        assert "the sidecars talk but NIXL does not" in node_d.faults()["nixl"]
+        assert list(node_p.faults("D", "P")) == ["nixl"]
+
+
+def test_a_stalled_link(weightless, nodes):
+    node_p, node_d = nodes
+    prefiller, decoder = weightless.prefiller(node_p), weightless.decoder(node_d)
+    params = prefiller.prefill(prompt(1))
+    prefiller.host.signal(signal.SIGSTOP)
+    decoder.send(prompt(1), params)
+    wait_equal(node_d.links, [("D", "P", "stalled")])
+    assert list(node_d.faults()) == list(node_p.faults("D", "P")) == ["stalled"]
+
+
+def test_leases_that_keep_expiring(weightless):
+    node = weightless.sidecar("node")
+    prefiller = weightless.prefiller(node, extra={"kv_lease_duration": 1})
+    for seed in range(3):
+        assert node.faults() == {}
+        prefiller.prefill(prompt(seed))
+        wait_for(lambda n=seed + 1: node.metric("kvlink_lease_releases_total") == n)
+    assert node.faults() == {"leases": "3 leases expired unread in the last 10 minutes"}
