@@ -95,7 +95,7 @@ def check_parallelism(parallel_config: Any) -> None:
     if parallel_config.pipeline_parallel_size > 1 and not reads_stages:
         raise ValueError(
             f"vLLM {vllm.__version__} cannot read KV from an engine with "
-            "pipeline_parallel_size > 1: that needs vLLM 0.34 or later"
+            "pipeline_parallel_size > 1: that needs vLLM 0.35 or later"
         )
 
 

@@ -60,7 +60,7 @@ SETTINGS = {
     for setting in (
         Setting("socket", values.socket_path, "PATH", "Socket for vLLM and the kvlink tool."),
         Setting("listen", values.listen_address, "HOST:PORT", "Where to listen for peers."),
-        Setting("advertise", values.peer_address, "HOST:PORT", "Where peers reach this node."),
+        Setting("advertise", values.advertised_address, "HOST:PORT", "Where peers dial it."),
         Setting("join", values.peer_addresses, "HOST:PORT", "A seed. Repeatable.", True),
         Setting("metrics_listen", values.metrics_address, "HOST:PORT", "Metrics and health."),
         Setting("node_name", values.name, "NAME", "Unique in the cluster."),

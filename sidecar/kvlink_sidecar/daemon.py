@@ -67,7 +67,8 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
         port = listeners.bind_port(peer_server, settings.listen, secured)
         listeners.bind_socket(local_server, settings.socket)
 
-        address = settings.advertise or replace(settings.listen, port=port)
+        address = settings.advertise or settings.listen
+        address = replace(address, port=address.port or port)
         node = _build_node(settings, address)
         peers = Peers(settings, credentials, refusals)
         runtime, survey = Runtime(node, peers, refusals, settings.join), Survey(node, peers)

@@ -136,6 +136,21 @@ class Node:
                     self._actions.append(Order(session, AttachResponse(drain=draining)))
         return marked
 
+    def schedulers_of(self, engine_id: str) -> dict[str, str] | None:
+        """By incarnation, the node that has the leases of an engine with a process here.
+
+        None while one of its workers has no scheduler, which may only be slower to attach again.
+        """
+        entries = self.agents.engines()
+        homes = {e.incarnation: self.name for e in entries if e.engine_id == engine_id}
+        for agent in self.agents.agents():
+            if agent.payload and agent.entry.engine_id == engine_id:
+                if (engine := self.directory.owners.get(agent.entry.payload_hash)) is not None:
+                    homes[engine.entry.incarnation] = engine.scheduler_node
+                elif not homes:
+                    return None
+        return homes
+
     def address_of(self, node: str) -> str | None:
         member = self.gossip.members.by_name.get(node)
         return member.record.address if member else None

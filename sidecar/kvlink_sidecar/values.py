@@ -5,6 +5,7 @@ Each function raises ValueError with what it expected.
 
 import os
 import re
+from dataclasses import replace
 
 from kvlink_proto.channels import socket_target
 from kvlink_sidecar.address import Address
@@ -15,6 +16,7 @@ _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "": 1.0}
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 DEFAULT_LISTEN = Address("127.0.0.1", 7410)
 DEFAULT_METRICS_LISTEN = Address("127.0.0.1", 7411)
+_ANY_PORT = replace(DEFAULT_LISTEN, port=0)
 MAX_DELAY = 10.0
 MAX_COUNT = 65535
 
@@ -57,6 +59,11 @@ def peer_address(value: object) -> Address:
     if address.wildcard or address.port == 0:
         raise ValueError("expected an address that can be dialled")
     return address
+
+
+def advertised_address(value: object) -> Address:
+    """Port 0 stands for the port that the sidecar listens on."""
+    return replace(peer_address(value), port=listen_address(value, _ANY_PORT).port)
 
 
 def peer_addresses(value: object) -> tuple[Address, ...]:

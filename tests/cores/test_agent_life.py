@@ -1,8 +1,17 @@
+from random import Random
+
 import pytest
 
 from kvlink_proto import payload_hash
 from kvlink_proto.metrics import READS
-from kvlink_proto.v1.engine_pb2 import AgentSettings, Series, Totals, WorkerState
+from kvlink_proto.v1.engine_pb2 import (
+    AgentSettings,
+    Event,
+    SchedulerState,
+    Series,
+    Totals,
+    WorkerState,
+)
 from kvlink_proto.v1.record_pb2 import (
     AGENT_STATE_PUBLISHED,
     AGENT_STATE_RETIRED,
@@ -11,8 +20,11 @@ from kvlink_proto.v1.record_pb2 import (
 )
 from kvlink_sidecar import totals
 from kvlink_sidecar.agents import RETIRED_FOR, Agents
+from kvlink_sidecar.gossip.protocol import Protocol
 from kvlink_sidecar.limits import MAX_RECORD_BYTES
+from kvlink_sidecar.node import Node
 from kvlink_sidecar.refusals import RefusalError
+from rig.records import engine
 
 
 def states(agents):
@@ -86,3 +98,14 @@ def test_sleep_retires_a_payload_and_waking_does_not_bring_it_back():
         (payload_hash(b"after"), AGENT_STATE_PUBLISHED),
         (payload_hash(b"before"), AGENT_STATE_RETIRED),
     ]
+
+
+def test_a_worker_that_attaches_before_its_scheduler_does_not_pass_for_drained():
+    gossip = Protocol(Record(node="node", address="here", generation=1), "default", False, Random())
+    node = Node(gossip, Agents("node", AgentSettings()), max_links=0)
+    node.on_events("worker", [Event(worker=WorkerState(engine_id="P", payload=b"keys"))], 0)
+    node.advance(0)
+    assert node.schedulers_of("P") is None
+    state = SchedulerState(engine=engine("P", [payload_hash(b"keys")]))
+    node.on_events("scheduler", [Event(scheduler=state)], 0)
+    assert node.schedulers_of("P") == {"P": "node"}

@@ -40,7 +40,7 @@ test "$(stat -c %i /run/kvlink)" = "$directory"
 kvlink certs init /root/ca
 kvlink certs issue --ca /root/ca /root/tls
 install -D -o kvlink -m 600 -t /etc/kvlink/tls /root/tls/*
-printf 'cluster = "kept"\ntls_dir = "/etc/kvlink/tls"\njoin = "localhost:1"\n' >/etc/kvlink/sidecar.toml
+printf 'cluster = "kept"\ntls_dir = "/etc/kvlink/tls"\njoin = "127.0.0.1:1"\n' >/etc/kvlink/sidecar.toml
 /clone/systemd/install.sh
 kvlink status | grep "in cluster kept"
 kvlink status | grep "mutual TLS"

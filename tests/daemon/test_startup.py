@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from rig.processes import BIN, clean_environment, http
+from rig.processes import BIN, clean_environment, free_port, http
 from rig.waiting import wait_equal
 
 
@@ -88,6 +88,12 @@ def test_it_is_ready_when_it_says_so_and_stops_cleanly(fleet):
         while manager.recv(100) != b"STOPPING=1":
             pass
     assert not os.path.exists(sidecar.socket)
+
+
+def test_an_advertised_host_gets_the_port_that_is_listened_on(fleet):
+    port = free_port()
+    sidecar = fleet.sidecar("node", "--advertise", "localhost", listen=f"127.0.0.1:{port}")
+    assert sidecar.address == f"localhost:{port}"
 
 
 def test_json_logs_have_one_object_a_line(fleet):

@@ -100,6 +100,19 @@ def test_vllms_own_connector_metrics_count_the_reads(job, decoder):
     wait_for(lambda: engine.metric("vllm:nixl_bytes_transferred_sum") >= before + 300 * 4096)
 
 
+def test_four_ranks_on_either_side(job, tiny_model):
+    node = job.nodes["tp4"] = job.fleet.sidecar("tp4", join=job.nodes["head"])
+    transfer = transfer_config("tp4", "kv_both", node.socket, policy="recompute")
+    engine = job.engines["tp4"] = job.fleet.serve(
+        "tp4", tiny_model, transfer, flags=(*EXACT, "-tp", 4)
+    )
+    engine.wait_healthy()
+    check(job, "tp4", "multi")
+    check(job, "tp4", "tp2")
+    check(job, "dp", "tp4")
+    engine.process.kill()
+
+
 def test_a_stock_engine_reads_from_ours_and_is_read_by_ours(job, tiny_model):
     transfer = transfer_config("stock", "kv_both", None, module=None)
     env = ONE_PROCESS | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}

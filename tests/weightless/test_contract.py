@@ -52,15 +52,16 @@ def test_every_hook_of_the_seam_does_its_job(fork_servers, version):
         stock.host.kill()
         wait_equal(lambda: (decoder.remote_agents(), decoder.remote_engines()), (0, 0))
 
-        if version in ("0.32.0", "0.33.0"):
+        if version < "0.35":
             with pytest.raises(HostError, match="cannot read KV from an engine with pipeline"):
                 fleet.prefiller(node, pp=2)
-        else:
-            staged = fleet.prefiller(node, pp=2)
-            staged.sleep()
-            staged.wake_up()
-            assert_loaded(decoder.run(prompt(6), staged.prefill(prompt(6))), prompt(6))
-            wait_equal(staged.used_blocks, 0)
+        if version >= "0.33":
+            sleeper = fleet.prefiller(node, pp=1 if version < "0.35" else 2)
+            sleeper.sleep()
+            wait_equal(decoder.remote_agents, 0)
+            sleeper.wake_up()
+            assert_loaded(decoder.run(prompt(6), sleeper.prefill(prompt(6))), prompt(6))
+            wait_equal(sleeper.used_blocks, 0)
 
         moved = rf"does not know vLLM {re.escape(version)}.*no _pop_done_transfers"
         with pytest.raises(HostError, match=moved):

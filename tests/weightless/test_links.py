@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from rig import calls
-from rig.engines import assert_computed, assert_failed_load, assert_loaded
+from rig.engines import CPU_BUILD, assert_computed, assert_failed_load, assert_loaded
 from rig.model import prompt
 from rig.waiting import wait_equal
 
@@ -16,7 +16,7 @@ def test_the_link_is_ready_before_any_request_and_the_first_request_uses_it(
 ):
     node_p, node_d = nodes
     host = weightless.host()
-    assert host.call(calls.vllm_version).startswith(release)
+    assert host.call(calls.vllm_version).startswith("0.32.0" if release == CPU_BUILD else release)
     host.call(calls.watch_loads)
     if first == "prefiller":
         prefiller, decoder = weightless.prefiller(node_p), weightless.decoder(node_d, host=host)
@@ -25,9 +25,9 @@ def test_the_link_is_ready_before_any_request_and_the_first_request_uses_it(
 
     # No waiting: whichever engine came second did not finish starting until this held.
     assert node_d.links() == [("D", "P", "ready")]
-    assert node_d.tool("links") == [
-        {"decoder": "D", "prefiller": "P", "state": "ready", "reason": ""}
-    ]
+    (link,) = node_d.tool("links")
+    assert link.pop("probe_seconds") > 0
+    assert link == {"decoder": "D", "prefiller": "P", "state": "ready", "reason": ""}
     (agent,) = node_p.rows("agents")
     assert host.call(calls.loads) == [agent["name"].encode()]
 

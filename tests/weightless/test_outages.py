@@ -170,15 +170,15 @@ def test_200_prefillers_come_and_go_and_leave_nothing_behind(weightless):
         assert decoder.remote_agents() == 0
         assert decoder.remote_engines() == 0
 
-    descriptors = [process.num_fds() for process in watched]
-    come_and_go(range(2))  # The baseline has what any use leaves, such as pools and caches.
-    memory = [process.memory_info().rss for process in watched]
-    come_and_go(range(2, 22))
+        # The sidecars now have a channel each way, for payloads and notices.
+        wait_equal(
+            lambda: [p.num_fds() - n for p, n in zip(watched, descriptors, strict=True)], [0, 2, 2]
+        )
 
-    # The sidecars now have a channel each way, for payloads and notices.
-    wait_equal(
-        lambda: [p.num_fds() - n for p, n in zip(watched, descriptors, strict=True)], [0, 2, 2]
-    )
+    descriptors = [process.num_fds() for process in watched]
+    come_and_go(range(3))  # The baseline has what any use leaves, such as each thread's pools.
+    memory = [process.memory_info().rss for process in watched]
+    come_and_go(range(3, 23))
     grown = [p.memory_info().rss - before for p, before in zip(watched, memory, strict=True)]
     print("bytes grown in the worker and the two sidecars:", grown)
     assert max(grown) < 4 << 20

@@ -681,7 +681,7 @@ class DrainProgress(google.protobuf.message.Message):
     marked: builtins.bool
     """Its processes here have taken the order."""
     leases: builtins.int
-    """Unset while the node of its scheduler does not answer."""
+    """Unset while there is no word from its scheduler."""
     def __init__(
         self,
         *,

@@ -130,7 +130,7 @@ def _drained(progress: admin.DrainProgress, undo: bool) -> tuple[bool, str]:
     if undo:
         return True, f"{name} takes new links"
     if not progress.HasField("leases"):
-        return False, f"{name} is draining, and the node of its scheduler does not answer"
+        return False, f"{name} is draining, with no word from its scheduler"
     if progress.leases:
         leases = f"{progress.leases} lease{'s' * (progress.leases > 1)}"
         return False, f"{name} is draining, with {leases} left"

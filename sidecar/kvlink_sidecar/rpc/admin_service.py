@@ -50,20 +50,15 @@ class AdminService(AdminServiceServicer):
     async def Drain(self, request: admin.DrainRequest, context: object) -> admin.DrainResponse:
         marked = self._node.drain(request.engine_id, not request.undo)
         self._wake()
-        lives = {
-            engine_id: [
-                e for e in self._node.directory.named(engine_id) if self._node.name in e.nodes
-            ]
-            for engine_id in marked
-        }
-        schedulers = {engine.scheduler_node for engines in lives.values() for engine in engines}
-        answers, _ = await self._survey.ask(schedulers, NO_LINKS)
+        homes = {engine_id: self._node.schedulers_of(engine_id) for engine_id in marked}
+        nodes = {node for lives in homes.values() for node in (lives or {}).values()}
+        answers, _ = await self._survey.ask(nodes, NO_LINKS)
         counts = {key: count for answer in answers.values() for key, count in answer.leases.items()}
         response = admin.DrainResponse()
-        for engine_id, engines in sorted(lives.items()):
+        for engine_id, lives in sorted(homes.items()):
             progress = response.engines.add(engine_id=engine_id, marked=marked[engine_id])
-            if all(engine.entry.incarnation in counts for engine in engines):
-                progress.leases = sum(counts[engine.entry.incarnation] for engine in engines)
+            if lives is not None and lives.keys() <= counts.keys():
+                progress.leases = sum(counts[incarnation] for incarnation in lives)
         return response
 
     async def Diagnose(
