@@ -13,7 +13,7 @@ PROTOC = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .SECONDARY: $(RELEASES)
-.PHONY: demo test test-gpu lint proto check-proto
+.PHONY: demo releases test test-gpu lint proto check-proto
 
 demo: $(DEMO_ENV)/.done
 	@exec $(DEMO_ENV)/bin/python scripts/demo.py
@@ -26,6 +26,8 @@ else
 	$(PYTEST) --ignore tests/serve -n 2 --dist worksteal
 	$(PYTEST) tests/serve
 endif
+
+releases: $(RELEASES)
 
 test-gpu: .venv-gpu/.done
 	.venv-gpu/bin/pip install -qq -e '.[dev]'

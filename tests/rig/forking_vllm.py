@@ -1,14 +1,88 @@
-"""The `vllm` command, forking its processes as it does on a GPU, so that vLLM is imported once.
+"""Starts `vllm serve` sooner, by forking it from a process that has imported vLLM.
 
-On a CPU it would spawn them, to pin threads to cores, which tests do not do.
+vLLM then forks its own processes too, as it does on a GPU. On a CPU it would spawn them, to pin
+threads to cores, which tests do not do. Run as a module, this does only that second part.
 """
 
+import functools
 import multiprocessing
+import multiprocessing.forkserver
+import os
+import subprocess
+import sys
+from unittest.mock import patch
 
-if __name__ == "__main__":
+from rig.processes import Process, vllm_environment
+
+PRELOAD = [
+    "vllm.entrypoints.cli.main",
+    "vllm.entrypoints.cli.serve",
+    "vllm.v1.worker.cpu_worker",
+    "vllm.model_executor.models.llama",
+]
+
+
+@functools.cache
+def _context():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOAD)
+    with patch.dict(os.environ, vllm_environment(), clear=True):
+        multiprocessing.forkserver.ensure_running()
+    return context
+
+
+class _Child:
+    """As much of Popen as Process uses."""
+
+    def __init__(self, *arguments):
+        self._process = _context().Process(target=_become_vllm, args=arguments)
+        self._process.start()
+        self.pid, self.terminate = self._process.pid, self._process.terminate
+        self.returncode = None
+
+    def poll(self):
+        self.returncode = self._process.exitcode
+        return self.returncode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired("vllm", timeout)
+        return self.returncode
+
+
+class ForkedVllm(Process):
+    def __init__(self, arguments, log_path, env):
+        self.log_path = log_path
+        log_path.touch()
+        self.popen = _Child([str(part) for part in arguments], log_path, env)
+        self.pid = self.popen.pid
+
+    def kill(self):
+        self.popen.terminate()  # It may not lead a process group yet.
+        super().kill()
+
+
+def _become_vllm(arguments, log_path, env):
+    os.setsid()
+    os.chdir(log_path.parent)
+    os.environ.update(env)
+    with log_path.open("ab") as log:
+        for descriptor in (1, 2):
+            os.dup2(log.fileno(), descriptor)
+    sys.argv = ["vllm", *arguments]
+    _run_vllm()
+
+
+def _run_vllm():
     fork = multiprocessing.get_context("fork")
+    multiprocessing.set_start_method("fork", force=True)
     multiprocessing.get_context = lambda method=None: fork
 
     from vllm.entrypoints.cli.main import main
 
     main()
+
+
+if __name__ == "__main__":
+    _run_vllm()

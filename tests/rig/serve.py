@@ -1,10 +1,10 @@
 import json
-import sys
 import urllib.request
 
 import psutil
 
 from rig.connector_config import PREFILL
+from rig.forking_vllm import ForkedVllm
 from rig.processes import BIN, Process, clean_environment, free_port, http, scrape, vllm_environment
 from rig.waiting import wait_for
 
@@ -69,19 +69,24 @@ class Server(Endpoint):
         model,
         transfer=None,
         env=None,
-        python=sys.executable,
+        python=None,
         flags=(),
         plain=False,
     ):
         super().__init__()
         command = [
-            *((python, BIN / "vllm") if plain else (python, "-m", "rig.forking_vllm")),
             *("serve", model, "--host", "127.0.0.1", "--port", self.port),
             *("--served-model-name", "tiny", "--enforce-eager", "--dtype", "bfloat16"),
             *("--kv-cache-memory-bytes", 64 << 20, *flags),
             *(("--kv-transfer-config", json.dumps(transfer)) if transfer else ()),
         ]
-        self.process = Process(command, folder / f"{name}.log", vllm_environment(**env or {}))
+        log, env = folder / f"{name}.log", vllm_environment(**env or {})
+        if plain:
+            self.process = Process([BIN / "vllm", *command], log, env)
+        elif python:
+            self.process = Process([python, "-m", "rig.forking_vllm", *command], log, env)
+        else:
+            self.process = ForkedVllm(command, log, env)
 
     def complete(self, prompt, params=None, max_tokens=12, **options):
         return self.post(

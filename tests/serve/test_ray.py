@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 
 import pytest
 
@@ -60,7 +61,9 @@ def test_a_prefiller_under_ray_spans_two_nodes(tiny_model):
             plain=True,
         )
         transfer = transfer_config("D", "kv_consumer", node_d.socket, policy="recompute")
-        decoder = fleet.serve("D", tiny_model, transfer, flags=EXACT).wait_healthy()
+        # Its own interpreter, since a forked one would not be in this network.
+        decoder = fleet.serve("D", tiny_model, transfer, flags=EXACT, python=sys.executable)
+        decoder.wait_healthy()
         prefiller.wait_healthy()
 
         assert node_d.links() == [("D", "P", "ready")]

@@ -8,7 +8,7 @@ from random import Random
 import psutil
 import pytest
 
-from rig import calls
+from rig import calls, engines
 from rig.engines import assert_loaded
 from rig.fleet import ONE_SIDED, TCP
 from rig.model import prompt
@@ -16,6 +16,8 @@ from rig.traffic import Seat, Traffic, lasting, until
 from rig.waiting import wait_equal
 
 RELEASES = "kvlink_lease_releases_total"
+SOAKED = engines.RELEASES if os.environ.get("SOAK_ALL") else engines.RELEASES[-1:]
+soak = pytest.mark.parametrize("release", SOAKED)
 
 
 def test_requests_go_on_without_sidecars_which_then_catch_up(weightless, nodes):
@@ -93,6 +95,7 @@ def test_no_request_notices_a_sidecars_outage_under_load(weightless, nodes):
 
 
 @pytest.mark.parametrize("side", ["prefiller", "decoder"])
+@soak
 def test_twenty_restarts_under_load(weightless, nodes, side):
     """With the same and with a new engine id, on the same and on another node."""
     node_p, node_d = nodes
@@ -145,6 +148,7 @@ def test_an_engine_that_is_killed_while_its_sidecar_is_down_is_still_unloaded(we
     assert decoder.remote_agents() == 0
 
 
+@soak
 def test_200_prefillers_come_and_go_and_leave_nothing_behind(weightless):
     node_p = weightless.sidecar("node-p", "--agent-threads", "0")  # Such agents start sooner.
     node_d = weightless.sidecar("node-d", join=node_p)
