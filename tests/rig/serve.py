@@ -1,4 +1,5 @@
 import json
+import sys
 import urllib.request
 
 import psutil
@@ -82,7 +83,7 @@ class Server(Endpoint):
         ]
         log, env = folder / f"{name}.log", vllm_environment(**env or {})
         if plain:
-            self.process = Process([BIN / "vllm", *command], log, env)
+            self.process = Process([python or sys.executable, BIN / "vllm", *command], log, env)
         elif python:
             self.process = Process([python, "-m", "rig.forking_vllm", *command], log, env)
         else:
