@@ -71,4 +71,6 @@ def test_a_wheel_and_a_git_url_run_the_main_job(repository, tmp_path, fleet, tin
     prefiller.process.stop()
     wait_equal(lambda: [agent["state"] for agent in node_p.tool("agents")], ["retired"])
     wait_equal(node_d.links, [])
-    assert "Traceback" not in prefiller.process.log
+    # vLLM's API server sometimes logs its engine's exit as an error, also with no connector.
+    lines = prefiller.process.log.splitlines()
+    assert [line for line in lines if "Traceback" in line and "[async_llm.py" not in line] == []
