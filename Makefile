@@ -13,7 +13,7 @@ PROTOC = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .SECONDARY: $(RELEASES)
-.PHONY: demo releases test test-gpu lint proto check-proto
+.PHONY: demo releases test test-gpu lint bench proto check-proto
 
 demo: $(DEMO_ENV)/.done
 	@exec $(DEMO_ENV)/bin/python scripts/demo.py
@@ -37,6 +37,9 @@ lint: .venv/.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+
+bench: .venv/.done $(RELEASES)
+	PYTHONPATH=tests:benchmarks $(BIN)/python -m versus $(ARGS)
 
 # bench-idle runs benchmarks/idle.py, and so on.
 bench-%: .venv/.done $(RELEASES)

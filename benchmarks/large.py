@@ -15,17 +15,14 @@ import psutil
 
 from kvlink_proto import payload_hash
 from kvlink_proto.channels import socket_target
-from kvlink_proto.v1 import engine_pb2 as engine_api
 from kvlink_proto.v1 import peer_pb2 as peer_api
-from kvlink_proto.v1.engine_pb2_grpc import EngineServiceStub
 from kvlink_proto.v1.peer_pb2_grpc import PeerServiceServicer, add_PeerServiceServicer_to_server
 from kvlink_proto.v1.record_pb2 import Record
 from kvlink_sidecar.gossip.members import Members, stamp_of
 from kvlink_sidecar.gossip.pages import pages
 from rig import records
 from rig.fleet import Fleet
-
-PAYLOAD_BYTES = 20_000
+from stand_ins import PAYLOAD_BYTES, attach_engine
 
 
 class Others(PeerServiceServicer):
@@ -84,29 +81,6 @@ class Others(PeerServiceServicer):
             outbox.put_nowait(message)
 
 
-async def attach(channel, session, event):
-    """A stand-in for a worker or scheduler, which says that each order is carried out."""
-    call = EngineServiceStub(channel).Attach()
-    await call.write(engine_api.AttachRequest(protocol_version=1, session=session, events=[event]))
-    async for order in call:
-        if order.HasField("connect") or order.close:
-            state = engine_api.LINK_STATE_CLOSED if order.close else engine_api.LINK_STATE_READY
-            target = order.close or order.connect.incarnation
-            report = engine_api.Event(link=engine_api.LinkReport(incarnation=target, state=state))
-            await call.write(engine_api.AttachRequest(events=[report]))
-
-
-def attach_decoder(channel):
-    profile = records.profile(records.CONSUMER, **records.LARGE_MODEL)
-    payloads = [bytes([rank]) * PAYLOAD_BYTES for rank in range(8)]
-    entry = records.engine("D", map(payload_hash, payloads), records.CONSUMER)
-    events = [engine_api.Event(scheduler=engine_api.SchedulerState(engine=entry))]
-    for payload in payloads:
-        state = engine_api.WorkerState(engine_id="D", payload=payload, profile=profile)
-        events.append(engine_api.Event(worker=state))
-    return [asyncio.create_task(attach(channel, str(n), event)) for n, event in enumerate(events)]
-
-
 async def main(size="1000", seconds="60"):
     server = grpc.aio.server()
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
@@ -136,13 +110,14 @@ async def main(size="1000", seconds="60"):
         process = psutil.Process(sidecar.process.pid)
         await sample("joining", 10)
         await sample("idle", int(seconds))
-        async with grpc.aio.insecure_channel(socket_target(sidecar.socket)) as channel:
-            streams = attach_decoder(channel)
-            await sample("linking a decoder", 10)
+        linking = asyncio.create_task(sample("linking a decoder", 10))
+        async with (
+            grpc.aio.insecure_channel(socket_target(sidecar.socket)) as channel,
+            attach_engine(channel, "D", records.CONSUMER, ranks=8, **records.LARGE_MODEL),
+        ):
+            await linking
             await sample("idle, with the decoder", int(seconds))
             await sample("and one record changing a second", int(seconds), churn=True)
-            for stream in streams:
-                stream.cancel()
     await server.stop(None)
 
 

@@ -4,16 +4,15 @@ import ctypes
 import gc
 import importlib
 import os
+import pkgutil
 import threading
 from pathlib import Path
 
 from rig.namespace import enter
 
 
-def start_engine(host, name, *arguments, **options):
-    from rig.weightless import Engine
-
-    host.engines[name] = Engine(*arguments, **options)
+def start_engine(host, name, *arguments, kind="rig.weightless:Engine", **options):
+    host.engines[name] = pkgutil.resolve_name(kind)(*arguments, **options)
 
 
 def stop_engine(host, name):

@@ -91,6 +91,10 @@ class Engine:
             calls.on_engine, self.name, method, *args, **options
         )
 
+    def begin(self, method, *args):
+        """`host.finish` returns the answer."""
+        self.host.begin(calls.on_engine, self.name, method, *args)
+
     def send(self, prompt, params, request_id=None, **options):
         request_id = request_id or f"request-{next(_request_numbers)}"
         self.submit(request_id, prompt, params, **options)

@@ -76,8 +76,8 @@ class Fleet:
         self._servers.append(SimpleNamespace(process=process))
         return process
 
-    def router(self, prefiller, decoder):
-        self._servers.append(Router(self.folder, prefiller, decoder))
+    def router(self, prefillers, decoders, *flags):
+        self._servers.append(Router(self.folder, prefillers, decoders, flags))
         return self._servers[-1].wait_healthy()
 
     def host(self):

@@ -35,7 +35,7 @@ def vllm_environment(**more):
         "CUDA_VISIBLE_DEVICES": "",
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": str(TESTS),
+        "PYTHONPATH": os.pathsep.join([str(TESTS), str(ROOT / "benchmarks")]),
         "TORCHDYNAMO_DISABLE": "1",
         "UCX_NET_DEVICES": "lo",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",

@@ -45,16 +45,17 @@ class Endpoint:
 
 
 class Router(Endpoint):
-    """The real `vllm-router`, in front of one pair. It does not retry, which would hide errors."""
+    """The real `vllm-router`, which does not retry here: that would hide errors."""
 
-    def __init__(self, folder, prefiller, decoder):
+    def __init__(self, folder, prefillers, decoders, flags):
         super().__init__()
         command = [
             *(BIN / "vllm-router", "--host", "127.0.0.1", "--port", self.port),
             *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
             *("--vllm-pd-disaggregation", "--kv-connector", "nixl"),
-            *("--prefill", prefiller.url, "--decode", decoder.url),
-            *("--disable-retries", "--disable-circuit-breaker"),
+            *(part for prefiller in prefillers for part in ("--prefill", prefiller.url)),
+            *(part for decoder in decoders for part in ("--decode", decoder.url)),
+            *("--disable-retries", "--disable-circuit-breaker", *flags),
         ]
         env = clean_environment(no_proxy="127.0.0.1")
         self.process = Process(command, folder / f"router-{self.port}.log", env)

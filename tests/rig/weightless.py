@@ -41,7 +41,6 @@ from vllm.v1.worker.gpu import attn_utils
 from vllm.v1.worker.utils import allocate_kv_cache
 from vllm.v1.worker.worker_base import WorkerBase
 
-from rig import model
 from rig.waiting import wait_for
 
 KV_BYTES = 32 << 20
@@ -96,16 +95,18 @@ class Rank(WorkerBase):
         self.size = config.parallel_config.tensor_parallel_size
         self.stages = config.parallel_config.pipeline_parallel_size
         self.stage, self.tp_rank = divmod(rank, self.size)
-        self.layers = np.array_split(range(model.LAYERS), self.stages)[self.stage].tolist()
+        self.shape = shape = config.model_config.hf_config
+        layers = range(shape.num_hidden_layers)
+        self.layers = np.array_split(layers, self.stages)[self.stage].tolist()
         if socket:
             config.kv_transfer_config.kv_connector_extra_config["kvlink_socket"] = socket
-        kv_heads = max(1, model.KV_HEADS // self.size)
-        self.heads = np.arange(kv_heads) + self.tp_rank * model.KV_HEADS // self.size
+        kv_heads = max(1, shape.num_key_value_heads // self.size)
+        self.heads = np.arange(kv_heads) + self.tp_rank * shape.num_key_value_heads // self.size
         with self.in_place(), set_default_torch_dtype(config.model_config.dtype):
             for layer in self.layers:
                 Attention(
-                    model.HEADS // self.size,
-                    model.HEAD_SIZE,
+                    shape.num_attention_heads // self.size,
+                    shape.head_dim,
                     scale=1.0,
                     num_kv_heads=kv_heads,
                     cache_config=config.cache_config,
@@ -182,12 +183,18 @@ class Rank(WorkerBase):
         connector.clear_connector_metadata()
         return across_processes(output)
 
+    @staticmethod
+    def inputs(request, count):
+        """What `forward` needs of a request's first tokens."""
+        return prefix_hashes(request, count)
+
     def forward(self, hashes, cached, blocks, result):
         for layer, values in zip(self.layers, self.values, strict=True):
             _, _, block_size, width = values.shape  # Blocks, heads, tokens, K and V.
             index, offset = np.divmod(np.arange(len(hashes)), block_size)
             block = blocks[index]
-            cells = (layer * model.KV_HEADS + self.heads[:, None]) * width + np.arange(width)
+            heads = layer * self.shape.num_key_value_heads + self.heads[:, None]
+            cells = heads * width + np.arange(width)
             mixed = hashes[:, None, None] * (2 * cells + 65537).astype(np.uint32)
             right = (mixed >> 16).astype(np.int16)
             found = values[block[:cached], :, offset[:cached]]
@@ -204,7 +211,7 @@ class InProcessExecutor(Executor):
     def __init__(self, config, engine, sockets, gate):
         self.engine = engine
         size = config.parallel_config.world_size
-        self.ranks = [Rank(config, r, sockets and sockets[r], gate) for r in range(size)]
+        self.ranks = [engine.Rank(config, r, sockets and sockets[r], gate) for r in range(size)]
         super().__init__(config)
 
     def _init_executor(self):
@@ -229,7 +236,8 @@ class InProcessExecutor(Executor):
             request, result = scheduler.requests[request_id], self.engine.results[request_id]
             end = request.num_computed_tokens
             (blocks,) = scheduler.kv_cache_manager.get_block_ids(request_id)
-            work.append((prefix_hashes(request, end), end - count, np.array(blocks), result))
+            inputs = self.engine.Rank.inputs(request, end)
+            work.append((inputs, end - count, np.array(blocks), result))
             result["computed_tokens"] += count
             sampled.append([1000] if end >= request.num_tokens else [])
         request_ids = list(scheduler_output.num_scheduled_tokens)
@@ -250,6 +258,8 @@ class InProcessExecutor(Executor):
 
 
 class Engine:
+    Rank = Rank
+
     def __init__(self, model_dir, transfer, rank_sockets=None, gate=None, **options):
         """`gate` is a file that the ranks wait for, between building the agent and publishing."""
         self.results = {}
@@ -271,7 +281,8 @@ class Engine:
         return [rank.connector.connector_worker for rank in self.core.model_executor.ranks]
 
     def step(self):
-        outputs, _ = self.core.step()
+        """Returns whether any token was computed."""
+        outputs, computed = self.core.step()
         for batch in outputs.values():
             for output in batch.outputs:
                 if output.finished and output.request_id in self.results:
@@ -280,6 +291,7 @@ class Engine:
                         "params": output.kv_transfer_params,
                         "finished_at": time.monotonic(),
                     }
+        return computed
 
     def submit(self, request_id, prompt, params, max_tokens=1, lora=None, image=None, **fields):
         if lora:
@@ -301,9 +313,12 @@ class Engine:
             | {"data_parallel_rank": None}
             | fields,
         )
-        self.core.add_request(*self.core.preprocess_add_request(request))
+        self.admit(*self.core.preprocess_add_request(request))
         if request.abort_immediately:
             self.results[request_id]["finish"] = "abort"
+
+    def admit(self, request, wave):
+        self.core.add_request(request, wave)
 
     def abort(self, request_id):
         self.core.abort_requests([request_id])

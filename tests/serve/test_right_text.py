@@ -42,7 +42,7 @@ def job():
             sides[policy] = SimpleNamespace(policy=policy, node=node, decoder=decoder)
         prefiller.wait_healthy()
         for side in sides.values():
-            side.router = fleet.router(prefiller, side.decoder.wait_healthy())
+            side.router = fleet.router([prefiller], [side.decoder.wait_healthy()])
 
         yield SimpleNamespace(prefiller=prefiller, node_p=node_p, sides=sides)
 

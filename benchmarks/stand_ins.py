@@ -1,0 +1,51 @@
+"""Workers and schedulers with no vLLM behind them, for timing a sidecar alone."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+from kvlink_proto import payload_hash
+from kvlink_proto.v1 import engine_pb2 as api
+from kvlink_proto.v1.engine_pb2_grpc import EngineServiceStub
+from rig import records
+
+PAYLOAD_BYTES = 20_000
+
+
+def states(name, role, ranks=1, **profile):
+    """The first event of an engine's scheduler, and of each of its workers."""
+    payloads = [f"{name}/{rank}".encode().ljust(PAYLOAD_BYTES) for rank in range(ranks)]
+    entry = records.engine(name, map(payload_hash, payloads), role)
+    entry.profile.CopyFrom(records.profile(role, **profile))
+    workers = [api.WorkerState(engine_id=name, payload=p, profile=entry.profile) for p in payloads]
+    scheduler = api.SchedulerState(engine=entry, warm_up_seconds=60)
+    return api.Event(scheduler=scheduler), *(api.Event(worker=worker) for worker in workers)
+
+
+@asynccontextmanager
+async def attach_engine(channel, name, role, **options):
+    """Returns once the sidecar says that the engine's links are ready."""
+    warm = asyncio.Event()
+    streams = [
+        asyncio.create_task(_obey(channel, f"{name}/{number}", state, warm))
+        for number, state in enumerate(states(name, role, **options))
+    ]
+    try:
+        await asyncio.wait_for(warm.wait(), 60)
+        yield
+    finally:
+        for stream in streams:
+            stream.cancel()
+
+
+async def _obey(channel, session, state, warm):
+    """Says that each order is carried out."""
+    call = EngineServiceStub(channel).Attach()
+    await call.write(api.AttachRequest(protocol_version=1, session=session, events=[state]))
+    async for order in call:
+        if order.warm:
+            warm.set()
+        elif order.HasField("connect") or order.close:
+            outcome = api.LINK_STATE_CLOSED if order.close else api.LINK_STATE_READY
+            target = order.close or order.connect.incarnation
+            report = api.Event(link=api.LinkReport(incarnation=target, state=outcome))
+            await call.write(api.AttachRequest(events=[report]))

@@ -1,0 +1,1 @@
+"""KVLink beside vLLM's own NixlConnector. docs/performance.md has the method."""

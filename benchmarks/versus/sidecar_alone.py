@@ -1,0 +1,119 @@
+"""Lookups and completions, between real sidecars and the connector's own client."""
+
+import itertools
+import os
+import queue
+import threading
+import time
+from contextlib import ExitStack
+
+import psutil
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from kvlink_connector.client import SidecarClient
+from kvlink_connector.messages import Attempt
+from kvlink_connector.params import Ticket
+from kvlink_proto.channels import socket_channel
+from kvlink_proto.v1.engine_pb2 import LINK_STATE_CLOSED, Event, Lease, LinkReport, Lookup
+from kvlink_proto.v1.lease_pb2 import CAUSE_READ, OUTCOME_DONE
+from rig import records
+from rig.waiting import DEADLINE, wait_equal
+from stand_ins import states
+from versus.arms import CONSUMER, PRODUCER, KVLink
+from versus.rows import Row, Target
+
+IN_FLIGHT, BATCH = 4000, 50
+FLAT = 2e6  # Bytes. What the allocator's own ups and downs come to.
+
+
+class Party:
+    def __init__(self, state):
+        self.state = state
+
+    def whole_state(self):
+        return [self.state]
+
+    def reminders(self):
+        return []
+
+    def on_order(self, order):
+        pass
+
+
+def _attach(stack, node, name, role):
+    """The party and the client of an engine's scheduler, and of its worker."""
+    attached = []
+    for party in map(Party, states(name, role)):
+        client = SidecarClient(node.socket, party)
+        client.attach(DEADLINE)
+        stack.callback(client.close)
+        attached.append((party, client))
+    return attached
+
+
+def lookups(bench):
+    with bench.arm(KVLink) as arm, ExitStack() as stack:
+        _attach(stack, arm.node(PRODUCER), "P", records.PRODUCER)
+        node = arm.node(CONSUMER, flags=("--max-links", 0))
+        _, (party, worker) = _attach(stack, node, "D", records.CONSUMER)
+        orders, looked_up, empty = queue.SimpleQueue(), [], []
+        party.on_order = lambda order: order.HasField("connect") and orders.put(time.perf_counter())
+        health = health_pb2_grpc.HealthStub(stack.enter_context(socket_channel(node.socket)))
+        for _ in range(1 + bench.sizes.lookups):  # The first one fills the cache.
+            time.sleep(0.002)  # Both calls meet a sidecar that is at rest.
+            started = time.perf_counter()
+            worker.send(Event(lookup=Lookup(incarnation="P", timeout_seconds=DEADLINE)))
+            looked_up.append(orders.get(timeout=DEADLINE) - started)
+            worker.send(Event(link=LinkReport(incarnation="P", state=LINK_STATE_CLOSED)))
+            time.sleep(0.002)
+            started = time.perf_counter()
+            health.Check(health_pb2.HealthCheckRequest())
+            empty.append(time.perf_counter() - started)
+    target = Target("under 1 ms, and at most 1.5 times", lambda peer: min(0.001, 1.5 * peer))
+    yield Row("Cached lookup", looked_up[1:], "an empty call", empty[1:], target, statistic="p99")
+
+
+def completions(bench):
+    """Each is held, claimed, reported, released and freed. Both sidecars share one core."""
+    with bench.arm(KVLink) as arm, ExitStack() as stack:
+        cores = sorted(os.sched_getaffinity(0))
+        stack.callback(os.sched_setaffinity, 0, cores)
+        os.sched_setaffinity(0, cores[:1])
+        nodes = arm.node(PRODUCER), arm.node(CONSUMER)
+        os.sched_setaffinity(0, cores[1:] or cores)
+        (party, prefiller), _ = _attach(stack, nodes[0], "P", records.PRODUCER)
+        (_, decoder), (_, worker) = _attach(stack, nodes[1], "D", records.CONSUMER)
+        wait_equal(lambda: nodes[1].status().engines["ready"], 2)
+        held, room = set(), threading.Semaphore(IN_FLIGHT // BATCH)
+        releases = itertools.count(1)
+
+        def on_order(order):
+            if order.release.cause == CAUSE_READ:
+                held.remove(order.release.lease_id)
+                prefiller.send(Event(freed=order.release.lease_id))
+                if next(releases) % BATCH == 0:
+                    room.release()
+
+        def complete_for(seconds):
+            started, count = time.monotonic(), 0
+            while time.monotonic() - started < seconds and room.acquire(timeout=seconds):
+                for number in itertools.islice(numbers, BATCH):
+                    held.add(lease := f"{number:032x}")
+                    attempt = Attempt(Ticket("P", "", lease, "", "", ""), "P", "D", number)
+                    prefiller.send(Event(held=Lease(lease_id=lease, request_id=lease)))
+                    decoder.send(Event(notice=attempt.claim()))
+                    worker.send(Event(notice=attempt.report(OUTCOME_DONE)))
+                count += BATCH
+            memory = sum(psutil.Process(n.process.pid).memory_info().rss for n in nodes)
+            return count / (time.monotonic() - started), memory
+
+        party.on_order, numbers = on_order, itertools.count()
+        _, before = complete_for(bench.sizes.seconds)
+        rates, memory = zip(
+            *(complete_for(bench.sizes.seconds / 5) for _ in range(10)), strict=True
+        )
+        wait_equal(lambda: (len(held), nodes[0].metric("kvlink_leases")), (0, 0))  # None is lost.
+    goal = Target("at least as many", lambda goal: goal, at_least=True)
+    yield Row("Completions, none lost", list(rates), "the goal", [10_000], goal, "a second")
+    flat = Target(f"at most {FLAT / 1e6:g} MB more", lambda earlier: earlier + FLAT)
+    yield Row("Both sidecars' memory after those", [memory[-1]], "before", [before], flat, "MB")

@@ -1,0 +1,37 @@
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Sizes:
+    prefillers: int = 32
+    silent: int = 3
+    decoders: int = 8
+    rounds: int = 7  # Of each trial that needs a new engine.
+    short_reads: int = 200
+    long_reads: int = 15
+    long_tokens: int = 32_768
+    lookups: int = 5000
+    seconds: float = 15  # Of each trial that samples a steady state.
+    real_fleets: tuple[int, ...] = (8, 32, 128)
+    stand_in_fleets: tuple[int, ...] = (8, 32, 128, 320)
+
+    def shortened(self):
+        fewer = {"rounds": 3, "short_reads": 100, "long_reads": 5}
+        return replace(self, **{name: min(n, getattr(self, name)) for name, n in fewer.items()})
+
+
+FULL = Sizes()
+# Only shows that the benchmark runs.
+TOY = Sizes(
+    prefillers=2,
+    silent=1,
+    decoders=1,
+    rounds=1,
+    short_reads=2,
+    long_reads=1,
+    long_tokens=1024,
+    lookups=20,
+    seconds=0.5,
+    real_fleets=(1, 2),
+    stand_in_fleets=(1, 2),
+)
