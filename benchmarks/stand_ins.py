@@ -40,12 +40,16 @@ async def attach_engine(channel, name, role, **options):
 async def _obey(channel, session, state, warm):
     """Says that each order is carried out."""
     call = EngineServiceStub(channel).Attach()
-    await call.write(api.AttachRequest(protocol_version=1, session=session, events=[state]))
-    async for order in call:
-        if order.warm:
-            warm.set()
-        elif order.HasField("connect") or order.close:
-            outcome = api.LINK_STATE_CLOSED if order.close else api.LINK_STATE_READY
-            target = order.close or order.connect.incarnation
-            report = api.Event(link=api.LinkReport(incarnation=target, state=outcome))
-            await call.write(api.AttachRequest(events=[report]))
+    first = api.AttachRequest(protocol_version=1, session=session, takes_more=True, events=[state])
+    await call.write(first)
+    async for message in call:
+        reports = api.AttachRequest()
+        for order in message, *message.more:
+            if order.warm:
+                warm.set()
+            elif order.HasField("connect") or order.close:
+                outcome = api.LINK_STATE_CLOSED if order.close else api.LINK_STATE_READY
+                target = order.close or order.connect.incarnation
+                reports.events.add(link=api.LinkReport(incarnation=target, state=outcome))
+        if reports.events:
+            await call.write(reports)

@@ -4,6 +4,8 @@ import itertools
 import time
 from contextlib import contextmanager
 
+import psutil
+
 from rig import calls
 from rig.certificates import Authority
 from rig.fleet import Fleet
@@ -54,7 +56,7 @@ class Arm:
     def newcomer(self, role, room, **node_options):
         """A new engine, on a new node."""
         engine = self.engine(role, self.node(role, **node_options), room)
-        time.sleep(PAUSE)
+        come_to_rest(engine)
         yield engine
         engine.host.kill()
         if engine.node:
@@ -115,6 +117,12 @@ def arm(kind, server=None, places=(None, None)):
     with Fleet(server) as fleet:
         geometry.write_config(fleet.folder / "model")
         yield kind(fleet, places)
+
+
+def come_to_rest(engine):
+    """Waits for what follows a start, as the seconds that vLLM's API server then takes would."""
+    process = psutil.Process(engine.host.pid)
+    wait_for(lambda: process.cpu_percent(PAUSE) == 0, "a new engine to come to rest")
 
 
 def in_turns(arms, rounds):

@@ -20,7 +20,7 @@ from rig import records
 from rig.waiting import DEADLINE, wait_equal
 from stand_ins import states
 from versus.arms import CONSUMER, PRODUCER, KVLink
-from versus.rows import Row, Target
+from versus.rows import Row, Target, within
 
 IN_FLIGHT, BATCH = 4000, 50
 FLAT = 2e6  # Bytes. What the allocator's own ups and downs come to.
@@ -60,17 +60,16 @@ def lookups(bench):
         party.on_order = lambda order: order.HasField("connect") and orders.put(time.perf_counter())
         health = health_pb2_grpc.HealthStub(stack.enter_context(socket_channel(node.socket)))
         for _ in range(1 + bench.sizes.lookups):  # The first one fills the cache.
-            time.sleep(0.002)  # Both calls meet a sidecar that is at rest.
             started = time.perf_counter()
             worker.send(Event(lookup=Lookup(incarnation="P", timeout_seconds=DEADLINE)))
             looked_up.append(orders.get(timeout=DEADLINE) - started)
             worker.send(Event(link=LinkReport(incarnation="P", state=LINK_STATE_CLOSED)))
-            time.sleep(0.002)
+            health.Check(health_pb2.HealthCheckRequest())  # Untimed, as it overlaps that report.
             started = time.perf_counter()
             health.Check(health_pb2.HealthCheckRequest())
             empty.append(time.perf_counter() - started)
-    target = Target("under 1 ms, and at most 1.5 times", lambda peer: min(0.001, 1.5 * peer))
-    yield Row("Cached lookup", looked_up[1:], "an empty call", empty[1:], target, statistic="p99")
+    for target in within(1.5), Target("under 1 ms", lambda _: 0.001):
+        yield Row("Cached lookup", looked_up[1:], "an empty call", empty[1:], target, "ms", "p99")
 
 
 def completions(bench):
@@ -90,19 +89,22 @@ def completions(bench):
         def on_order(order):
             if order.release.cause == CAUSE_READ:
                 held.remove(order.release.lease_id)
-                prefiller.send(Event(freed=order.release.lease_id))
+                prefiller.defer(lambda: Event(freed=order.release.lease_id))
                 if next(releases) % BATCH == 0:
                     room.release()
+
+        def begin(number):
+            held.add(lease := f"{number:032x}")
+            attempt = Attempt(Ticket("P", "", lease, "", "", ""), "P", "D", number)
+            prefiller.defer(lambda: Event(held=Lease(lease_id=lease, request_id=lease)))
+            decoder.defer(lambda: Event(notice=attempt.claim()))
+            worker.defer(lambda: Event(notice=attempt.report(OUTCOME_DONE)))
 
         def complete_for(seconds):
             started, count = time.monotonic(), 0
             while time.monotonic() - started < seconds and room.acquire(timeout=seconds):
                 for number in itertools.islice(numbers, BATCH):
-                    held.add(lease := f"{number:032x}")
-                    attempt = Attempt(Ticket("P", "", lease, "", "", ""), "P", "D", number)
-                    prefiller.send(Event(held=Lease(lease_id=lease, request_id=lease)))
-                    decoder.send(Event(notice=attempt.claim()))
-                    worker.send(Event(notice=attempt.report(OUTCOME_DONE)))
+                    begin(number)
                 count += BATCH
             memory = sum(psutil.Process(n.process.pid).memory_info().rss for n in nodes)
             return count / (time.monotonic() - started), memory

@@ -10,6 +10,7 @@ import time
 from unittest.mock import patch
 
 import numpy as np
+import numpy.ma  # Or the first read would import it.
 import psutil
 import torch
 from vllm import envs

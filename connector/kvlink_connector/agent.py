@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from vllm.distributed.nixl_utils import NixlWrapper
 
 from kvlink_connector.fence import RemoteTable
@@ -17,6 +18,9 @@ if NixlWrapper is None:
 # NIXL comes in one flavour for each CUDA version. Only the one that vLLM loaded may be imported.
 _api = sys.modules[NixlWrapper.__module__]
 _bindings = _api.nixlBind
+
+# NIXL gives its pool a READ of this many pieces or more, in chunks of at least as many.
+CHUNK_PIECES = 1024
 
 
 class Agent(NixlWrapper):  # type: ignore[misc]
@@ -81,24 +85,36 @@ class Agent(NixlWrapper):  # type: ignore[misc]
         self._host_buffers.append((buffer, descriptors))
         return address
 
-    def read_host(
-        self, table: RemoteTable, offset: int, target: int, length: int, times: int = 1
-    ) -> "HostRead":
-        local = self.get_xfer_descs([(target, length, 0)] * times, "DRAM")
+    def read_host(self, table: RemoteTable, offset: int, target: int, length: int) -> "HostRead":
         source = table.address + offset, length, table.device
-        remote = self.get_xfer_descs([source] * times, table.memory)
-        try:
-            handle = self.initialize_xfer("READ", local, remote, table.agent)
-            self.transfer(handle)
-        except Exception as error:
-            raise ConnectionError(str(error)) from error
-        return HostRead(self, handle)
+        return self._read(table, [(target, length, 0)], [source])
+
+    def read_in_pool(self, table: RemoteTable, target: int, pieces: int, filled: int) -> "HostRead":
+        """Reads one byte in each of the first pieces. The others are empty, and send nothing."""
+        local, remote = (
+            np.tile(np.array(piece, np.uint64), (pieces, 1))
+            for piece in ([target, 0, 0], [table.address, 0, table.device])
+        )
+        local[:filled, 1] = remote[:filled, 1] = 1
+        return self._read(table, local, remote)
 
     def close(self) -> None:
         """Ends NIXL's threads, which live as long as the native agent does."""
         for _, descriptors in self._host_buffers:
             self.deregister_memory(descriptors)
         self.agent = None
+
+    def _read(self, table: RemoteTable, local: Any, remote: Any) -> "HostRead":
+        local, remote = (
+            self.get_xfer_descs(local, "DRAM"),
+            self.get_xfer_descs(remote, table.memory),
+        )
+        try:
+            handle = self.initialize_xfer("READ", local, remote, table.agent)
+            self.transfer(handle)
+        except Exception as error:
+            raise ConnectionError(str(error)) from error
+        return HostRead(self, handle)
 
 
 class HostRead:

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kvlink_connector.client import Deferred
 from kvlink_connector.messages import Attempt
 from kvlink_connector.params import Ticket
 from kvlink_connector.stock_params import StockPeer
@@ -27,9 +28,9 @@ class _Claim:
 class Claims:
     """`open_claims` is for the client's threads; the rest is for the engine's."""
 
-    def __init__(self, send: Callable[[Event], None], tally: Tally) -> None:
+    def __init__(self, defer: Callable[[Deferred], None], tally: Tally) -> None:
         self.decoder = ""
-        self._send = send
+        self._defer = defer
         self._tally = tally
         self._numbers = itertools.count()
         self._claims: dict[str, _Claim] = {}  # By request id.
@@ -53,16 +54,19 @@ class Claims:
         attempt = self._attempt(ticket, engine_id)
         self._claims[request_id] = _Claim(attempt)
         self._claimed.add(ticket.lease)
-        self._send(Event(notice=attempt.claim()))
+        self._defer(lambda: Event(notice=attempt.claim()))
         return True
 
     def decline(self, ticket: Ticket, outcome: Outcome.ValueType) -> None:
         """Gives up a lease that was never claimed. Another request's claim on it stands."""
         if ticket.fenced:
-            self._send(Event(notice=self._attempt(ticket, "").report(outcome)))
+            self._report(self._attempt(ticket, ""), outcome)
         elif outcome == Outcome.OUTCOME_REJECTED and ticket.lease not in self._claimed:
             # In any other case a retry may come, and nothing would catch its read of freed blocks.
             self._rejected.append(self._attempt(ticket, StockPeer.of(ticket.incarnation).engine_id))
+
+    def __bool__(self) -> bool:
+        return bool(self._claims)
 
     def take_rejected(self) -> list[Attempt]:
         rejected, self._rejected = self._rejected, []
@@ -97,8 +101,7 @@ class Claims:
     def on_finished(self, request_id: str, aborted: bool) -> None:
         self._siblings.pop(request_id, None)
         if self.will_load(request_id):
-            attempt = self._end(request_id, spent=False)
-            self._send(Event(notice=attempt.report(Outcome.OUTCOME_ABORTED)))
+            self._report(self._end(request_id, spent=False), Outcome.OUTCOME_ABORTED)
         elif aborted and (claim := self._claims.get(request_id)):
             claim.aborted = True  # The workers report it, and their reads end in `on_loaded`.
 
@@ -111,6 +114,9 @@ class Claims:
 
     def _attempt(self, ticket: Ticket, engine_id: str) -> Attempt:
         return Attempt(ticket, engine_id, self.decoder, next(self._numbers))
+
+    def _report(self, attempt: Attempt, outcome: Outcome.ValueType) -> None:
+        self._defer(lambda: Event(notice=attempt.report(outcome)))
 
     def _end(self, request_id: str, spent: bool) -> Attempt:
         attempt = self._claims.pop(request_id).attempt

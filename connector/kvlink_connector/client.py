@@ -9,7 +9,7 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import grpc
@@ -23,10 +23,15 @@ from kvlink_proto.versions import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION
 
 MAX_QUEUED = 20_000
 TOTALS_INTERVAL = 0.2
+# Deferred events leave on this beat, which stops when there have been none for a while.
+BEAT = 0.02
+BEAT_LASTS = 2.0
 REMINDER_INTERVAL = 1.0
 REATTACH_DELAY = 0.1
 REATTACH_DELAY_WHEN_REFUSED = 2.0
 GOODBYE_TIMEOUT = 1.0
+
+Deferred = Callable[[], Event]
 
 
 class SidecarUnavailable(RuntimeError):
@@ -51,9 +56,10 @@ class SidecarClient:
         self._socket = socket
         self._party = party
         self._session = secrets.token_hex(6)
-        self._queue: deque[Event] = deque(maxlen=MAX_QUEUED)
+        self._queue: deque[Event | Deferred] = deque(maxlen=MAX_QUEUED)
         self._changed = threading.Condition()
-        self._resend_state = False
+        self._resend_state = self._urgent = False
+        self._beat_ends = 0.0
         self._attempt = 0
         self._closing = threading.Event()
         self._answered = threading.Event()  # With a welcome, or with a refusal.
@@ -80,9 +86,20 @@ class SidecarClient:
 
     def send(self, event: Event) -> None:
         with self._changed:
-            self._resend_state |= len(self._queue) == MAX_QUEUED
-            self._queue.append(event)
+            self._append(event)
+            self._urgent = True
             self._changed.notify_all()
+
+    def defer(self, build: Deferred) -> None:
+        """For news of leases, which comes just as a read begins or ends. It is built and sent on
+        the next beat, so that the engine's thread neither pays for that nor wakes another.
+        """
+        with self._changed:
+            self._append(build)
+            now = time.monotonic()
+            if now >= self._beat_ends:
+                self._changed.notify_all()
+            self._beat_ends = now + BEAT_LASTS
 
     def resend_state(self) -> None:
         with self._changed:
@@ -99,13 +116,18 @@ class SidecarClient:
             self._channel.close()
             self._thread.join()
 
+    def _append(self, event: Event | Deferred) -> None:
+        self._resend_state |= len(self._queue) == MAX_QUEUED
+        self._queue.append(event)
+
     def _run(self) -> None:
         assert self._channel is not None
         stub = EngineServiceStub(self._channel)
         while not self._closing.is_set():
             try:
                 for order in stub.Attach(self._requests(self._attempt), wait_for_ready=True):
-                    self._obey(order)
+                    for each in (order, *order.more):
+                        self._obey(each)
             except grpc.RpcError as error:
                 self._on_break(error)
             except ValueError:
@@ -135,6 +157,9 @@ class SidecarClient:
         elif not self._closing.is_set():
             log.warning("KVLink: lost the sidecar at %s; existing links go on", self._socket)
 
+    def _pressed(self) -> bool:
+        return self._urgent or self._resend_state or self._closing.is_set()
+
     def _requests(self, attempt: int) -> Iterator[AttachRequest]:
         """Runs on a thread of gRPC's, which pulls a batch when the stream has room for it."""
         events = [*self._party.whole_state(), Event(totals=self.tally.take())]
@@ -142,19 +167,24 @@ class SidecarClient:
             protocol_version=PROTOCOL_VERSION,
             oldest_protocol_version=OLDEST_PROTOCOL_VERSION,
             session=self._session,
+            takes_more=True,
             events=events,
         )
         totals_due = reminders_due = time.monotonic()
         closing = False
         while not closing:
             with self._changed:
-                if not (self._queue or self._resend_state or self._closing.is_set()):
+                if not self._pressed() and time.monotonic() >= self._beat_ends:
                     self._changed.wait(TOTALS_INTERVAL)
+                if not self._pressed() and time.monotonic() < self._beat_ends:
+                    self._changed.wait(BEAT)
                 if attempt != self._attempt:
                     return
-                events, closing = list(self._queue), self._closing.is_set()
+                queued, closing = list(self._queue), self._closing.is_set()
                 resend_state, self._resend_state = self._resend_state, False
                 self._queue.clear()
+                self._urgent = False
+            events = [event if isinstance(event, Event) else event() for event in queued]
             now = time.monotonic()
             if resend_state:
                 events += self._party.whole_state()

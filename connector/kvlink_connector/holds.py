@@ -22,6 +22,9 @@ class Holds:
         self._request_ids: dict[str, str] = {}  # By lease id.
         self._released: set[str] = set()
 
+    def __bool__(self) -> bool:
+        return bool(self._holds)
+
     def follow(self, orders: StepOrders) -> None:
         for request_id in orders.revoked:  # First, since a new grant may reuse the slot.
             self.drop(request_id)

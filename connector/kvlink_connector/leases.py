@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from kvlink_connector.client import Deferred
 from kvlink_connector.fence import TOKEN_BYTES
 from kvlink_connector.messages import StepOrders
 from kvlink_connector.params import Grant
@@ -25,8 +26,8 @@ class _Held:
 class Leases:
     """`on_release` and `held` are for the client's threads; the rest is for the engine's."""
 
-    def __init__(self, slots: int, send: Callable[[Event], None], tally: Tally) -> None:
-        self._send = send
+    def __init__(self, slots: int, defer: Callable[[Deferred], None], tally: Tally) -> None:
+        self._defer = defer
         self._tally = tally
         self._free_slots = list(range(slots))
         self._grants: dict[str, Grant | None] = {}  # By request id. None where no slot was free.
@@ -39,7 +40,7 @@ class Leases:
 
     def hold(self, request_id: str, grant: Grant) -> None:
         self._held[grant.lease_id] = _Held(request_id)
-        self._send(Event(held=_lease(grant.lease_id, request_id)))
+        self._defer(lambda: Event(held=_lease(grant.lease_id, request_id)))
 
     def revoke(self, request_id: str) -> None:
         """The request has ended, and holds no blocks."""
@@ -69,7 +70,7 @@ class Leases:
             )
             if held.unfenced:
                 self._tally.count(UNFENCED_READS, "prefiller")
-            self._send(Event(freed=grant.lease_id))
+            self._defer(lambda: Event(freed=grant.lease_id))
 
     def fill(self, orders: StepOrders, scheduled: Iterable[str]) -> None:
         """Tokens go out with a request's first step, as a decoder may read right after its last."""

@@ -7,15 +7,18 @@ pinned is never unloaded.
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvlink_connector.fence import RemoteTable, Transfer
 from kvlink_connector.logs import log
+from kvlink_connector.pacing import Pacing
 from kvlink_connector.stock_params import is_stock
 from kvlink_connector.sweeper import Sweeper
 from kvlink_connector.tally import Tally
+from kvlink_connector.warmer import Warmer
 from kvlink_proto.metrics import HANDSHAKE_DURATION, HANDSHAKES
 from kvlink_proto.v1.engine_pb2 import Connect, Event, LinkReport, LinkState, Lookup, ProbeTime
 
@@ -48,6 +51,10 @@ class Transport(Protocol):
     def unload(self, incarnation: str) -> None: ...
 
     def probe(self, table: RemoteTable) -> Transfer: ...
+
+    def warm_ups(self, remote: Remote) -> list[RemoteTable]: ...
+
+    def warm(self, table: RemoteTable) -> Transfer: ...
 
     def sweep(self) -> Transfer: ...
 
@@ -100,6 +107,8 @@ class Links:
         self._tally = tally
         self._timeout = timeout
         self._sweeper = Sweeper(transport.sweep)
+        self._warmer = Warmer(transport.warm)
+        self.pacing = Pacing()
         self._links: dict[str, Link] = {}
         self._waits: dict[str, _Wait] = {}
         self._lock = threading.Lock()
@@ -163,6 +172,7 @@ class Links:
                 self._asleep, links = True, list(self._links.values())
                 for link in links:
                     _close(link)
+            self._warmer.finish()
             for link in links:
                 self._unload(link)
 
@@ -175,6 +185,7 @@ class Links:
         self._work.set()
         self._thread.join()
         self._sweeper.stop()
+        self._warmer.finish()
         with self._lock:
             for link in self._links.values():
                 _abandon_probes(link)
@@ -258,19 +269,30 @@ class Links:
             elif link.probe_wanted or link.probes:
                 self._probe(link)
         self._expire_waits()
+        due, needed = self._next_load()
+        rest = None if needed else self.pacing.rest_left()
+        if due and not rest:
+            with self.pacing.working():
+                self._load(due)
+            return 0
+        if not rest:
+            with self.pacing.working():
+                rest = self._warmer.advance()
+        waits = (rest, self._poll_interval(links), self._sweeper.advance())
+        return min((wait for wait in waits if wait is not None), default=None)
+
+    def _next_load(self) -> tuple[Link | None, bool]:
+        """The link, and whether a request waits for it."""
         with self._lock:
+            families = Counter(link.family for link in self._links.values() if link.family)
             unloaded = [
                 link
-                for link in links
+                for link in self._links.values()
                 if link.state == CONNECTING and link.remote is None and not link.must_unload
-                if not self._relatives(link)
+                if families[link.family] <= 1
             ]
-            unloaded.sort(key=lambda link: link.incarnation not in self._waits)
-        if unloaded:
-            self._load(unloaded[0])
-            return 0
-        waits = (self._poll_interval(links), self._sweeper.advance())
-        return min((wait for wait in waits if wait is not None), default=None)
+            needed = [link for link in unloaded if link.incarnation in self._waits]
+        return next(iter(needed or unloaded), None), bool(needed)
 
     def _poll_interval(self, links: list[Link]) -> float | None:
         if probes_started := [link.probe_started for link in links if link.probes]:
@@ -309,6 +331,7 @@ class Links:
             if not link.probes and link.state != READY:
                 if link.trigger:
                     self._tally.observe(HANDSHAKE_DURATION, now - link.probe_started, "probe")
+                    self._warmer.add(link.incarnation, self._transport.warm_ups(link.remote))
                 self._count_handshake(link, "ok")
                 self._move(link, READY)
                 self._end_wait(link.incarnation, None)
@@ -326,7 +349,7 @@ class Links:
             self._work.set()
 
     def _unload(self, link: Link) -> None:
-        if link.pins:  # It is not ready, so this cannot grow.
+        if not self._warmer.drop(link.incarnation) or link.pins:  # It is not ready, so these end.
             return
         _abandon_probes(link)
         if link.remote is not None:

@@ -52,6 +52,8 @@ class StepOrders:
     needed: dict[str, str] = field(default_factory=dict)
     # Stock prefillers' leases that nobody will read. Only a worker can tell them so.
     rejected: list[Attempt] = field(default_factory=list)
+    # The engine has nothing to do but wait for loads, so a worker may wait for them in the step.
+    only_loading: bool = False
 
     def __bool__(self) -> bool:
         return any(vars(self).values())

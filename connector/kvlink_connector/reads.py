@@ -16,6 +16,10 @@ from kvlink_proto.v1.lease_pb2 import Outcome
 
 # A verdict that comes within this time costs no extra engine step.
 FENCE_SPIN = 0.0005
+# An engine that has nothing else to do sleeps 1 ms between steps. It waits this long in the step
+# instead, once for data and once for the fence, if that READ is young enough to end soon.
+IDLE_SPIN = 0.003
+YOUNG = 0.01
 # A read that takes this long gets its link probed.
 SLOW_READ = 1.0
 
@@ -58,7 +62,7 @@ class Reads:
         self._reads: dict[str, _Read] = {}
         self._checks: dict[str, Check] = {}
         self._given_up: deque[Attempt] = deque()
-        self._next_look = 0.0
+        self._next_look = self._fence_spin_until = self._idle_spin_until = 0.0
         self._warnings = RateLimitedWarnings()
         self.stale: set[str] = set()  # Emptied by whoever tells the scheduler.
 
@@ -98,7 +102,7 @@ class Reads:
             lambda error: None if error else self._given_up.append(attempt),
         )
 
-    def confirm(self, landed: Iterable[str]) -> tuple[set[str], set[str]]:
+    def confirm(self, landed: set[str]) -> tuple[set[str], set[str]]:
         good: set[str] = set()
         bad: set[str] = set()
         while self._given_up:
@@ -108,7 +112,6 @@ class Reads:
                 self._links.unpin(link)
         if not self._reads:
             return good, bad
-        spin_until = 0.0
         for request_id in landed:
             read = self._reads[request_id]
             if not read.attempt.ticket.fenced:
@@ -120,18 +123,33 @@ class Reads:
                 check = self._fence.start(read.link.remote.tables[0], read.attempt.ticket)
                 self._checks[request_id] = check
                 read.landed = time.monotonic()
-                spin_until = read.landed + FENCE_SPIN
             except ConnectionError as error:
                 self._warn("fence", request_id, f"cannot read the fence: {error}")
                 bad.add(request_id)
-        while True:
-            for request_id in list(self._checks):
-                if (verdict := self._verdict(request_id)) is not None:
-                    del self._checks[request_id]
-                    (good if verdict else bad).add(request_id)
-            if not self._checks or time.monotonic() >= spin_until:
-                self._probe_slow_links()
-                return good, bad
+        if landed and not self._fence_spin_until:
+            now = time.monotonic()
+            self._fence_spin_until = now + FENCE_SPIN
+            if self._idle_spin_until:
+                self._idle_spin_until = now + IDLE_SPIN
+        for request_id in list(self._checks):
+            if (verdict := self._verdict(request_id)) is not None:
+                del self._checks[request_id]
+                (good if verdict else bad).add(request_id)
+        self._probe_slow_links()
+        return good, bad
+
+    def allow_waiting(self) -> None:
+        self._idle_spin_until = time.monotonic() + IDLE_SPIN
+
+    def worth_waiting(self, any_ended: bool) -> bool:
+        now = time.monotonic()
+        if self._checks and now < self._fence_spin_until:
+            return True
+        young = (now - max(read.posted, read.landed) < YOUNG for read in self._reads.values())
+        if now < self._idle_spin_until and not any_ended and any(young):
+            return True
+        self._fence_spin_until = self._idle_spin_until = 0.0
+        return False
 
     def on_aborted(self, request_ids: Iterable[str]) -> None:
         """The lease is given up now, with a grace for a router's retry. A READ runs to its end."""

@@ -36,12 +36,15 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._entry = EngineEntry()
         self._listener: Listener | None = None
         self._generation = 0
+        # Data-parallel engines step together, so one that waits would hold up the rest.
+        self._steps_alone = vllm_config.parallel_config.data_parallel_size == 1
+        self._computed = False
         self._draining = False
         self._started = threading.Event()
         self._warnings = RateLimitedWarnings()
         self._client = client = SidecarClient(settings.socket, self)
-        self._leases = Leases(kv_cache_config.num_blocks, client.send, client.tally)
-        self._claims = Claims(client.send, client.tally)
+        self._leases = Leases(kv_cache_config.num_blocks, client.defer, client.tally)
+        self._claims = Claims(client.defer, client.tally)
 
     # What vLLM calls.
 
@@ -98,6 +101,11 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             orders.attempts[request_id] = self._claims.dispatch(request_id, read.awaiting_kvs)
         if meta.heartbeat_by_engine:  # Renewals need a link too.
             orders.needed = self._claims.waiting_prefillers()
+        # The step before counts too, since with async scheduling it may still be running.
+        computing = scheduler_output.total_num_scheduled_tokens > 0
+        if self._claims and self._steps_alone and not (computing or self._computed):
+            orders.only_loading = True
+        self._computed = computing
         if orders:
             meta.kvlink = orders
         return meta

@@ -20,6 +20,7 @@ import vllm
 from kvlink_connector.rebinding import rebound
 
 SUPPORTED = "0.32 to 0.35"
+POLL = 0.00005
 
 Ranks = tuple[int, int]  # PP rank, TP rank.
 Renewal = Callable[[], None]  # Sends vLLM's own heartbeat, and notes it in vLLM's lease check.
@@ -163,6 +164,10 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
         """Takes the reads whose data is in, and returns those now proven good, and the bad."""
 
     @abstractmethod
+    def worth_waiting(self, any_ended: bool) -> bool:
+        """Whether to look at the reads again, rather than leave them to the next step."""
+
+    @abstractmethod
     def take_released(self, awaited: Container[str]) -> set[str]:
         """The requests, out of those that vLLM awaits, whose blocks this rank lets go."""
 
@@ -227,10 +232,18 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
         self.start_read(req_id, meta)
 
     def _pop_done_transfers(self, transfers: Any) -> tuple[set[str], set[str]]:
-        ended, failed = super()._pop_done_transfers(transfers)
-        landed = ended - failed - self._recv_failures
-        good, bad = self.confirm_reads(landed)
-        return (ended - landed) | good | bad, failed | bad
+        done: set[str] = set()
+        failed: set[str] = set()
+        while True:
+            ended, newly_failed = super()._pop_done_transfers(transfers)
+            failed |= newly_failed
+            landed = ended - failed - self._recv_failures
+            good, bad = self.confirm_reads(landed)
+            done |= (ended - landed) | good | bad
+            failed |= bad
+            if not self.worth_waiting(any_ended=bool(done)):
+                return done, failed
+            time.sleep(POLL)  # A tight loop would keep the progress thread from its lock.
 
     def _get_new_notifs(self) -> set[str]:
         released = self.take_released(self._reqs_to_send)

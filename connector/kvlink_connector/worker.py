@@ -3,13 +3,14 @@
 import copy
 import ctypes
 import threading
+import time
 from collections.abc import Container
 from typing import Any
 
 import msgspec
 from vllm.distributed.parallel_state import get_pp_group, get_tensor_model_parallel_rank
 
-from kvlink_connector.agent import Agent
+from kvlink_connector.agent import CHUNK_PIECES, Agent
 from kvlink_connector.client import SidecarClient, SidecarUnavailable
 from kvlink_connector.describe import profile_of
 from kvlink_connector.fence import FenceReader, FenceTable, RemoteTable, Transfer
@@ -42,8 +43,7 @@ from kvlink_proto.v1.engine_pb2 import (
 from kvlink_proto.v1.lease_pb2 import Outcome
 
 VLLM_DEFAULT_THREADS = 4
-# NIXL gives its threads a READ of 1,024 pieces or more, in chunks that any of them may take.
-SWEEP_PIECES_A_THREAD = 2048
+DROP_NOTIFICATIONS_EVERY = 10.0
 
 
 class Worker(SeamWorker):
@@ -61,6 +61,8 @@ class Worker(SeamWorker):
         self._assigned = threading.Event()
         self._news = WorkerNews()
         self._registrations = 0
+        self._renewals: list[tuple[str, list[str]]] = []
+        self._notifications_due = 0.0
         self._client = SidecarClient(settings.socket, self)
         self._links = Links(self, self._route, self._client.tally, settings.lookup_timeout)
         self._dialler = Dialler(self._links.on_connect, self._links.on_refusal)
@@ -89,6 +91,8 @@ class Worker(SeamWorker):
         self._table = FenceTable(self._agent, kv_cache_config.num_blocks)
         self._fence = FenceReader(self._agent)
         self._scratch = self._agent.register_host(ctypes.create_string_buffer(2))
+        self._own = RemoteTable(name, self._scratch, slots=0)
+        self._cold = [self._own]
         self._holds = Holds(self._table)
         self._reads = Reads(self, self._links, self._fence, self._report, self._client.tally)
         extra_config = vllm_config.kv_transfer_config.kv_connector_extra_config
@@ -120,6 +124,7 @@ class Worker(SeamWorker):
             self._publish()
 
     def start_load_kv(self, metadata: Any) -> None:
+        self._links.pacing.on_step()
         if (orders := getattr(metadata, "kvlink", None)) is not None:
             self._holds.follow(orders)
             self.stop_awaiting(orders.revoked)
@@ -130,6 +135,10 @@ class Worker(SeamWorker):
             for attempt in orders.rejected:
                 self._reads.give_up(attempt)
         super().start_load_kv(metadata)
+        while self._renewals:
+            self._renew(*self._renewals.pop())
+        if orders is not None and orders.only_loading:
+            self._reads.allow_waiting()
 
     def get_transfer_results(self) -> Any:
         results = super().get_transfer_results()
@@ -165,19 +174,25 @@ class Worker(SeamWorker):
     def confirm_reads(self, landed: set[str]) -> tuple[set[str], set[str]]:
         return self._reads.confirm(landed)
 
+    def worth_waiting(self, any_ended: bool) -> bool:
+        return self._reads.worth_waiting(any_ended)
+
     def take_released(self, awaited: Container[str]) -> set[str]:
+        # Asking waits for any load in progress, and with no lease held all that comes is dropped.
+        if not self._holds and time.monotonic() < self._notifications_due:
+            return set()
+        self._notifications_due = time.monotonic() + DROP_NOTIFICATIONS_EVERY
         for sender, messages in self._agent.get_new_notifs().items():
             for raw in messages:
                 self._on_notification(sender, raw)
         return self._holds.take_released(awaited)
 
     def renew_remote(self, engine_key: str, lease_ids: list[str], as_stock: Renewal) -> None:
-        if link := self._links.pin(engine_key):
-            if is_stock(engine_key):
-                with self._agent.unmuted():
-                    as_stock()
-            else:
-                self._notify(link, msgspec.msgpack.encode(Renew(lease_ids)))
+        if not is_stock(engine_key):  # Sent once this step's reads are under way.
+            self._renewals.append((engine_key, lease_ids))
+        elif link := self._links.pin(engine_key):
+            with self._agent.unmuted():
+                as_stock()
             self._links.unpin(link)
 
     # What links and reads call.
@@ -201,10 +216,19 @@ class Worker(SeamWorker):
     def probe(self, table: RemoteTable) -> Transfer:
         return self._fence.probe(table)
 
+    def warm_ups(self, remote: Remote) -> list[RemoteTable]:
+        # A thread that runs begins to connect all its endpoints, also the one to its own agent.
+        # One that is left half made keeps the progress thread at its far end spinning.
+        tables, self._cold = [*self._cold, *remote.tables], []
+        threads = self._state.settings.threads if list(self._agent.backends) == ["UCX"] else 0
+        return [table for table in tables for _ in range(2 * threads)]
+
+    def warm(self, table: RemoteTable) -> Transfer:
+        return self._agent.read_in_pool(table, self._scratch + 1, CHUNK_PIECES, filled=1)
+
     def sweep(self) -> Transfer:
-        pieces = max(1, SWEEP_PIECES_A_THREAD * self._state.settings.threads)
-        own = RemoteTable(self._agent.name, self._scratch, slots=0)
-        return self._agent.read_host(own, 0, self._scratch + 1, 1, pieces)
+        pieces = max(1, 2 * CHUNK_PIECES * self._state.settings.threads)  # Some for each thread.
+        return self._agent.read_in_pool(self._own, self._scratch + 1, pieces, filled=pieces)
 
     def notify_done(self, link: Link, attempt: Attempt) -> None:
         if link.remote is not None:
@@ -274,6 +298,11 @@ class Worker(SeamWorker):
             case StockRenew(request_ids):
                 self.renew_own(request_ids)
 
+    def _renew(self, incarnation: str, lease_ids: list[str]) -> None:
+        if link := self._links.pin(incarnation):
+            self._notify(link, msgspec.msgpack.encode(Renew(lease_ids)))
+            self._links.unpin(link)
+
     def _notify(self, link: Link, notification: bytes) -> None:
         for table in link.remote.tables if link.remote else ():
             try:
@@ -294,7 +323,7 @@ class Worker(SeamWorker):
         self._client.resend_state()
 
     def _report(self, attempt: Attempt, outcome: Outcome.ValueType) -> None:
-        self._client.send(Event(notice=attempt.report(outcome, self._rank, self._readers)))
+        self._client.defer(lambda: Event(notice=attempt.report(outcome, self._rank, self._readers)))
 
     def _stop_threads(self) -> None:
         self._running = False

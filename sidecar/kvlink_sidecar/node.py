@@ -13,7 +13,7 @@ from kvlink_sidecar.gossip import actions as gossip_actions
 from kvlink_sidecar.gossip.members import Member
 from kvlink_sidecar.gossip.protocol import Protocol
 from kvlink_sidecar.leases import Ledger
-from kvlink_sidecar.links import Fetch, Order, Planner, Reader
+from kvlink_sidecar.links import CONNECTING, READY, Fetch, Order, Planner, Reader
 from kvlink_sidecar.news import News
 from kvlink_sidecar.totals import TotalsBook
 
@@ -84,7 +84,8 @@ class Node:
                     self.planner.on_probe_time(session, event.probe_time)
                 case "link":
                     self.planner.on_report(session, event.link, now)
-                    self._replan = True
+                    # A plan visits every link, and a link that is opening leaves it nothing to do.
+                    self._replan |= event.link.state not in (CONNECTING, READY)
                 case "lookup":
                     self.planner.on_lookup(session, event.lookup, now)
                     self._replan = True

@@ -69,12 +69,15 @@ class AttachRequest(google.protobuf.message.Message):
     SESSION_FIELD_NUMBER: builtins.int
     EVENTS_FIELD_NUMBER: builtins.int
     OLDEST_PROTOCOL_VERSION_FIELD_NUMBER: builtins.int
+    TAKES_MORE_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
     """The newest version that the connector speaks. Only in the first batch, as is the oldest."""
     session: builtins.str
     """Random, and the same on every stream that one worker or scheduler opens."""
     oldest_protocol_version: builtins.int
     """0 means only the newest."""
+    takes_more: builtins.bool
+    """The connector reads `AttachResponse.more`. Only in the first batch."""
     @property
     def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Event]: ...
     def __init__(
@@ -84,8 +87,9 @@ class AttachRequest(google.protobuf.message.Message):
         session: builtins.str = ...,
         events: collections.abc.Iterable[global___Event] | None = ...,
         oldest_protocol_version: builtins.int = ...,
+        takes_more: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["events", b"events", "oldest_protocol_version", b"oldest_protocol_version", "protocol_version", b"protocol_version", "session", b"session"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["events", b"events", "oldest_protocol_version", b"oldest_protocol_version", "protocol_version", b"protocol_version", "session", b"session", "takes_more", b"takes_more"]) -> None: ...
 
 global___AttachRequest = AttachRequest
 
@@ -104,6 +108,7 @@ class AttachResponse(google.protobuf.message.Message):
     WARM_FIELD_NUMBER: builtins.int
     WELCOME_FIELD_NUMBER: builtins.int
     DRAIN_FIELD_NUMBER: builtins.int
+    MORE_FIELD_NUMBER: builtins.int
     close: builtins.str
     """Close the link to this incarnation once its reads have ended, and forget its payloads."""
     warm: builtins.str
@@ -122,6 +127,10 @@ class AttachResponse(google.protobuf.message.Message):
     def refusal(self) -> global___Refusal: ...
     @property
     def release(self) -> global___Release: ...
+    @property
+    def more(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AttachResponse]:
+        """The orders that follow this one, for a connector that takes them so. They carry no more."""
+
     def __init__(
         self,
         *,
@@ -134,9 +143,10 @@ class AttachResponse(google.protobuf.message.Message):
         warm: builtins.str = ...,
         welcome: builtins.str = ...,
         drain: builtins.bool = ...,
+        more: collections.abc.Iterable[global___AttachResponse] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "order", b"order", "probe", b"probe", "refusal", b"refusal", "release", b"release", "warm", b"warm", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "order", b"order", "probe", b"probe", "refusal", b"refusal", "release", b"release", "warm", b"warm", "welcome", b"welcome"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "more", b"more", "order", b"order", "probe", b"probe", "refusal", b"refusal", "release", b"release", "warm", b"warm", "welcome", b"welcome"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["assignment", "connect", "probe", "close", "refusal", "release", "warm", "welcome", "drain"] | None: ...
 
 global___AttachResponse = AttachResponse

@@ -11,6 +11,7 @@ from kvlink_proto import versions
 from kvlink_proto.v1.engine_pb2 import AttachRequest, AttachResponse
 from kvlink_proto.v1.engine_pb2_grpc import EngineServiceServicer
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
+from kvlink_sidecar.limits import PAGE_BYTES
 from kvlink_sidecar.refusals import RefusalError
 from kvlink_sidecar.rpc.guard import Context
 from kvlink_sidecar.rpc.runtime import Runtime
@@ -54,7 +55,7 @@ class EngineService(EngineServiceServicer):
         try:
             self._feed(session, first)  # Before the welcome leaves, as it may be refused.
             while (order := await orders.get()) is not None:
-                yield order
+                yield _with_more(order, orders) if first.takes_more else order
             if receiving.done() and not receiving.cancelled() and (refusal := receiving.result()):
                 raise refusal
         finally:
@@ -68,3 +69,22 @@ class EngineService(EngineServiceServicer):
     def _feed(self, session: str, request: AttachRequest) -> None:
         self._runtime.node.on_events(session, request.events, time.monotonic())
         self._runtime.wake()
+
+
+def _with_more(
+    order: AttachResponse, orders: asyncio.Queue[AttachResponse | None]
+) -> AttachResponse:
+    """A message costs far more than the orders in it, so those that wait share one."""
+    more: list[AttachResponse] = []
+    size = order.ByteSize()
+    while size < PAGE_BYTES and not orders.empty():
+        if (following := orders.get_nowait()) is None:
+            orders.put_nowait(None)
+            break
+        more.append(following)
+        size += following.ByteSize()
+    if not more:
+        return order
+    batch = AttachResponse(more=more)  # Not `order` itself, which other streams may share.
+    batch.MergeFrom(order)
+    return batch
