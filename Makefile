@@ -61,7 +61,7 @@ check-proto: .venv-protoc/.done
 	@$(PYTHON) -m venv .venv
 	@$(BIN)/python scripts/install_cpu_vllm.py
 	@echo "  KVLink"
-	@$(BIN)/pip install -qq --no-warn-conflicts -e '.[dev]'
+	@$(BIN)/pip install -qq --no-compile --no-warn-conflicts -e '.[dev]'
 	@touch $@
 
 .venv-gpu/.done: pyproject.toml

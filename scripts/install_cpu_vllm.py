@@ -16,7 +16,8 @@ LEFT_OUT = re.compile(r"torch(vision|audio|codec)\b|.*extra ==")
 
 
 def pip_install(*arguments: str, may_fail: bool = False) -> bool:
-    command = [sys.executable, "-m", "pip", "install", "-qq", *arguments]
+    # Most of these files are never imported, and compiling them all takes longer than the rest.
+    command = [sys.executable, "-m", "pip", "install", "-qq", "--no-compile", *arguments]
     stderr = subprocess.DEVNULL if may_fail else None
     return subprocess.run(command, check=not may_fail, stderr=stderr).returncode == 0
 

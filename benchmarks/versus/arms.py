@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import psutil
 
+from kvlink_connector.warmer import START_AFTER
 from rig import calls
 from rig.certificates import Authority
 from rig.fleet import Fleet
@@ -122,7 +123,7 @@ def arm(kind, server=None, places=(None, None)):
 def come_to_rest(engine):
     """Waits for what follows a start, as the seconds that vLLM's API server then takes would."""
     process = psutil.Process(engine.host.pid)
-    wait_for(lambda: process.cpu_percent(PAUSE) == 0, "a new engine to come to rest")
+    wait_for(lambda: process.cpu_percent(1.5 * START_AFTER) < 5, "a new engine to come to rest")
 
 
 def in_turns(arms, rounds):

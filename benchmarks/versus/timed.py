@@ -4,6 +4,7 @@ It steps only inside a call, so that engines which would have machines of their 
 cores to the one that is being timed.
 """
 
+import ctypes
 import mmap
 import random
 import time
@@ -27,6 +28,11 @@ CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_, *
 CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda _: [geometry.HEAD_SIZE])
 
 IDLE_SLEEP = 0.001  # vLLM's own loop sleeps this long after a step that ran no model.
+
+
+def _memory():
+    ctypes.CDLL(None).malloc_trim(0)  # Or what a load only borrowed would count.
+    return psutil.Process().memory_info().rss
 
 
 def _untouched(size, **_):
@@ -82,10 +88,10 @@ class Engine(weightless.Engine):
         publish = kind.set_xfer_handshake_metadata_pp_aware
 
         def timed_publish(*arguments):
-            memory, started = psutil.Process().memory_info().rss, time.monotonic()
+            memory, started = _memory(), time.monotonic()
             publish(*arguments)
             seconds = time.monotonic() - started
-            self._publishing = seconds, psutil.Process().memory_info().rss - memory
+            self._publishing = seconds, _memory() - memory
 
         with patch.object(kind, publish.__name__, timed_publish):
             super().__init__(

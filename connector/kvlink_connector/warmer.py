@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 
 from kvlink_connector.fence import RemoteTable, Transfer
 
+START_AFTER = 0.2  # From the latest link, so that a start which waits for links goes first.
 GIVE_UP_AFTER = 1.0  # A thread spins while it waits.
 POLL = 0.0005
 
@@ -22,10 +23,11 @@ class Warmer:
         self._queue: deque[tuple[str, RemoteTable]] = deque()
         self._read: Transfer | None = None
         self._reading = ""
-        self._deadline = 0.0
+        self._start_at = self._deadline = 0.0
 
     def add(self, incarnation: str, reads: Iterable[RemoteTable]) -> None:
         self._queue += ((incarnation, table) for table in reads)
+        self._start_at = time.monotonic() + START_AFTER
 
     def drop(self, incarnation: str) -> bool:
         """Starts no more READs on a link. Returns whether none is in flight, so it may unload."""
@@ -36,6 +38,8 @@ class Warmer:
         """Returns how soon to call again, if at all."""
         if self._read is None and not self._queue:
             return None
+        if self._read is None and (wait := self._start_at - time.monotonic()) > 0:
+            return wait
         with contextlib.suppress(ConnectionError):  # It is for probes to judge a link.
             if self._read is None:
                 self._reading, table = self._queue.popleft()

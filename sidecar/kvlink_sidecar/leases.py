@@ -10,7 +10,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from kvlink_proto.v1.engine_pb2 import Lease
-from kvlink_proto.v1.lease_pb2 import Cause, Notice, Outcome
+from kvlink_proto.v1.lease_pb2 import (
+    CAUSE_ABORTED,
+    CAUSE_DECODER_GONE,
+    CAUSE_READ,
+    CAUSE_READ_FAILED,
+    CAUSE_UNSPECIFIED,
+    OUTCOME_DONE,
+    OUTCOME_FAILED,
+    OUTCOME_REJECTED,
+    Cause,
+    Notice,
+    Outcome,
+)
 
 GRACE = 2.0
 # A notice can outrun the scheduler's word on its lease, or a restarted sidecar's replay.
@@ -38,7 +50,7 @@ class _Entry:
     created: float
     request_id: str = ""
     attempts: dict[tuple[str, int], _Attempt] = field(default_factory=dict)
-    cause: Cause.ValueType = Cause.CAUSE_UNSPECIFIED
+    cause: Cause.ValueType = CAUSE_UNSPECIFIED
     release_at: float | None = None
 
     @property
@@ -82,7 +94,7 @@ class Ledger:
         if name not in entry.attempts and len(entry.attempts) >= MAX_ATTEMPTS:
             return
         attempt = entry.attempts.setdefault(name, _Attempt())
-        if attempt.ended or entry.cause == Cause.CAUSE_READ:
+        if attempt.ended or entry.cause == CAUSE_READ:
             return
         entry.release_at = None  # A live attempt ends any grace.
         if notice.HasField("report"):
@@ -117,8 +129,8 @@ class Ledger:
 
     def _end_orphans(self, key: Key, entry: _Entry, now: float) -> None:
         for (decoder, _), attempt in entry.attempts.items():
-            if decoder in self._retired and not attempt.ended and entry.cause != Cause.CAUSE_READ:
-                self._end(key, entry, attempt, Cause.CAUSE_DECODER_GONE, GRACE, now)
+            if decoder in self._retired and not attempt.ended and entry.cause != CAUSE_READ:
+                self._end(key, entry, attempt, CAUSE_DECODER_GONE, GRACE, now)
 
     def _end(
         self,
@@ -130,7 +142,7 @@ class Ledger:
         now: float,
     ) -> None:
         attempt.ended = True
-        if cause == Cause.CAUSE_READ or not entry.claimed:
+        if cause == CAUSE_READ or not entry.claimed:
             entry.cause, entry.release_at = cause, now + grace
             if key in self._held:
                 self._pending.add(key)
@@ -145,11 +157,11 @@ class Ledger:
 
 def _verdict(outcomes: set[Outcome.ValueType]) -> tuple[Cause.ValueType, float]:
     """The cause of a finished attempt's release, and the grace before it."""
-    if outcomes == {Outcome.OUTCOME_DONE}:
-        return Cause.CAUSE_READ, 0.0
-    if Outcome.OUTCOME_REJECTED in outcomes:
-        return Cause.CAUSE_ABORTED, 0.0
+    if outcomes == {OUTCOME_DONE}:
+        return CAUSE_READ, 0.0
+    if OUTCOME_REJECTED in outcomes:
+        return CAUSE_ABORTED, 0.0
     # One rank's failure can make vLLM abort the request for the others.
-    if Outcome.OUTCOME_FAILED in outcomes:
-        return Cause.CAUSE_READ_FAILED, GRACE
-    return Cause.CAUSE_ABORTED, GRACE
+    if OUTCOME_FAILED in outcomes:
+        return CAUSE_READ_FAILED, GRACE
+    return CAUSE_ABORTED, GRACE

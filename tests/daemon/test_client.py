@@ -1,5 +1,6 @@
 """The connector's stream against a real sidecar, with no vLLM around it."""
 
+import queue
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,11 +8,14 @@ import grpc
 import pytest
 
 from kvlink_connector import client
-from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, Lease, SchedulerState
+from kvlink_proto.channels import socket_channel
+from kvlink_proto.v1.engine_pb2 import AttachRequest, AttachResponse, Event, Lease, SchedulerState
 from kvlink_proto.v1.engine_pb2_grpc import (
     EngineServiceServicer,
+    EngineServiceStub,
     add_EngineServiceServicer_to_server,
 )
+from kvlink_proto.v1.lease_pb2 import OUTCOME_DONE, Notice, Report
 from kvlink_proto.v1.record_pb2 import EngineEntry
 from rig.waiting import wait_equal
 
@@ -47,11 +51,49 @@ def test_a_full_queue_makes_no_sender_wait_and_loses_no_state(fleet, monkeypatch
         stream.close()
 
 
+def test_deferred_events_are_sent_by_themselves_and_keep_their_place(fleet):
+    sidecar = fleet.sidecar("node")
+    stream = client.SidecarClient(sidecar.socket, Prefiller())
+    stream.attach(60)
+    try:
+        stream.defer(lambda: Event(held=Lease(lease_id="a", request_id="first")))
+        wait_equal(lambda: sidecar.states("leases", "request_id"), {"first": "held"})
+        stream.defer(lambda: Event(held=Lease(lease_id="b", request_id="second")))
+        stream.send(Event(freed="b"))
+        stream.send(Event(freed="a"))
+        stream.send(Event(held=Lease(lease_id="c", request_id="third")))
+        wait_equal(lambda: sidecar.states("leases", "request_id"), {"third": "held"})
+    finally:
+        stream.close()
+
+
+@pytest.mark.parametrize("takes_more", [True, False])
+def test_orders_share_a_message_only_for_a_connector_that_takes_them_so(fleet, takes_more):
+    prefiller, done = Prefiller(), Report(outcome=OUTCOME_DONE, readers=1)
+    prefiller.leases = [Lease(lease_id=str(number)) for number in range(50)]
+    reports = [
+        Event(notice=Notice(prefiller="life", node_hint="node", lease_id=str(number), report=done))
+        for number in range(50)
+    ]
+    events, requests = [*prefiller.whole_state(), *reports], queue.SimpleQueue()
+    requests.put(AttachRequest(protocol_version=1, takes_more=takes_more, events=events))
+    with socket_channel(fleet.sidecar("node").socket) as channel:
+        released, shared = set(), False
+        for message in EngineServiceStub(channel).Attach(iter(requests.get, None), timeout=60):
+            shared |= bool(message.more)
+            orders = (message, *message.more)
+            released |= {order.release.lease_id for order in orders if order.HasField("release")}
+            if len(released) == 50:
+                requests.put(None)
+    assert (len(released), shared) == (50, takes_more)
+
+
 def test_an_order_from_a_newer_sidecar_does_not_break_the_stream(fleet):
     orders, prefiller = [], Prefiller()
     prefiller.on_order = orders.append
     future = AttachResponse.FromString(b"\xc2\x3e\x06future")
     replies = [AttachResponse(welcome="node"), future, AttachResponse(warm="life")]
+    replies.append(AttachResponse(close="a", more=[future, AttachResponse(drain=True)]))
 
     class NewerSidecar(EngineServiceServicer):
         def Attach(self, requests, context):
@@ -65,7 +107,10 @@ def test_an_order_from_a_newer_sidecar_does_not_break_the_stream(fleet):
     stream = client.SidecarClient(socket, prefiller)
     try:
         stream.attach(60)
-        wait_equal(lambda: [order.WhichOneof("order") for order in orders], [None, "warm"])
+        wait_equal(
+            lambda: [order.WhichOneof("order") for order in orders],
+            [None, "warm", "close", None, "drain"],
+        )
     finally:
         stream.close()
         server.stop(None)

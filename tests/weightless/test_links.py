@@ -3,8 +3,10 @@ import signal
 import pytest
 
 from rig import calls
+from rig.clone import run
 from rig.engines import CPU_BUILD, assert_computed, assert_failed_load, assert_loaded
 from rig.model import prompt
+from rig.programs import need
 from rig.waiting import wait_equal
 
 HANDSHAKES = "kvlink_handshakes_total"
@@ -43,6 +45,24 @@ def test_the_link_is_ready_before_any_request_and_the_first_request_uses_it(
         assert node_d.metric("kvlink_handshake_duration_seconds_count", phase=phase) == 1
     wait_equal(prefiller.used_blocks, 0)
     wait_equal(lambda: node_p.metric("kvlink_lease_releases_total", cause="read"), 3)
+
+
+def test_each_of_nixls_threads_has_used_a_link_before_any_request(weightless, nodes):
+    """A thread that has not leaves its connection half made, with the prefiller's answer unread."""
+    need("ss")
+    node_p, node_d = nodes
+    prefiller, decoder = weightless.prefiller(node_p), weightless.decoder(node_d)
+
+    def connections_in_use():
+        sockets = run("ss", "-tinpOH", "state", "established").splitlines()
+        theirs = {line.split()[2] for line in sockets if f"pid={prefiller.host.pid}," in line}
+        ours = (line for line in sockets if f"pid={decoder.host.pid}," in line)
+        return sum(
+            line.split()[3] in theirs and line.split()[0] == "0" and "bytes_received" in line
+            for line in ours
+        )
+
+    wait_equal(connections_in_use, 1 + int(decoder.agent()["threads"]))
 
 
 def test_with_max_links_0_many_requests_share_one_lookup(weightless):
