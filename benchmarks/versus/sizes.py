@@ -6,9 +6,9 @@ class Sizes:
     prefillers: int = 32
     silent: int = 3
     decoders: int = 8
-    rounds: int = 7  # Of each trial that needs a new engine.
-    short_reads: int = 200
-    long_reads: int = 15
+    rounds: int = 5  # Of each trial that needs a new engine.
+    short_reads: int = 150
+    long_reads: int = 11
     long_tokens: int = 32_768
     lookups: int = 5000
     seconds: float = 15  # Of each trial that samples a steady state.
