@@ -105,10 +105,8 @@ class Agent(NixlWrapper):  # type: ignore[misc]
         self.agent = None
 
     def _read(self, table: RemoteTable, local: Any, remote: Any) -> "HostRead":
-        local, remote = (
-            self.get_xfer_descs(local, "DRAM"),
-            self.get_xfer_descs(remote, table.memory),
-        )
+        local = self.get_xfer_descs(local, "DRAM")
+        remote = self.get_xfer_descs(remote, table.memory)
         try:
             handle = self.initialize_xfer("READ", local, remote, table.agent)
             self.transfer(handle)

@@ -39,6 +39,9 @@ class Claims:
         self._spent: OrderedDict[str, None] = OrderedDict()
         self._rejected: list[Attempt] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._claims)
+
     def claim(self, request_id: str, ticket: Ticket, engine_id: str) -> bool:
         """Returns whether this request is the one to load the lease.
 
@@ -64,9 +67,6 @@ class Claims:
         elif outcome == Outcome.OUTCOME_REJECTED and ticket.lease not in self._claimed:
             # In any other case a retry may come, and nothing would catch its read of freed blocks.
             self._rejected.append(self._attempt(ticket, StockPeer.of(ticket.incarnation).engine_id))
-
-    def __bool__(self) -> bool:
-        return bool(self._claims)
 
     def take_rejected(self) -> list[Attempt]:
         rejected, self._rejected = self._rejected, []

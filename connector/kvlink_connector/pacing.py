@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 REST_FACTOR = 2.0
+LONGEST_REST = 0.25
 STEPPING_WITHIN = 0.25
 
 
@@ -28,4 +29,4 @@ class Pacing:
         yield
         if started - self._last_step < STEPPING_WITHIN:
             ended = time.monotonic()
-            self._rest_until = ended + REST_FACTOR * (ended - started)
+            self._rest_until = ended + min(REST_FACTOR * (ended - started), LONGEST_REST)

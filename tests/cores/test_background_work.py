@@ -84,13 +84,15 @@ def test_finishing_leaves_nothing_in_flight_and_starts_nothing(warming):
     assert [read.state for read in reads] == ["abandoned"]
 
 
-@pytest.mark.parametrize(("since_step", "rest"), [(0.01, 0.1), (60, 0)])
-def test_only_an_engine_that_is_stepping_gets_a_rest_after_a_load(clock, since_step, rest):
+@pytest.mark.parametrize(
+    ("since_step", "load", "rest"), [(0.01, 0.05, 0.1), (0.01, 9, 0.25), (60, 0.05, 0)]
+)
+def test_only_an_engine_that_is_stepping_gets_a_rest_after_a_load(clock, since_step, load, rest):
     pace = pacing.Pacing()
     pace.on_step()
     clock.sleep(since_step)
     with pace.working():
-        clock.sleep(0.05)
+        clock.sleep(load)
     assert pace.rest_left() == pytest.approx(rest)
     clock.sleep(1)
     assert pace.rest_left() == 0
