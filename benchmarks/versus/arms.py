@@ -57,12 +57,17 @@ class Arm:
     def newcomer(self, role, room, **node_options):
         """A new engine, on a new node."""
         engine = self.engine(role, self.node(role, **node_options), room)
-        come_to_rest(engine)
+        self.come_to_rest(engine)
         yield engine
         engine.host.kill()
         if engine.node:
             wait_for(lambda: {a["state"] for a in engine.node.rows("agents")} == {"retired"})
             engine.node.process.stop()
+
+    def come_to_rest(self, engine):
+        """Waits for what follows a start, as the seconds that vLLM's API server takes would."""
+        process = psutil.Process(engine.host.pid)
+        wait_for(lambda: process.cpu_percent(1.5 * START_AFTER) < 5, "an engine to come to rest")
 
     def prefillers(self, sizes, room=geometry.SHORT):
         """A node and a process for each size, with that many engines."""
@@ -88,6 +93,9 @@ class Stock(Arm):
 
 class StockAsShipped(Stock):
     module = None
+
+    def come_to_rest(self, engine):
+        """It never does."""
 
 
 class KVLink(Arm):
@@ -118,12 +126,6 @@ def arm(kind, server=None, places=(None, None)):
     with Fleet(server) as fleet:
         geometry.write_config(fleet.folder / "model")
         yield kind(fleet, places)
-
-
-def come_to_rest(engine):
-    """Waits for what follows a start, as the seconds that vLLM's API server then takes would."""
-    process = psutil.Process(engine.host.pid)
-    wait_for(lambda: process.cpu_percent(1.5 * START_AFTER) < 5, "a new engine to come to rest")
 
 
 def in_turns(arms, rounds):
