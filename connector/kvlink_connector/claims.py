@@ -26,7 +26,7 @@ class _Claim:
 
 
 class Claims:
-    """`open_claims` is for the client's threads; the rest is for the engine's."""
+    """`open_claims` and what is deferred run on the client's threads; the rest on the engine's."""
 
     def __init__(self, defer: Callable[[Deferred], None], tally: Tally) -> None:
         self.decoder = ""
@@ -57,7 +57,8 @@ class Claims:
         attempt = self._attempt(ticket, engine_id)
         self._claims[request_id] = _Claim(attempt)
         self._claimed.add(ticket.lease)
-        self._defer(lambda: Event(notice=attempt.claim()))
+        # A report needs no claim before it, so a read that is over by then saves this one.
+        self._defer(lambda: Event(notice=attempt.claim()) if request_id in self._claims else None)
         return True
 
     def decline(self, ticket: Ticket, outcome: Outcome.ValueType) -> None:

@@ -23,15 +23,15 @@ from kvlink_proto.versions import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION
 
 MAX_QUEUED = 20_000
 TOTALS_INTERVAL = 0.2
-# Deferred events leave on this beat, which stops when there have been none for a while.
-BEAT = 0.02
-BEAT_LASTS = 2.0
+# A deferred event waits this long. For a while after each, the sender looks for more by itself.
+DEFERRAL = 0.02
+WATCH_FOR = 2.0
 REMINDER_INTERVAL = 1.0
 REATTACH_DELAY = 0.1
 REATTACH_DELAY_WHEN_REFUSED = 2.0
 GOODBYE_TIMEOUT = 1.0
 
-Deferred = Callable[[], Event]
+Deferred = Callable[[], Event | None]  # None if it is no news any more.
 
 
 class SidecarUnavailable(RuntimeError):
@@ -59,7 +59,7 @@ class SidecarClient:
         self._queue: deque[Event | Deferred] = deque(maxlen=MAX_QUEUED)
         self._changed = threading.Condition()
         self._resend_state = self._urgent = False
-        self._beat_ends = 0.0
+        self._due = self._watch_until = 0.0
         self._attempt = 0
         self._closing = threading.Event()
         self._answered = threading.Event()  # With a welcome, or with a refusal.
@@ -91,15 +91,17 @@ class SidecarClient:
             self._changed.notify_all()
 
     def defer(self, build: Deferred) -> None:
-        """For news of leases, which comes just as a read begins or ends. It is built and sent on
-        the next beat, so that the engine's thread neither pays for that nor wakes another.
+        """For news of leases, which comes just as a read begins or ends. It is built and sent a
+        little later, so that the engine's thread neither pays for that nor wakes another.
         """
         with self._changed:
-            self._append(build)
             now = time.monotonic()
-            if now >= self._beat_ends:
+            if not self._queue:
+                self._due = now + DEFERRAL
+            self._append(build)
+            if now >= self._watch_until:
                 self._changed.notify_all()
-            self._beat_ends = now + BEAT_LASTS
+            self._watch_until = now + WATCH_FOR
 
     def resend_state(self) -> None:
         with self._changed:
@@ -160,6 +162,13 @@ class SidecarClient:
     def _pressed(self) -> bool:
         return self._urgent or self._resend_state or self._closing.is_set()
 
+    def _wait_for_batch(self) -> None:
+        if not (self._pressed() or self._queue):
+            watching = time.monotonic() < self._watch_until
+            self._changed.wait(DEFERRAL if watching else TOTALS_INTERVAL)
+        if self._queue and not self._pressed():
+            self._changed.wait(max(0.0, self._due - time.monotonic()))
+
     def _requests(self, attempt: int) -> Iterator[AttachRequest]:
         """Runs on a thread of gRPC's, which pulls a batch when the stream has room for it."""
         events = [*self._party.whole_state(), Event(totals=self.tally.take())]
@@ -174,17 +183,15 @@ class SidecarClient:
         closing = False
         while not closing:
             with self._changed:
-                if not self._pressed() and time.monotonic() >= self._beat_ends:
-                    self._changed.wait(TOTALS_INTERVAL)
-                if not self._pressed() and time.monotonic() < self._beat_ends:
-                    self._changed.wait(BEAT)
+                self._wait_for_batch()
                 if attempt != self._attempt:
                     return
                 queued, closing = list(self._queue), self._closing.is_set()
                 resend_state, self._resend_state = self._resend_state, False
                 self._queue.clear()
                 self._urgent = False
-            events = [event if isinstance(event, Event) else event() for event in queued]
+            built = (event if isinstance(event, Event) else event() for event in queued)
+            events = [event for event in built if event is not None]
             now = time.monotonic()
             if resend_state:
                 events += self._party.whole_state()

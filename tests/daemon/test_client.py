@@ -59,6 +59,7 @@ def test_deferred_events_are_sent_by_themselves_and_keep_their_place(fleet):
         stream.defer(lambda: Event(held=Lease(lease_id="a", request_id="first")))
         wait_equal(lambda: sidecar.states("leases", "request_id"), {"first": "held"})
         stream.defer(lambda: Event(held=Lease(lease_id="b", request_id="second")))
+        stream.defer(lambda: None)
         stream.send(Event(freed="b"))
         stream.send(Event(freed="a"))
         stream.send(Event(held=Lease(lease_id="c", request_id="third")))
