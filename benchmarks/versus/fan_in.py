@@ -3,6 +3,7 @@
 import signal
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
+from itertools import product
 
 from versus.arms import CONSUMER, KVLink, Stock, in_turns, kv_waits, nodes_of, offers, settle
 from versus.geometry import IN_ORDER, LAYOUTS, SHORT
@@ -47,13 +48,14 @@ class Side:
 
 def _first_requests(sides, layout):
     rounds = defaultdict(list)
+    # Each round trails the last by one prefiller, so that a slow spell of the machine hits all.
+    requests = sorted(product(range(3), range(len(sides[KVLink].prefillers))), key=sum)
     with ExitStack() as stack:
         decoders = {kind: stack.enter_context(sides[kind].decoder()) for kind in KINDS}
-        for number in range(3):
-            for index in range(len(sides[KVLink].prefillers)):
-                for kind in KINDS[:: -1 if index % 2 else 1]:
-                    prefiller = sides[kind].prefillers[index]
-                    rounds[kind, number] += kv_waits(decoders[kind], [prefiller], layout)
+        for number, index in requests:
+            for kind in KINDS[:: -1 if index % 2 else 1]:
+                prefiller = sides[kind].prefillers[index]
+                rounds[kind, number] += kv_waits(decoders[kind], [prefiller], layout)
     yield Row(
         "First request on a pair",
         *(rounds[KVLink, 0], "our third", rounds[KVLink, 2], within(1.2)),
