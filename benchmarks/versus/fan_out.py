@@ -19,7 +19,7 @@ def fan_out(bench):
                 (arm, [arm.engine(CONSUMER, arm.node(CONSUMER), SHORT) for _ in range(count)])
             )
         # The first round pays for what a decoder does only once.
-        for arm, decoders in in_turns(sides, 1 + bench.sizes.rounds):
+        for arm, decoders in in_turns(sides, 1 + bench.sizes.joins):
             with arm.newcomer(PRODUCER, count * SHORT) as prefiller:
                 measure = _linked if isinstance(arm, KVLink) else _first_reads
                 times[type(arm)].append(measure(prefiller, decoders))

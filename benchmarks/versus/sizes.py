@@ -7,8 +7,9 @@ class Sizes:
     silent: int = 3
     decoders: int = 8
     rounds: int = 5  # Of each trial that needs a new engine.
+    joins: int = 11  # Rounds of the trial with a new prefiller, which is short and uneven.
     short_reads: int = 150
-    long_reads: int = 11
+    long_reads: int = 31
     long_tokens: int = 32_768
     lookups: int = 5000
     seconds: float = 15  # Of each trial that samples a steady state.
@@ -16,7 +17,7 @@ class Sizes:
     stand_in_fleets: tuple[int, ...] = (8, 32, 128, 320)
 
     def shortened(self):
-        fewer = {"rounds": 3, "short_reads": 100, "long_reads": 5}
+        fewer = {"rounds": 3, "joins": 5, "short_reads": 100, "long_reads": 11}
         return replace(self, **{name: min(n, getattr(self, name)) for name, n in fewer.items()})
 
 
@@ -27,6 +28,7 @@ TOY = Sizes(
     silent=1,
     decoders=1,
     rounds=1,
+    joins=1,
     short_reads=2,
     long_reads=1,
     long_tokens=1024,

@@ -28,6 +28,8 @@ GRACE = 2.0
 # A notice can outrun the scheduler's word on its lease, or a restarted sidecar's replay.
 EARLY_NOTICE_TTL = 30.0
 MAX_EARLY_NOTICES = 20_000
+# NIXL's notification usually outruns a report, which must not then be kept as an early one.
+MAX_FREED = 8192
 MAX_ATTEMPTS = 64
 
 Key = tuple[str, str]  # The prefiller's incarnation, and the lease id.
@@ -62,6 +64,7 @@ class Ledger:
     def __init__(self) -> None:
         self._held: dict[Key, _Entry] = {}
         self._early: OrderedDict[Key, _Entry] = OrderedDict()
+        self._freed: OrderedDict[Key, None] = OrderedDict()
         self._pending: set[Key] = set()  # Held leases with a release time.
         self._retired: frozenset[str] = frozenset()
 
@@ -75,20 +78,24 @@ class Ledger:
             self._pending.add(key)
 
     def on_freed(self, prefiller: str, lease_id: str) -> None:
-        self._held.pop((prefiller, lease_id), None)
-        self._pending.discard((prefiller, lease_id))
+        self._drop((prefiller, lease_id))
+        self._freed[prefiller, lease_id] = None
+        if len(self._freed) > MAX_FREED:
+            self._freed.popitem(last=False)
 
     def on_replay(self, prefiller: str, leases: Iterable[Lease], now: float) -> None:
         """Replaces a prefiller's leases. Releases that it may have missed are due again."""
         leases = list(leases)
         kept = {lease.lease_id for lease in leases}
         for key in [key for key in self._held if key[0] == prefiller and key[1] not in kept]:
-            self.on_freed(*key)
+            self._drop(key)  # Not as freed, since a later replay may bring it back.
         for lease in leases:
             self.on_held(prefiller, lease, now)
 
     def on_notice(self, notice: Notice, now: float) -> None:
         key = notice.prefiller, notice.lease_id
+        if key in self._freed:
+            return
         entry = self._held.get(key) or self._early_entry(key, now)
         name = notice.decoder, notice.attempt
         if name not in entry.attempts and len(entry.attempts) >= MAX_ATTEMPTS:
@@ -126,6 +133,10 @@ class Ledger:
         """Each lease's prefiller and request id, and whether it is claimed."""
         for (prefiller, _), entry in self._held.items():
             yield prefiller, entry.request_id, entry.claimed
+
+    def _drop(self, key: Key) -> None:
+        self._held.pop(key, None)
+        self._pending.discard(key)
 
     def _end_orphans(self, key: Key, entry: _Entry, now: float) -> None:
         for (decoder, _), attempt in entry.attempts.items():

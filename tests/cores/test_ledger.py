@@ -111,6 +111,24 @@ def test_notices_for_unknown_leases_are_kept_within_bounds(monkeypatch):
         assert ledger.take_due(100) == []
 
 
+def test_a_late_notice_does_not_crowd_out_an_early_one(monkeypatch):
+    monkeypatch.setattr(leases, "MAX_EARLY_NOTICES", 1)
+    ledger = Ledger()
+    ledger.on_notice(report(OUTCOME_DONE), 0)
+    ledger.on_freed("P", "another")
+    ledger.on_notice(Notice(prefiller="P", lease_id="another"), 0)
+    ledger.on_held("P", LEASE, 0)
+    assert ledger.take_due(0) == [Release(KEY, CAUSE_READ)]
+
+
+def test_a_report_that_comes_while_the_scheduler_is_away_counts_when_it_is_back():
+    ledger = ledger_after()
+    ledger.on_replay("P", [], 0)
+    ledger.on_notice(report(OUTCOME_DONE), 0)
+    ledger.on_replay("P", [LEASE], 0)
+    assert ledger.take_due(0) == [Release(KEY, CAUSE_READ)]
+
+
 @given(st.permutations(["held", "claim", "claim", 0, 0, 1, 2, 2]))
 def test_in_any_order_one_release_comes_and_only_after_every_rank(events):
     ledger, releases = Ledger(), []
