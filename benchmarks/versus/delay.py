@@ -34,6 +34,8 @@ def delayed_link(folder):
                 place.host = f"10.0.0.{number}"
                 place.ip(f"link set eth0 mtu {MTU} txqueuelen 10000 up")
                 place.ip(f"address add {place.host}/24 dev eth0")
+                # Where BBR is the default, its pacing takes longer than all that is compared.
+                place.ip("route replace 10.0.0.0/24 dev eth0 congctl reno")
             yield near, far
         finally:
             wire.kill()

@@ -110,9 +110,9 @@ def completions(bench):
             return count / (time.monotonic() - started), memory
 
         party.on_order, numbers = on_order, itertools.count()
-        _, before = complete_for(bench.sizes.seconds)
+        _, before = complete_for(2 * bench.sizes.seconds)
         rates, memory = zip(
-            *(complete_for(bench.sizes.seconds / 5) for _ in range(10)), strict=True
+            *(complete_for(bench.sizes.seconds / 5) for _ in range(20)), strict=True
         )
         wait_equal(lambda: (len(held), nodes[0].metric("kvlink_leases")), (0, 0))  # None is lost.
     goal = Target("at least as many", lambda goal: goal, at_least=True)
