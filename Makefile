@@ -12,6 +12,9 @@ PROTOC = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 	--plugin=.venv-protoc/bin/protoc-gen-mypy --plugin=.venv-protoc/bin/protoc-gen-mypy_grpc \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
+# Packages are installed uncompiled, so without bytecode each process would compile them again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .SECONDARY: $(RELEASES)
 .PHONY: demo releases test test-gpu lint bench proto check-proto
 

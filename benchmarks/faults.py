@@ -11,7 +11,7 @@ import time
 from rig.engines import RELEASES, assert_loaded
 from rig.fleet import Fleet, fork_server
 from rig.model import prompt
-from rig.waiting import wait_equal, wait_for
+from rig.waiting import SHORTEST_PAUSE, wait_equal, wait_for
 
 SILENT_ROUNDS = 200
 
@@ -133,7 +133,7 @@ def recovery_time(server, fault):
     with Fleet(server) as fleet:
         recovered = fault(Trial(fleet))
         started = time.monotonic()
-        wait_for(recovered)
+        wait_for(recovered, longest_pause=SHORTEST_PAUSE)
         return time.monotonic() - started
 
 

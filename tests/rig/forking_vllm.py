@@ -19,6 +19,7 @@ PRELOAD = [
     "vllm.entrypoints.cli.serve",
     "vllm.v1.worker.cpu_worker",
     "vllm.model_executor.models.llama",
+    "rig.preload",
 ]
 
 

@@ -8,7 +8,6 @@ This module is imported only in a host process (see host.py), never by pytest.
 """
 
 import copy
-import gc
 import importlib
 import inspect
 import pickle
@@ -70,7 +69,7 @@ def warm_up(model_dir):
     importlib.import_module("kvlink_connector.connector")
     if hasattr(nixl_utils, "check_nixl_version"):
         nixl_utils.check_nixl_version("1.5.0")
-    gc.freeze()
+    importlib.import_module("rig.preload")
 
 
 def across_processes(message):
