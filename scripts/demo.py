@@ -16,6 +16,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
@@ -77,9 +78,12 @@ class Programs:
         console.print(f"  done: {what} ({time.monotonic() - started:.1f} s)")
 
     def stop_all(self) -> None:
-        for process in self._running.values():
+        # Ctrl-C can come between a program's start and our note of it.
+        children = {child.pid for child in psutil.Process().children()}
+        for group in children | {process.pid for process in self._running.values()}:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+                os.killpg(group, signal.SIGKILL)
+        for process in self._running.values():
             process.wait()
 
 

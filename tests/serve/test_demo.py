@@ -14,7 +14,9 @@ pytestmark = pytest.mark.timeout(1200)
 @pytest.fixture
 def demo(fleet):
     env = clean_environment(TMPDIR=str(fleet.folder), PYTHONUNBUFFERED="1")
-    demo = Process([sys.executable, ROOT / "scripts/demo.py"], fleet.folder / "demo.log", env)
+    # A shell starts a background job, and so perhaps these tests, with SIGINT ignored.
+    command = ["env", "--default-signal=INT", sys.executable, ROOT / "scripts/demo.py"]
+    demo = Process(command, fleet.folder / "demo.log", env)
     yield demo
     demo.stop()
 
