@@ -14,12 +14,13 @@ from unittest.mock import patch
 
 from rig.processes import Process, vllm_environment
 
+# Not UCX: vLLM forks again with threads running, and a child then hangs on a lock of UCX's.
 PRELOAD = [
     "vllm.entrypoints.cli.main",
     "vllm.entrypoints.cli.serve",
     "vllm.v1.worker.cpu_worker",
     "vllm.model_executor.models.llama",
-    "rig.preload",
+    "rig.frozen",
 ]
 
 

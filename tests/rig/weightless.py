@@ -69,7 +69,10 @@ def warm_up(model_dir):
     importlib.import_module("kvlink_connector.connector")
     if hasattr(nixl_utils, "check_nixl_version"):
         nixl_utils.check_nixl_version("1.5.0")
-    importlib.import_module("rig.preload")
+    # UCX spins for 0.4 s as it loads. Threads and transports come only with a backend.
+    without_backends = nixl_utils.nixl_agent_config(backends=[])
+    nixl_utils.NixlWrapper("warm-up", without_backends).get_plugin_params("UCX")
+    importlib.import_module("rig.frozen")
 
 
 def across_processes(message):
