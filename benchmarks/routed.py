@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from rig.connector_config import transfer_config
 from rig.fleet import Fleet
 from rig.processes import free_port
 from versus import report
+from versus.arms import in_turns
 
 ARMS = {"stock": None, "KVLink": "kvlink_connector", "quiet stock": "versus.quiet"}
 PROMPT_TOKENS, ANSWER_TOKENS = 300, 8
@@ -29,27 +31,58 @@ class Shape:
     decoders: int = 2
     concurrency: int = 32
     seconds: float = 600
+    turns: int = 20
 
 
-def run_arm(arm, model_dir, shape):
-    with Fleet() as fleet:
-        engines = start_engines(fleet, arm, model_dir, shape.prefillers + shape.decoders)
-        prefillers, decoders = engines[: shape.prefillers], engines[shape.prefillers :]
-        router = fleet.router(prefillers, decoders, "--policy", "random")
+class Arm:
+    """A deployment that runs only in its turns, so that the machine's drift falls on all alike."""
+
+    def __init__(self, fleet, name, model_dir, shape):
+        self._fleet, self._shape = fleet, shape
+        engines = start_engines(fleet, name, model_dir, shape.prefillers + shape.decoders)
+        prefillers, self._decoders = engines[: shape.prefillers], engines[shape.prefillers :]
+        self._router = fleet.router(prefillers, self._decoders, "--policy", "random")
+        self._numbers, self._turns, self._seconds, self._loaded = itertools.count(), [], [], 0
+        fleet.freeze()
+
+    def take_turn(self):
+        self._fleet.thaw()
         started = time.monotonic()
-        waits = asyncio.run(keep_busy(router.url, shape))
-        seconds = time.monotonic() - started
-        loaded = sum(decoder.loaded_tokens() for decoder in decoders)
-    answered = [wait for wait in waits if wait is not None]
-    return {
-        "requests": len(waits),
-        "errors": len(waits) - len(answered),
-        "share of prompt tokens that came by NIXL": loaded / (len(waits) * PROMPT_TOKENS),
-        f"worst TTFT of the first {FIRST}, s": max(filter(None, waits[:FIRST])),
-        "TTFT p50, s": np.percentile(answered, 50),
-        "TTFT p99, s": np.percentile(answered, 99),
-        "requests a second": len(answered) / seconds,
-    }
+        self._turns.append(asyncio.run(keep_busy(self._router.url, self._shape, self._numbers)))
+        self._seconds.append(time.monotonic() - started)
+        self._loaded = sum(decoder.loaded_tokens() for decoder in self._decoders)
+        self._fleet.freeze()
+
+    def rates(self):
+        """Answers a second, in each turn."""
+        return np.array([len(answered(turn)) for turn in self._turns]) / self._seconds
+
+    def figures(self):
+        first, *later = self._turns
+        waits = list(itertools.chain(*self._turns))
+        # Each turn opens with every client at once, which a steady load does only at its start.
+        steady = answered(itertools.chain(first, *(t[self._shape.concurrency :] for t in later)))
+        return {
+            "requests": len(waits),
+            "errors": waits.count(None),
+            "share of prompt tokens that came by NIXL": self._loaded / (len(waits) * PROMPT_TOKENS),
+            f"worst TTFT of the first {FIRST}, s": max(answered(waits[:FIRST])),
+            "TTFT p50, s": np.percentile(steady, 50),
+            "TTFT p99, s": np.percentile(steady, 99),
+            "requests a second": len(answered(waits)) / sum(self._seconds),
+        }
+
+
+def answered(waits):
+    return [wait for wait in waits if wait is not None]
+
+
+def compare(names, model_dir, shape):
+    with ExitStack() as stack:
+        arms = {name: Arm(stack.enter_context(Fleet()), name, model_dir, shape) for name in names}
+        for arm in in_turns(list(arms.values()), shape.turns):
+            arm.take_turn()
+    return arms
 
 
 def start_engines(fleet, arm, model_dir, count):
@@ -69,9 +102,9 @@ def start_engines(fleet, arm, model_dir, count):
     return engines
 
 
-async def keep_busy(url, shape):
+async def keep_busy(url, shape, numbers):
     """Each request's time to its first token, in the order sent. None stands for an error."""
-    waits, numbers, deadline = {}, itertools.count(), time.monotonic() + shape.seconds
+    waits, deadline = {}, time.monotonic() + shape.seconds / shape.turns
 
     async def user():
         while time.monotonic() < deadline:
@@ -107,18 +140,23 @@ async def ask(session, number):
 @click.command(help=__doc__)
 @click.option("--arm", "arms", multiple=True, type=click.Choice(ARMS), default=list(ARMS))
 @click.option("--seconds", default=Shape.seconds, help="For each arm.")
+@click.option("--turns", default=Shape.turns, type=click.IntRange(1), help="To split those into.")
 @click.option("--out", default="bench-results", type=click.Path(file_okay=False, path_type=Path))
-def main(arms, seconds, out):
-    shape, results = Shape(seconds=seconds), {}
+def main(arms, seconds, turns, out):
+    shape = Shape(seconds=seconds, turns=turns)
     out.mkdir(parents=True, exist_ok=True)
     with Fleet() as scratch:
-        model_dir = model.write_model(scratch.folder)
-        for arm in arms:
-            results[arm] = run_arm(arm, model_dir, shape)
-            report.write_json(out / "routed.json", {"shape": vars(shape), "arms": results})
-            click.echo(arm)
-            for name, value in results[arm].items():
-                click.echo(f"  {name:45}{report.figure(value)}")
+        ran = compare(arms, model.write_model(scratch.folder), shape)
+    results = {name: arm.figures() for name, arm in ran.items()}
+    rates = {name: arm.rates().tolist() for name, arm in ran.items()}
+    report.write_json(
+        out / "routed.json",
+        {"shape": vars(shape), "arms": results, "requests a second, by turn": rates},
+    )
+    for arm, figures in results.items():
+        click.echo(arm)
+        for name, value in figures.items():
+            click.echo(f"  {name:45}{report.figure(value)}")
 
 
 if __name__ == "__main__":

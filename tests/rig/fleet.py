@@ -1,5 +1,6 @@
 import itertools
 import shutil
+import signal
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -60,6 +61,16 @@ class Fleet:
         crashes = [s.process.log for s in self._sidecars if "Traceback" in s.process.log]
         shutil.rmtree(self.folder)
         assert not crashes, crashes[0]
+
+    def freeze(self):
+        self._signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self._signal(signal.SIGCONT)
+
+    def _signal(self, signum):
+        for owner in (*self._servers, *self._sidecars):
+            owner.process.signal(signum)
 
     def sidecar(self, name, *flags, join=None, **options):
         seeds = ("--join", join.address) if join else ()
