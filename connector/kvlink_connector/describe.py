@@ -1,6 +1,8 @@
 """Reads vLLM's public objects into KVLink's terms."""
 
 import hashlib
+from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ def content_of(request: Any, token_count: int) -> Content:
         hashed.update(bytes((request.prompt_is_token_ids or [])[:token_count]))
         embeddings = hashed.digest()
     return Content(
-        token_ids=request.all_token_ids[:token_count],
+        token_ids=_first_tokens(request, token_count),
         lora=request.lora_request.lora_name if request.lora_request else None,
         cache_salt=request.cache_salt,
         media=tuple(
@@ -56,3 +58,9 @@ def profile_of(vllm_config: Any, pool: str, compatibility_hash: str, backend: st
         lenient=not transfer.get_from_extra_config("enforce_handshake_compat", True),
         load_failure_policy=transfer.kv_load_failure_policy,
     )
+
+
+def _first_tokens(request: Any, count: int) -> Sequence[int]:
+    """From 0.34 vLLM keeps them in an array, whose own slice would make an object of each."""
+    tokens: Sequence[int] = getattr(request, "prefill_token_ids", request.all_token_ids)
+    return array.__getitem__(tokens, slice(count)) if isinstance(tokens, array) else tokens[:count]

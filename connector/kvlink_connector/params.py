@@ -7,6 +7,8 @@ the prefiller's memory can learn.
 
 import hashlib
 import hmac
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -83,7 +85,7 @@ class Offer(msgspec.Struct, frozen=True):
 class Content:
     """All that decides the KV of a request's first tokens."""
 
-    token_ids: list[int]
+    token_ids: Sequence[int]
     lora: str | None = None
     cache_salt: str | None = None
     media: tuple[tuple[str, int, int], ...] = ()  # Identifier, offset and length.
@@ -167,5 +169,6 @@ def seal(token: bytes, digest: str) -> str:
 def _digest(offer: Offer, content: Content, incarnation: str, lease_id: str, slot: str) -> str:
     # `ascii` takes any text that a client can send, also lone surrogates.
     extras = ascii((content.lora, content.cache_salt, content.media))
-    covered = (offer, incarnation, lease_id, slot, content.token_ids, extras, content.embeddings)
+    tokens = array("i", content.token_ids).tobytes()  # vLLM's ids have 32 bits too.
+    covered = (offer, incarnation, lease_id, slot, tokens, extras, content.embeddings)
     return hashlib.sha256(msgspec.msgpack.encode(covered)).hexdigest()

@@ -1,4 +1,5 @@
 import json
+from array import array
 from dataclasses import replace
 
 import pytest
@@ -69,6 +70,11 @@ def test_vllm_gets_no_address_and_the_router_no_token():
 def test_the_digest_covers_all_that_decides_the_kv(change):
     with pytest.raises(Refused, match="another prompt"):
         admit(GOOD, replace(CONTENT, **change))
+
+
+@pytest.mark.parametrize("typecode", "iq")
+def test_the_digest_does_not_depend_on_how_a_release_stores_tokens(typecode):
+    assert admit(GOOD, Content(array(typecode, [1, 2, 3]))) == admit(GOOD)
 
 
 @given(st.sampled_from(sorted(kv_params.LOAD_KEYS - {"do_remote_prefill"})), json_values)

@@ -27,6 +27,19 @@ def python_threads(host):
     return sorted(thread.name for thread in threading.enumerate())
 
 
+def digested_tokens(host, prompt, generated, count):
+    from vllm import SamplingParams
+    from vllm.v1.request import Request
+
+    from kvlink_connector.describe import content_of
+
+    request = Request("request", prompt, SamplingParams(), None)
+    request.append_output_token_ids(generated)
+    content = content_of(request, count)
+    request.append_output_token_ids(0)  # Fails if the content has borrowed vLLM's buffer.
+    return list(content.token_ids)
+
+
 def vllm_version(host):
     import vllm
 

@@ -24,6 +24,10 @@ def test_every_hook_of_the_seam_does_its_job(fork_servers, version):
         def count(metric, expected, **labels):
             wait_equal(lambda: node.metric(f"kvlink_{metric}_total", **labels), expected)
 
+        # The digest covers the tokens held and no others, also those that were generated.
+        assert decoder.host.call(calls.digested_tokens, [5, 6, 7], [], 2) == [5, 6]
+        assert decoder.host.call(calls.digested_tokens, [5, 6, 7], [8, 9], 4) == [5, 6, 7, 8]
+
         # A link made ahead serves the first request as it is, and the lease ends once.
         decoder.host.call(calls.watch_loads)
         assert_loaded(decoder.run(prompt(1), prefiller.prefill(prompt(1))), prompt(1))
