@@ -89,14 +89,14 @@ class Agent(NixlWrapper):  # type: ignore[misc]
         source = table.address + offset, length, table.device
         return self._read(table, [(target, length, 0)], [source])
 
-    def read_in_pool(self, table: RemoteTable, target: int, pieces: int, filled: int) -> "HostRead":
-        """Reads one byte in each of the first pieces. The others are empty, and send nothing."""
+    def read_in_pool(self, table: RemoteTable, target: int) -> "HostRead":
+        """Reads one byte through UCX. The other pieces are empty, and send nothing."""
         local, remote = (
-            np.tile(np.array(piece, np.uint64), (pieces, 1))
+            np.tile(np.array(piece, np.uint64), (CHUNK_PIECES, 1))
             for piece in ([target, 0, 0], [table.address, 0, table.device])
         )
-        local[:filled, 1] = remote[:filled, 1] = 1
-        return self._read(table, local, remote)
+        local[0, 1] = remote[0, 1] = 1
+        return self._read(table, local, remote, "UCX")
 
     def close(self) -> None:
         """Ends NIXL's threads, which live as long as the native agent does."""
@@ -104,11 +104,11 @@ class Agent(NixlWrapper):  # type: ignore[misc]
             self.deregister_memory(descriptors)
         self.agent = None
 
-    def _read(self, table: RemoteTable, local: Any, remote: Any) -> "HostRead":
+    def _read(self, table: RemoteTable, local: Any, remote: Any, *backends: str) -> "HostRead":
         local = self.get_xfer_descs(local, "DRAM")
         remote = self.get_xfer_descs(remote, table.memory)
         try:
-            handle = self.initialize_xfer("READ", local, remote, table.agent)
+            handle = self.initialize_xfer("READ", local, remote, table.agent, backends=[*backends])
             self.transfer(handle)
         except Exception as error:
             raise ConnectionError(str(error)) from error

@@ -25,6 +25,7 @@ from kvlink_proto.v1.engine_pb2 import Connect, Event, LinkReport, LinkState, Lo
 STALL_AFTER = 2.0
 PROBE_POLL = 0.0005
 SLOW_POLL = 0.05
+NO_LINK = ""  # In place of an incarnation, for READs of our own memory.
 
 CONNECTING = LinkState.LINK_STATE_CONNECTING
 READY = LinkState.LINK_STATE_READY
@@ -56,7 +57,7 @@ class Transport(Protocol):
 
     def warm(self, table: RemoteTable) -> Transfer: ...
 
-    def sweep(self) -> Transfer: ...
+    def sweep_reads(self) -> list[RemoteTable]: ...
 
 
 @dataclass
@@ -106,8 +107,8 @@ class Links:
         self._send = send
         self._tally = tally
         self._timeout = timeout
-        self._sweeper = Sweeper(transport.sweep)
         self._warmer = Warmer(transport.warm)
+        self._sweeper = Sweeper(lambda: self._warmer.add(NO_LINK, transport.sweep_reads()))
         self.pacing = Pacing()
         self._links: dict[str, Link] = {}
         self._waits: dict[str, _Wait] = {}
@@ -184,7 +185,6 @@ class Links:
         self._stopping = True
         self._work.set()
         self._thread.join()
-        self._sweeper.stop()
         self._warmer.finish()
         with self._lock:
             for link in self._links.values():
@@ -275,10 +275,11 @@ class Links:
             with self.pacing.working():
                 self._load(due)
             return 0
+        next_sweep = self._sweeper.advance()
         if not rest:
             with self.pacing.working():
                 rest = self._warmer.advance()
-        waits = (rest, self._poll_interval(links), self._sweeper.advance())
+        waits = (rest, self._poll_interval(links), next_sweep)
         return min((wait for wait in waits if wait is not None), default=None)
 
     def _next_load(self) -> tuple[Link | None, bool]:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from vllm.distributed.parallel_state import get_pp_group, get_tensor_model_parallel_rank
 
-from kvlink_connector.agent import CHUNK_PIECES, Agent
+from kvlink_connector.agent import Agent
 from kvlink_connector.client import SidecarClient, SidecarUnavailable
 from kvlink_connector.describe import profile_of
 from kvlink_connector.fence import FenceReader, FenceTable, RemoteTable, Transfer
@@ -224,11 +224,11 @@ class Worker(SeamWorker):
         return [table for table in tables for _ in range(2 * threads)]
 
     def warm(self, table: RemoteTable) -> Transfer:
-        return self._agent.read_in_pool(table, self._scratch + 1, CHUNK_PIECES, filled=1)
+        return self._agent.read_in_pool(table, self._scratch + 1)
 
-    def sweep(self) -> Transfer:
-        pieces = max(1, 2 * CHUNK_PIECES * self._state.settings.threads)  # Some for each thread.
-        return self._agent.read_in_pool(self._own, self._scratch + 1, pieces, filled=pieces)
+    def sweep_reads(self) -> list[RemoteTable]:
+        threads = self._state.settings.threads if "UCX" in self._agent.backends else 0
+        return [self._own] * 2 * threads
 
     def notify_done(self, link: Link, attempt: Attempt) -> None:
         if link.remote is not None:

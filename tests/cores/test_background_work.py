@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvlink_connector import pacing, warmer
+from kvlink_connector import pacing, sweeper, warmer
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def clock(monkeypatch):
     clock = SimpleNamespace(now=100.0)
     clock.monotonic = lambda: clock.now
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    for module in pacing, warmer:
+    for module in pacing, sweeper, warmer:
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -96,3 +96,15 @@ def test_only_an_engine_that_is_stepping_gets_a_rest_after_a_load(clock, since_s
     assert pace.rest_left() == pytest.approx(rest)
     clock.sleep(1)
     assert pace.rest_left() == 0
+
+
+def test_steady_unloads_do_not_put_sweeps_off_and_the_last_is_followed_by_all(clock):
+    start, swept = clock.now, []
+    core = sweeper.Sweeper(lambda: swept.append(clock.now - start))
+    for _ in range(4):
+        core.on_unload()
+        clock.sleep(0.5)
+        core.advance()
+    while (wait := core.advance()) is not None:
+        clock.sleep(wait)
+    assert swept == [1, 1.5, 2, 2.5, 5.5, 17.5]

@@ -180,9 +180,9 @@ def test_200_prefillers_come_and_go_and_leave_nothing_behind(weightless):
         )
 
     descriptors = [process.num_fds() for process in watched]
-    come_and_go(range(3))  # The baseline has what any use leaves, such as each thread's pools.
+    come_and_go(range(1))  # The baseline has what any use leaves, such as each thread's pools.
     memory = [process.memory_info().rss for process in watched]
-    come_and_go(range(3, 23))
+    come_and_go(range(1, 21))
     grown = [p.memory_info().rss - before for p, before in zip(watched, memory, strict=True)]
     print("bytes grown in the worker and the two sidecars:", grown)
     assert max(grown) < 4 << 20
