@@ -220,15 +220,17 @@ class Worker(SeamWorker):
         # A thread that runs begins to connect all its endpoints, also the one to its own agent.
         # One that is left half made keeps the progress thread at its far end spinning.
         tables, self._cold = [*self._cold, *remote.tables], []
-        threads = self._state.settings.threads if list(self._agent.backends) == ["UCX"] else 0
-        return [table for table in tables for _ in range(2 * threads)]
+        return self._for_each_thread(tables) if list(self._agent.backends) == ["UCX"] else []
 
     def warm(self, table: RemoteTable) -> Transfer:
         return self._agent.read_in_pool(table, self._scratch + 1)
 
     def sweep_reads(self) -> list[RemoteTable]:
-        threads = self._state.settings.threads if "UCX" in self._agent.backends else 0
-        return [self._own] * 2 * threads
+        return self._for_each_thread([self._own]) if "UCX" in self._agent.backends else []
+
+    def _for_each_thread(self, tables: list[RemoteTable]) -> list[RemoteTable]:
+        """Each table, often enough in a row to reach all of NIXL's pool threads."""
+        return [table for table in tables for _ in range(2 * self._state.settings.threads)]
 
     def notify_done(self, link: Link, attempt: Attempt) -> None:
         if link.remote is not None:
