@@ -42,7 +42,9 @@ class Claims:
     def __bool__(self) -> bool:
         return bool(self._claims)
 
-    def claim(self, request_id: str, ticket: Ticket, engine_id: str) -> bool:
+    def claim(
+        self, request_id: str, ticket: Ticket, engine_id: str, has_adapter: bool = False
+    ) -> bool:
         """Returns whether this request is the one to load the lease.
 
         Siblings (`n` > 1) share one set of params. The first loads, and the others then find the
@@ -54,7 +56,7 @@ class Claims:
         if ticket.lease in self._spent:
             self._tally.count(READS, "stale")
             return False
-        attempt = self._attempt(ticket, engine_id)
+        attempt = self._attempt(ticket, engine_id, has_adapter and not ticket.text_digest)
         self._claims[request_id] = _Claim(attempt)
         self._claimed.add(ticket.lease)
         # A report needs no claim before it, so a read that is over by then saves this one.
@@ -113,8 +115,8 @@ class Claims:
     def open_claims(self) -> list[Event]:
         return [Event(notice=claim.attempt.claim()) for claim in self._claims.copy().values()]
 
-    def _attempt(self, ticket: Ticket, engine_id: str) -> Attempt:
-        return Attempt(ticket, engine_id, self.decoder, next(self._numbers))
+    def _attempt(self, ticket: Ticket, engine_id: str, adapter_by_name: bool = False) -> Attempt:
+        return Attempt(ticket, engine_id, self.decoder, next(self._numbers), adapter_by_name)
 
     def _report(self, attempt: Attempt, outcome: Outcome.ValueType) -> None:
         self._defer(lambda: Event(notice=attempt.report(outcome)))

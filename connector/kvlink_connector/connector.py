@@ -35,11 +35,16 @@ class NixlConnector(NixlPullConnector):  # type: ignore[misc]
     def get_handshake_metadata(self) -> Published | None:
         if super().get_handshake_metadata() is None:  # A rank that serves no KV.
             return None
-        return self.connector_worker.published
+        return self.connector_worker.hand_over()
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self.connector_scheduler.cache = kv_cache_manager
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         self.connector_worker.on_finished(finished_req_ids)
-        return super().get_transfer_results(finished_req_ids)
+        # Not the stock method. It drops the reports of replicated PCP ranks, which vLLM waits for.
+        return self.connector_worker.get_transfer_results()
 
     def build_connector_worker_meta(self) -> WorkerNews | None:
         return self.connector_worker.take_news()

@@ -33,6 +33,8 @@ class Leases:
         self._grants: dict[str, Grant | None] = {}  # By request id. None where no slot was free.
         self._held: dict[str, _Held] = {}  # By lease id.
         self._revoked: list[str] = []
+        self._void: set[str] = set()  # Request ids, as is the next.
+        self._begun_anew: list[str] = []
         self._releases: deque[Release] = deque()
 
     def grant_of(self, request_id: str) -> Grant | None:
@@ -47,6 +49,25 @@ class Leases:
         if request_id in self._grants:
             self._take_back(request_id)
             self._revoked.append(request_id)
+
+    def void(self, request_ids: Iterable[str] | None = None) -> None:
+        """What these requests, or all, have computed so far must not be read."""
+        self._void.update(
+            self._grants if request_ids is None else self._grants.keys() & request_ids
+        )
+
+    def is_void(self, request_id: str) -> bool:
+        return request_id in self._void
+
+    def begin_anew(self, request_id: str) -> None:
+        """The request has no KV yet, so a token that a sleep has cleared can be written again."""
+        if request_id in self._void:
+            self._void.remove(request_id)
+            self._begun_anew.append(request_id)
+
+    def release_all(self) -> None:
+        for lease_id in self._held:
+            self.on_release(Release(lease_id=lease_id, cause=Cause.CAUSE_ABORTED))
 
     def on_release(self, release: Release) -> None:
         self._releases.append(release)
@@ -82,6 +103,9 @@ class Leases:
                     token = secrets.token_bytes(TOKEN_BYTES)
                     grant = Grant(secrets.token_hex(16), self._free_slots.pop(), token)
                     self._grants[request_id] = orders.granted[request_id] = grant
+        while self._begun_anew:
+            if again := self.grant_of(request_id := self._begun_anew.pop()):
+                orders.granted[request_id] = again
         while self._releases:
             release = self._releases.popleft()
             if held := self._held.get(release.lease_id):
@@ -92,6 +116,7 @@ class Leases:
         return [_lease(lease_id, held.request_id) for lease_id, held in self._held.copy().items()]
 
     def _take_back(self, request_id: str) -> Grant | None:
+        self._void.discard(request_id)
         if grant := self._grants.pop(request_id, None):
             self._free_slots.append(grant.slot)
         return grant

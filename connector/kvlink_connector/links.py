@@ -42,6 +42,7 @@ Callback = Callable[[str | None], None]
 class Remote:
     tables: list[RemoteTable]  # One for each loaded rank.
     senders: int  # How many ranks of this engine notify each of them.
+    has_fingerprints: bool = False  # Of its weights, and of adapters in its tickets.
 
 
 class Transport(Protocol):

@@ -18,6 +18,7 @@ class Attempt:
     engine_id: str  # The prefiller's.
     decoder: str  # The decoder's incarnation.
     number: int
+    adapter_by_name: bool = False  # Its ticket does not say which adapter has that name.
 
     def claim(self) -> Notice:
         return Notice(
@@ -68,7 +69,8 @@ class Payload(msgspec.Struct, frozen=True):
     fence_slots: int
     # The same in all payloads of one set of agents. NIXL can hold only one of them at a time.
     family: str = ""
-    registration: int = 0  # Grows with each wake from sleep, so that the hash changes.
+    registration: int = 0  # Grows with each publication, so that the hash changes.
+    profile: bytes = b""  # Empty from a connector that takes no fingerprint.
     # The rest is for stock prefillers: where `fence_address` lies, and their clock minus ours.
     memory: str = "DRAM"
     device: int = 0

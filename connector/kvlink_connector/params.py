@@ -3,6 +3,10 @@
 Params pass through routers and can come from clients, so nothing in them is trusted. The digest
 binds them to one prompt. The seal binds the digest to the lease's token, which only a reader of
 the prefiller's memory can learn.
+
+A prompt with media or an adapter gets a second, *text* digest and seal. That one knows the adapter
+by its fingerprint, and holds the media as one hash, so a decoder without them can check the rest.
+The first pair stays for decoders that know no other.
 """
 
 import hashlib
@@ -13,8 +17,11 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
 KEY = "kvlink"
+# From 0.35: how far a prompt's M-RoPE positions trail its tokens, for a decoder with no media.
+POSITION_DELTA = "mrope_position_delta"
 # What vLLM's connector acts on, apart from do_remote_decode. Only checked values of these reach it.
 LOAD_KEYS = frozenset(
     {
@@ -41,6 +48,7 @@ LOAD_KEYS = frozenset(
 Hex16 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Hex32 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Name = Annotated[str, msgspec.Meta(max_length=1024, pattern=r"\A[^\ud800-\udfff]*\Z")]
+Digits = Annotated[str, msgspec.Meta(pattern=r"\A[0-9]{1,9}\Z")]
 Index = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 Size = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 BlockList = Annotated[list[Index], msgspec.Meta(max_length=1 << 20)]
@@ -54,15 +62,19 @@ class Refused(Exception):
         self.kind = kind
 
 
-class Ticket(msgspec.Struct, frozen=True):
+class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
     """The `kvlink` key. All strings, since routers pass numbers through doubles."""
 
     incarnation: Hex16
     node: Name
     lease: Hex16
-    slot: Annotated[str, msgspec.Meta(pattern=r"\A[0-9]{1,9}\Z")]
+    slot: Digits
     digest: Hex32
     seal: Hex32
+    text_digest: Hex32 = ""
+    text_seal: Hex32 = ""
+    media_digest: Hex32 = ""
+    media_end: Digits = "0"  # Where the last of the media ends, in tokens.
 
     @property
     def fenced(self) -> bool:
@@ -90,6 +102,10 @@ class Content:
     cache_salt: str | None = None
     media: tuple[tuple[str, int, int], ...] = ()  # Identifier, offset and length.
     embeddings: bytes = b""
+    adapter: str = ""  # The fingerprint of `lora`.
+    media_end: int = 0  # Also of media that lie past these tokens.
+    absent_media: str = ""  # The digest of media that this engine was not given.
+    position_delta: int = 0
 
 
 @dataclass(frozen=True)
@@ -119,7 +135,11 @@ def issue(
     ticket = Ticket(
         incarnation, node, grant.lease_id, str(grant.slot), digest, seal(grant.token, digest)
     )
-    return {**params, KEY: msgspec.structs.asdict(ticket)}
+    if content.lora is not None or content.media_end:
+        media = {"media_digest": _media_digest(content), "media_end": str(content.media_end)}
+        text = _text_digest(offer, replace(ticket, **media), content)
+        ticket = replace(ticket, **media, text_digest=text, text_seal=seal(grant.token, text))
+    return {**params, KEY: msgspec.to_builtins(ticket)}
 
 
 def read_ticket(params: dict[str, Any]) -> Ticket:
@@ -140,9 +160,24 @@ def read_offer(params: dict[str, Any]) -> Offer:
         raise Refused("malformed", f"they are malformed: {error}") from None
 
 
-def check_digest(offer: Offer, ticket: Ticket, content: Content) -> None:
-    if _digest(offer, content, ticket.incarnation, ticket.lease, ticket.slot) != ticket.digest:
-        raise Refused("digest", "they were altered, or made for another prompt")
+def read_position_delta(params: dict[str, Any]) -> int:
+    try:
+        return msgspec.convert(params.get(POSITION_DELTA) or 0, int, strict=False)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Refused("malformed", f"their {POSITION_DELTA!r} is malformed: {error}") from None
+
+
+def check_digest(offer: Offer, ticket: Ticket, content: Content) -> Ticket:
+    """Returns the ticket with the digest that was checked, and its seal, for the fence."""
+    if not (ticket.text_digest and ticket.text_seal):
+        if _digest(offer, content, ticket.incarnation, ticket.lease, ticket.slot) != ticket.digest:
+            raise Refused("digest", "they were altered, or made for another prompt")
+        return replace(ticket, text_digest="", media_end="0")  # Nothing vouches for those.
+    if _text_digest(offer, ticket, content) != ticket.text_digest:
+        raise Refused("digest", "they were altered, or made for another prompt or adapter")
+    if content.media_end and _media_digest(content) != ticket.media_digest:
+        raise Refused("media", "they were made for another prompt, with other media")
+    return replace(ticket, digest=ticket.text_digest, seal=ticket.text_seal)
 
 
 def for_vllm(params: dict[str, Any], offer: Offer, ticket: Ticket) -> dict[str, Any]:
@@ -167,8 +202,26 @@ def seal(token: bytes, digest: str) -> str:
 
 
 def _digest(offer: Offer, content: Content, incarnation: str, lease_id: str, slot: str) -> str:
+    extras = (content.lora, content.cache_salt, content.media)
+    return _hash((offer, incarnation, lease_id, slot), content, extras)
+
+
+def _text_digest(offer: Offer, ticket: Ticket, content: Content) -> str:
+    media = (ticket.media_digest, ticket.media_end, content.position_delta)
+    extras = ("text", content.adapter, content.cache_salt, media)
+    return _hash((offer, ticket.incarnation, ticket.lease, ticket.slot), content, extras)
+
+
+def _media_digest(content: Content) -> str:
+    return content.absent_media or hashlib.sha256(ascii(content.media).encode()).hexdigest()
+
+
+def _hash(lease: tuple[object, ...], content: Content, extras: tuple[object, ...]) -> str:
+    tokens: bytes | str
+    try:
+        tokens = array("i", content.token_ids).tobytes()
+    except OverflowError:  # With no tokenizer, 0.32 lets any number through.
+        tokens = ascii(list(content.token_ids))
     # `ascii` takes any text that a client can send, also lone surrogates.
-    extras = ascii((content.lora, content.cache_salt, content.media))
-    tokens = array("i", content.token_ids).tobytes()  # vLLM's ids have 32 bits too.
-    covered = (offer, incarnation, lease_id, slot, tokens, extras, content.embeddings)
+    covered = (*lease, tokens, ascii(extras), content.embeddings)
     return hashlib.sha256(msgspec.msgpack.encode(covered)).hexdigest()

@@ -43,6 +43,7 @@ class _Read:
     posted: float = 0.0
     landed: float = 0.0
     aborted: bool = False
+    void: bool = False
 
 
 class Reads:
@@ -89,6 +90,8 @@ class Reads:
                 assert link.remote is not None
                 if ticket.fenced and int(ticket.slot) >= link.remote.tables[0].slots:
                     raise ValueError(f"the prefiller has no fence slot {ticket.slot}")
+                if read.attempt.adapter_by_name and link.remote.has_fingerprints:
+                    raise ValueError("its params have lost the adapter's fingerprint")
                 self._data_path.post_read(request_id, meta)
             except Exception as error:  # vLLM asserts on block lists that do not fit.
                 self._warn("post", request_id, repr(error))
@@ -136,7 +139,15 @@ class Reads:
                 del self._checks[request_id]
                 (good if verdict else bad).add(request_id)
         self._probe_slow_links()
-        return good, bad
+        void = {request_id for request_id in good if self._reads[request_id].void}
+        for request_id in void:
+            self._warn("void", request_id, "this engine's weights were replaced meanwhile")
+        return good - void, bad | void
+
+    def void_all(self) -> None:
+        """The reads that have begun run to their end, and then fail."""
+        for read in self._reads.values():
+            read.void = read.link is not None
 
     def allow_waiting(self) -> None:
         self._idle_spin_until = time.monotonic() + IDLE_SPIN

@@ -1,39 +1,37 @@
-"""The scheduler's half of the connector: it checks params, grants leases and claims them."""
+"""The scheduler's half: it publishes the engine, and keeps its leases and claims."""
 
 import hashlib
 import threading
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_scheduler import (
-    NixlPullConnectorScheduler,
-)
 from vllm.v1.request import RequestStatus
 
-from kvlink_connector import params as kv_params
+from kvlink_connector.absent_media import AbsentMedia
+from kvlink_connector.adapters import Adapters
+from kvlink_connector.admission import Admission
 from kvlink_connector.claims import Claims
 from kvlink_connector.client import SidecarClient
-from kvlink_connector.describe import content_of
+from kvlink_connector.engine_seam import SeamScheduler
 from kvlink_connector.leases import Leases
-from kvlink_connector.logs import RateLimitedWarnings, log
+from kvlink_connector.logs import log
 from kvlink_connector.messages import StepOrders
-from kvlink_connector.params import Refused, Ticket
+from kvlink_connector.offers import Offers
 from kvlink_connector.rank_messages import Published
 from kvlink_connector.settings import Settings
 from kvlink_connector.side_channel import Listener
-from kvlink_connector.stock_params import read_stock
-from kvlink_proto.metrics import READS
+from kvlink_proto.pairing import UNKNOWN_WEIGHTS
 from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, SchedulerState
-from kvlink_proto.v1.lease_pb2 import Outcome
 from kvlink_proto.v1.record_pb2 import EngineEntry, Profile, Rank
 
 
-class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
+class Scheduler(SeamScheduler):
     def __init__(
         self, vllm_config: Any, engine_id: str, kv_cache_config: Any, settings: Settings
     ) -> None:
         super().__init__(vllm_config, engine_id, kv_cache_config)
         self._settings = settings
         self._entry = EngineEntry()
+        self._ranks: dict[tuple[int, int], Published] = {}
         self._listener: Listener | None = None
         self._generation = 0
         # Data-parallel engines step together, so one that waits would hold up the rest.
@@ -41,32 +39,35 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._computed = False
         self._draining = False
         self._started = threading.Event()
-        self._warnings = RateLimitedWarnings()
         self._client = client = SidecarClient(settings.socket, self)
         self._leases = Leases(kv_cache_config.num_blocks, client.defer, client.tally)
         self._claims = Claims(client.defer, client.tally)
+        self._adapters = Adapters(vllm_config.lora_config)
+        self._absent = AbsentMedia(vllm_config.model_config)
+        self._offers = Offers(self, self._leases, self._adapters, self._absent)
+        self._admission = Admission(
+            self, self._claims, self._adapters, self._absent, client.tally, settings.stock_peers
+        )
 
     # What vLLM calls.
 
     def set_xfer_handshake_metadata(self, metadata: dict[tuple[int, int], Published]) -> None:
         """Publishes the engine where stock vLLM opens its ZMQ port, and waits for its links."""
-        ranks = [
-            Rank(pp_rank=pp_rank, tp_rank=tp_rank, payload_hash=published.payload_hash)
-            for (pp_rank, tp_rank), published in sorted(metadata.items())
-        ]
+        if not all(isinstance(published, Published) for published in metadata.values()):
+            raise ValueError(
+                "KVLink got another connector's handshake: before vLLM 0.35, MultiConnector passes "
+                "on only the first one, so put KVLink first in its `connectors`"
+            )
+        if not self._ranks:
+            self.watch_core(
+                after_rpc=self._follow_ranks,
+                on_version=self._follow_ranks,
+                on_adapter_added=self._on_adapter_added,
+                on_adapter_removed=self._adapters.forget,
+                on_adapter_used=self._adapters.notice,
+            )
         self._started.clear()  # vLLM calls this again after a sleep.
-        self._entry = EngineEntry(
-            engine_id=self.engine_id,
-            incarnation=hashlib.sha256(b"".join(r.payload_hash for r in ranks)).hexdigest()[:32],
-            profile=Profile.FromString(metadata[0, 0].profile),
-            ranks=ranks,
-        )
-        self._claims.decoder = self._entry.incarnation
-        self._generation += 1
-        if self._settings.stock_peers and self._entry.profile.serves:
-            host, port = self.side_channel_host, self.side_channel_port
-            self._listener = self._listener or Listener(host, port)
-            self._listener.serve({key: rank.stock_payload for key, rank in metadata.items()})
+        self._begin_incarnation(metadata)
         timeout = self._settings.startup_timeout
         self._client.attach(timeout)
         if not self._started.wait(timeout):
@@ -74,24 +75,27 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             self._started.set()
 
     def on_new_request(self, request: Any) -> None:
+        if request.lora_request:
+            self._drop_replaced_adapters()
         given = request.kv_transfer_params
         if given is None:
             return
         # Always a new dict: siblings may share the old one.
         request.kv_transfer_params = (
-            self._admit(request, given) if isinstance(given, dict) else None
+            self._admission.admit(request, given) if isinstance(given, dict) else None
         )
         super().on_new_request(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        if self._claims.waits_for_sibling(request.request_id):
-            return None, False
-        if not self._claims.will_load(request.request_id):
-            return 0, False
-        count, is_async = super().get_num_new_matched_tokens(request, num_computed_tokens)
-        return count, is_async
+        count = self._admission.tokens_to_load(request, num_computed_tokens)
+        return count, bool(count)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        super().update_state_after_alloc(request, blocks, num_external_tokens)
+        if not request.num_computed_tokens:
+            self._leases.begin_anew(request.request_id)
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
         meta = super().build_connector_meta(scheduler_output)
@@ -119,6 +123,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
                 self._leases.on_expired(request_id)
             for request_id in news.read_by_stock:
                 self._leases.on_read_by_stock(request_id)
+            if news.unlisted:
+                self._follow_ranks()
         for request_id in connector_output.finished_recving or ():
             self._claims.on_loaded(request_id, request_id in connector_output.failed_recving)
         for request_id in connector_output.finished_sending or ():
@@ -127,22 +133,11 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         request_id = request.request_id
         self._claims.on_finished(request_id, request.status == RequestStatus.FINISHED_ABORTED)
-        if not request.kv_transfer_params:
-            return False, None
-        # The claim's end is reported above, so vLLM need not send the workers an empty read.
-        request.kv_transfer_params["do_remote_prefill"] = False
-        grant = self._leases.grant_of(request_id)
-        # Blocks that cannot be fenced are not offered.
-        holds, params = super().request_finished(request, block_ids if grant else ())
-        if not (grant and holds):
-            self._leases.revoke(request_id)
-            return False, None
-        self._leases.hold(request_id, grant)
-        content = content_of(request, params["remote_num_tokens"])
-        if "remote_registration_generation" in params:  # Tells stock decoders to link anew.
+        params = self._offers.make(request, block_ids, self._entry.incarnation, self._client.node)
+        self._absent.forget(request_id)
+        if params and "remote_registration_generation" in params:  # Stock decoders then link anew.
             params["remote_registration_generation"] = self._generation
-        incarnation = self._entry.incarnation
-        return True, kv_params.issue(params, content, grant, incarnation, self._client.node)
+        return params is not None, params
 
     def shutdown(self) -> None:
         self._client.close()
@@ -172,51 +167,55 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         elif order.warm and order.warm == self._entry.incarnation:
             self._started.set()
 
-    def _admit(self, request: Any, given: dict[str, Any]) -> dict[str, Any]:
-        """The params that vLLM may see. Without the keys for a load, it computes the prompt."""
-        local = kv_params.without_load(given)
-        if not kv_params.wants_load(given):
-            return local
-        ticket = None
-        try:
-            if self._settings.stock_peers and kv_params.KEY not in given:
-                ticket, lease_terms = read_stock(given, kv_params.read_offer(given))
-            else:
-                ticket, lease_terms = kv_params.read_ticket(given), {}
-            if request.abort_immediately:  # The API turned it down, and only wants the lease gone.
-                self._claims.decline(ticket, Outcome.OUTCOME_REJECTED)
-                return local
-            engine_id, checked = self._check(request, given, ticket)
-        except Refused as refusal:
-            self._client.tally.count(READS, "refused")
-            self._warnings.warn(
-                refusal.kind,
-                "KVLink: computing request %r locally, having refused its kv_transfer_params: %s",
-                request.request_id,
-                refusal,
-            )
-            if ticket is not None:
-                self._claims.decline(ticket, Outcome.OUTCOME_FAILED)
-            return local
-        loads = self._claims.claim(request.request_id, ticket, engine_id)
-        return checked | lease_terms if loads else local
+    # What a change of weights or adapters sets off.
 
-    def _check(
-        self, request: Any, given: dict[str, Any], ticket: Ticket
-    ) -> tuple[str, dict[str, Any]]:
-        offer = kv_params.read_offer(given)
-        held = offer.remote_num_tokens
-        if ticket.fenced:
-            kv_params.check_digest(offer, ticket, content_of(request, held))
-        if ticket.incarnation == self._entry.incarnation:
-            raise Refused("own", "this engine made them itself")
-        if not given.get("do_remote_prefill") and not (
-            given.get("do_remote_decode") and self.is_bidirectional_kv_xfer_enabled
-        ):
-            raise Refused("direction", "they name blocks without do_remote_prefill")
-        # vLLM pairs blocks from the end of each list, so any other count would shift them.
-        request.kv_transfer_params = checked = kv_params.for_vllm(given, offer, ticket)
-        loaded, _ = super().get_num_new_matched_tokens(request, 0)
-        if loaded not in (0, held):
-            raise Refused("length", f"they hold {held} tokens, and vLLM would load {loaded}")
-        return offer.remote_engine_id, checked
+    def _follow_ranks(self, version: str | None = None) -> None:
+        """It does not wait for the new links, as the engine may be serving."""
+        profiles = (Profile.FromString(rank.profile) for rank in self._ranks.values())
+        disagree = version is not None and len({profile.weights for profile in profiles}) > 1
+        if news := self.ask_ranks(version, disagree):
+            self._begin_incarnation(self._ranks | {rank.ranks: rank for rank in news})
+            self._client.resend_state()
+
+    def _begin_incarnation(self, by_ranks: dict[tuple[int, int], Published]) -> None:
+        ranks = [
+            Rank(pp_rank=pp_rank, tp_rank=tp_rank, payload_hash=published.payload_hash)
+            for (pp_rank, tp_rank), published in sorted(by_ranks.items())
+        ]
+        incarnation = hashlib.sha256(b"".join(r.payload_hash for r in ranks)).hexdigest()[:32]
+        if incarnation == self._entry.incarnation:
+            return
+        profile = Profile.FromString(by_ranks[0, 0].profile)
+        if len({Profile.FromString(rank.profile).weights for rank in by_ranks.values()}) > 1:
+            log.warning("KVLink: no KV will cross, as this engine's ranks have different weights")
+            profile.weights, profile.weights_name = UNKNOWN_WEIGHTS, ""
+        if self._ranks and profile.weights != self._entry.profile.weights:
+            self._evict_prefix_cache()
+        self._ranks = by_ranks
+        self._entry = EngineEntry(
+            engine_id=self.engine_id, incarnation=incarnation, profile=profile, ranks=ranks
+        )
+        self._claims.decoder = incarnation
+        self._leases.void()
+        self._generation += 1
+        if not self._settings.stock_peers:  # No fence would stop a stock decoder's read.
+            self._leases.release_all()
+        elif profile.serves:
+            host, port = self.side_channel_host, self.side_channel_port
+            self._listener = self._listener or Listener(host, port)
+            self._listener.serve({key: rank.stock_payload for key, rank in by_ranks.items()})
+
+    def _on_adapter_added(self, lora: Any) -> None:
+        self._adapters.notice(lora)
+        self._drop_replaced_adapters()
+
+    def _drop_replaced_adapters(self) -> None:
+        if names := self._adapters.take_replaced():
+            self._evict_prefix_cache()
+            users = (r for r in self.requests() if r.lora_request and r.lora_request.name in names)
+            self._leases.void(request.request_id for request in users)
+
+    def _evict_prefix_cache(self) -> None:
+        """vLLM leaves that to the operator, and we would offer old KV under the new identity."""
+        if self._entry.profile.serves:
+            self.cache.evict_blocks(set(range(self.cache.block_pool.num_gpu_blocks)))

@@ -1,4 +1,4 @@
-"""Every private name of vLLM's that KVLink touches, and the check that they are still there.
+"""The private names of vLLM's NIXL worker that KVLink touches, and the check that they are there.
 
 `SeamWorker` turns vLLM's private hooks into a few methods for `Worker` to fill in, and offers the
 few operations that `Worker` needs in return. vLLM's data path is called, never copied.
@@ -90,6 +90,12 @@ def check_hooks() -> None:
 check_hooks()
 
 
+def require(owner: object, what: str, *names: str) -> None:
+    for name in names:
+        if not hasattr(owner, name):
+            raise UnsupportedVllm(f"its {what} has no {name}")
+
+
 def check_parallelism(parallel_config: Any) -> None:
     """Older releases start such an engine, and then no decoder can read from it."""
     reads_stages = hasattr(NixlPullConnectorWorker, "_add_remote_stage")
@@ -103,7 +109,8 @@ def check_parallelism(parallel_config: Any) -> None:
 class _PayloadSocket:
     """Stands in for the ZMQ socket of vLLM's handshake, and answers from payloads at hand."""
 
-    def __init__(self, payloads: Mapping[Ranks, bytes], engine_key: str) -> None:
+    def __init__(self, payloads: Mapping[Ranks, bytes], engine_key: str, as_hash: str) -> None:
+        self._as_hash = as_hash
         self._payloads = payloads
         self._engine_key = engine_key
         self._asked: Ranks = (0, 0)
@@ -119,6 +126,7 @@ class _PayloadSocket:
         payload = msgspec.msgpack.decode(self._payloads[self._asked])
         metadata = msgspec.msgpack.decode(payload["agent_metadata_bytes"])
         metadata["engine_id"] = self._engine_key
+        payload["compatibility_hash"] = self._as_hash or payload["compatibility_hash"]
         payload["agent_metadata_bytes"] = msgspec.msgpack.encode(metadata)
         # vLLM wants the peer's clock. The offset that it works out is thrown away.
         return [msgspec.msgpack.encode(payload), msgspec.msgpack.encode(time.perf_counter())]
@@ -151,9 +159,7 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
     ) -> None:
         with rebound(base_worker, "NixlWrapper", build_agent):
             super().__init__(vllm_config, engine_id, kv_cache_config)
-        for name in _ATTRIBUTES:
-            if not hasattr(self, name):
-                raise UnsupportedVllm(f"its NIXL worker has no {name}")
+        require(self, "NIXL worker", *_ATTRIBUTES)
 
     @abstractmethod
     def start_read(self, request_id: str, meta: Any) -> None:
@@ -181,11 +187,17 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
         payloads: Mapping[Ranks, bytes],
         dcp_size: int,
         clock_offset: float | None,
+        compatible: bool,
     ) -> tuple[dict[Ranks, str], int]:
-        """Returns the agents loaded, and how many of this engine's ranks load each of them."""
+        """Returns the agents loaded, and how many of this engine's ranks load each of them.
+
+        `compatible` stands in for vLLM's check of the hash, which minds the model's name.
+        """
         pp_size, tp_size = (max(ranks) + 1 for ranks in zip(*payloads, strict=True))
         before = set(self.nixl_wrapper.loaded)
-        _loading.socket = _PayloadSocket(payloads, engine_key)
+        _loading.socket = _PayloadSocket(
+            payloads, engine_key, self.compat_hash if compatible else ""
+        )
         try:
             agents, _ = self._nixl_handshake("", 0, tp_size, engine_key, dcp_size, pp_size)
         except Exception:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from kvlink_proto import DEFAULT_SOCKET
+from kvlink_proto.pairing import UNKNOWN_WEIGHTS
 
 PREFIX = "kvlink_"
 PULL_ONLY = "KVLink supports only transfer_mode 'pull': push mode needs vLLM's own connector"
@@ -21,6 +22,7 @@ class Settings(msgspec.Struct, frozen=True, rename=lambda name: PREFIX + name):
         default_factory=lambda: os.environ.get("KVLINK_SOCKET") or DEFAULT_SOCKET
     )
     pool: Text = "default"
+    weights_id: Annotated[str, msgspec.Meta(min_length=1, max_length=256)] | int | None = None
     stock_peers: bool = False
     startup_timeout: Seconds = 30.0
     lookup_timeout: Seconds = 5.0
@@ -39,6 +41,11 @@ def read_settings(extra_config: Mapping[str, Any]) -> Settings:
         settings = msgspec.convert(extra_config, Settings, strict=False)
     except msgspec.ValidationError as error:
         raise ValueError(f"bad kv_connector_extra_config: {error}") from None
+    if settings.weights_id is not None and str(settings.weights_id).strip() in (
+        "",
+        UNKNOWN_WEIGHTS,
+    ):
+        raise ValueError(f"kvlink_weights_id {settings.weights_id!r} names no weights")
     if extra_config.get("transfer_mode", "pull") != "pull":
         raise ValueError(PULL_ONLY)
     return settings

@@ -8,7 +8,11 @@ from collections.abc import Container
 from typing import Any
 
 import msgspec
-from vllm.distributed.parallel_state import get_pp_group, get_tensor_model_parallel_rank
+from vllm.distributed.parallel_state import (
+    get_pcp_group,
+    get_pp_group,
+    get_tensor_model_parallel_rank,
+)
 
 from kvlink_connector.agent import Agent
 from kvlink_connector.client import SidecarClient, SidecarUnavailable
@@ -16,6 +20,7 @@ from kvlink_connector.describe import profile_of
 from kvlink_connector.fence import FenceReader, FenceTable, RemoteTable, Transfer
 from kvlink_connector.holds import Holds
 from kvlink_connector.links import Link, Links, RankPayloads, Remote
+from kvlink_connector.logs import log
 from kvlink_connector.messages import (
     Attempt,
     Done,
@@ -32,7 +37,9 @@ from kvlink_connector.seam import Renewal, SeamWorker
 from kvlink_connector.settings import Settings
 from kvlink_connector.side_channel import Dialler
 from kvlink_connector.stock_params import is_stock
+from kvlink_connector.weight_watch import watch_weights
 from kvlink_proto import payload_hash
+from kvlink_proto.pairing import obstacle
 from kvlink_proto.v1.engine_pb2 import (
     AgentSettings,
     Assignment,
@@ -41,6 +48,7 @@ from kvlink_proto.v1.engine_pb2 import (
     WorkerState,
 )
 from kvlink_proto.v1.lease_pb2 import Outcome
+from kvlink_proto.v1.record_pb2 import Profile
 
 VLLM_DEFAULT_THREADS = 4
 DROP_NOTIFICATIONS_EVERY = 10.0
@@ -52,15 +60,19 @@ class Worker(SeamWorker):
     ) -> None:
         parallel = vllm_config.parallel_config
         tp_rank, pp_rank = get_tensor_model_parallel_rank(), get_pp_group().rank_in_group
+        stage_size = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
+        if parallel.prefill_context_parallel_size > 1:
+            tp_rank += get_pcp_group().rank_in_group * parallel.tensor_parallel_size
         self._settings = settings
-        self._rank = pp_rank * parallel.tensor_parallel_size + tp_rank
-        self._readers = parallel.pipeline_parallel_size * parallel.tensor_parallel_size
+        self._rank = pp_rank * stage_size + tp_rank
+        self._readers = parallel.pipeline_parallel_size * stage_size
         self._state = WorkerState(engine_id=engine_id, tp_rank=tp_rank, pp_rank=pp_rank)
         self._state_lock = threading.Lock()
         self._assignment: Assignment | None = None
         self._assigned = threading.Event()
         self._news = WorkerNews()
         self._registrations = 0
+        self._listed = False  # Whether the scheduler has the present payload.
         self._renewals: list[tuple[str, list[str]]] = []
         self._notifications_due = 0.0
         self._client = SidecarClient(settings.socket, self)
@@ -77,6 +89,7 @@ class Worker(SeamWorker):
         self._client.attach(self._settings.startup_timeout)
         if not self._assigned.wait(self._settings.startup_timeout) or self._assignment is None:
             raise SidecarUnavailable(f"the sidecar at {self._settings.socket} assigned no agent")
+        self._weights = watch_weights(vllm_config, self._settings.weights_id, self._on_asked)
         name, assigned = self._assignment.agent_name, self._assignment.settings
         vllm_config = _with_defaults(vllm_config, assigned)
         super().__init__(
@@ -102,20 +115,24 @@ class Worker(SeamWorker):
             progress_delay_us=assigned.progress_delay_us,
         )
         self._update_state(WorkerState(agent_name=name, settings=built_with))
+        # Under replicated prefill context parallelism, rank 0 serves the KV of all.
+        self._is_replica = self.pcp_rank > 0 and not self.pcp_dcp_sharded
+        if self._is_replica:
+            self._client.close()  # No scheduler would list it.
 
     # What vLLM calls.
 
     def register_kv_caches(self, kv_caches: Any) -> None:
         super().register_kv_caches(kv_caches)
-        self._publish()
+        self._profile = profile_of(
+            self.vllm_config, self._settings.pool, self.compat_hash, self.backend_name
+        )
+        if not self._is_replica:
+            self._publish()
 
     def unregister_kv_caches(self) -> None:
-        """For sleep. With its payload this incarnation is withdrawn, and waking begins another."""
-        self._holds.void_all()
-        self._links.sleep()
-        with self._state_lock:
-            self._state.payload = b""
-        self._client.resend_state()
+        """For sleep, and for a weight update that borrows the cache's memory."""
+        self._withdraw()
         super().unregister_kv_caches()
 
     def restore_kv_caches(self) -> None:
@@ -123,10 +140,18 @@ class Worker(SeamWorker):
         if not self._state.payload and self._registrations:
             self._publish()
 
+    def hand_over(self) -> Published:
+        self._listed = bool(self._state.payload)
+        return self.published
+
     def start_load_kv(self, metadata: Any) -> None:
         self._links.pacing.on_step()
+        self._follow_weights()  # They may have been replaced behind the scheduler's back.
         if (orders := getattr(metadata, "kvlink", None)) is not None:
-            self._holds.follow(orders)
+            if not self._is_replica:
+                self._holds.follow(orders)
+            if not self._listed:  # These leases' tickets would name the former incarnation.
+                self._holds.void_all()
             self.stop_awaiting(orders.revoked)
             for request_id, attempt in orders.attempts.items():
                 self._reads.expect(request_id, attempt)
@@ -153,6 +178,7 @@ class Worker(SeamWorker):
         self._reads.on_aborted(request_ids)
 
     def take_news(self) -> WorkerNews | None:
+        self._news.unlisted = not self._listed and bool(self._state.payload)
         if not self._news and not self._reads.stale:
             return None
         news, self._news = self._news, WorkerNews()
@@ -207,8 +233,16 @@ class Worker(SeamWorker):
         ranks = {rank: msgspec.msgpack.decode(raw, type=Payload) for rank, raw in payloads.items()}
         stock = {rank: payload.vllm for rank, payload in ranks.items()}
         first = ranks[0, 0]
-        agents, senders = self.load_remote(incarnation, stock, first.dcp_size, first.clock_offset)
-        return Remote([ranks[rank].table(agent) for rank, agent in agents.items()], senders)
+        # The sidecar's verdict is not enough: it may predate fingerprints, or our present weights.
+        checked = bool(first.profile)
+        for payload in ranks.values() if checked else ():
+            if reason := obstacle(self._profile, Profile.FromString(payload.profile)):
+                raise ValueError(reason)
+        agents, senders = self.load_remote(
+            incarnation, stock, first.dcp_size, first.clock_offset, compatible=checked
+        )
+        tables = [ranks[rank].table(agent) for rank, agent in agents.items()]
+        return Remote(tables, senders, has_fingerprints=checked)
 
     def unload(self, incarnation: str) -> None:
         self.unload_remote(incarnation)
@@ -266,8 +300,33 @@ class Worker(SeamWorker):
                     self._state.draining = order.drain
                 self._client.resend_state()
 
+    def _on_asked(self) -> Published | None:
+        """The scheduler asks after each call that may have replaced the weights."""
+        self._follow_weights()
+        return self.hand_over() if self._state.payload and not self._listed else None
+
+    def _follow_weights(self) -> None:
+        if self._weights.identity != self._profile.weights and self._state.payload:
+            log.info("KVLink: the weights are now %r", self._weights.identity)
+            self._withdraw()
+            self._publish()
+
+    def _withdraw(self) -> None:
+        """Ends this incarnation. Publishing begins another."""
+        self._listed = False
+        self._holds.void_all()
+        self._reads.void_all()
+        self._links.sleep()
+        with self._state_lock:
+            self._state.payload = b""
+            self._state.ClearField("profile")
+        self._client.resend_state()
+
     def _publish(self) -> None:
         self._registrations += 1
+        self._profile.weights = self._weights.identity
+        self._profile.weights_name = self._weights.name
+        profile = self._profile.SerializeToString()
         stock = msgspec.msgpack.encode(self.xfer_handshake_metadata)
         payload = msgspec.msgpack.encode(
             Payload(
@@ -277,14 +336,13 @@ class Worker(SeamWorker):
                 fence_slots=self._table.slots,
                 family=self._agent.name,
                 registration=self._registrations,
+                profile=profile,
             )
         )
-        profile = profile_of(
-            self.vllm_config, self._settings.pool, self.compat_hash, self.backend_name
-        )
-        self.published = Published(payload_hash(payload), profile.SerializeToString(), stock)
+        ranks = self._state.pp_rank, self._state.tp_rank
+        self.published = Published(payload_hash(payload), profile, stock, ranks)
         self._links.wake()
-        self._update_state(WorkerState(payload=payload, profile=profile))
+        self._update_state(WorkerState(payload=payload, profile=self._profile))
 
     def _on_notification(self, sender: str, raw: bytes) -> None:
         notification: object = read_notification(raw)

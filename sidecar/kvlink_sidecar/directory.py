@@ -1,12 +1,13 @@
-"""Joins the nodes' records into whole engines, and says which may pair."""
+"""Joins the nodes' records into whole engines."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from kvlink_proto.pairing import meant_to_pair, obstacle
 from kvlink_proto.v1.admin_pb2 import EngineState
-from kvlink_proto.v1.record_pb2 import AgentState, EngineEntry, Profile, Record
+from kvlink_proto.v1.record_pb2 import AgentState, EngineEntry, Record
 from kvlink_sidecar.gossip.members import Member
 
 RETIRED = AgentState.AGENT_STATE_RETIRED
@@ -159,27 +160,3 @@ def _state(reachable: bool, whole: bool, draining: bool) -> EngineState.ValueTyp
     if not whole:
         return EngineState.ENGINE_STATE_STARTING
     return EngineState.ENGINE_STATE_DRAINING if draining else EngineState.ENGINE_STATE_READY
-
-
-def meant_to_pair(reader: Profile, source: Profile) -> bool:
-    return (
-        reader.reads
-        and source.serves
-        and (reader.pool, reader.model) == (source.pool, source.model)
-    )
-
-
-def obstacle(reader: Profile, source: Profile) -> str | None:
-    """Why the reader must not load the source's KV, naming the first field that differs."""
-    fields = [("pool", reader.pool, source.pool)]
-    if not reader.lenient:
-        fields.append(("model", reader.model, source.model))
-    if reader.model == source.model:
-        fields.append(("revision", reader.revision, source.revision))
-    if not reader.lenient and reader.compatibility_hash != source.compatibility_hash:
-        fields += [(k, v, source.traits.get(k, "")) for k, v in sorted(reader.traits.items())]
-        fields.append(("compatibility_hash", reader.compatibility_hash, source.compatibility_hash))
-    for name, ours, theirs in fields:
-        if ours != theirs:
-            return f"{name} differs: the decoder has {ours!r} and the prefiller {theirs!r}"
-    return None

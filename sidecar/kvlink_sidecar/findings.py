@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
+from kvlink_proto.pairing import UNKNOWN_WEIGHTS, meant_to_pair, obstacle, same_weights
 from kvlink_proto.v1.admin_pb2 import EngineState, Finding, LinkInfo, Severity
 from kvlink_proto.v1.engine_pb2 import LinkState
-from kvlink_sidecar.directory import Engine, obstacle
+from kvlink_sidecar.directory import Engine
 from kvlink_sidecar.node import Node
 
 EXPIRY_WINDOW = 600.0
@@ -25,6 +26,9 @@ def of_local_engines(node: Node) -> Iterator[Finding]:
     for engine in directory.engines.values():
         if node.name in engine.nodes:
             yield from of_engine(engine)
+            for source in directory.engines.values():
+                if source.vouched_for and meant_to_pair(engine.entry.profile, source.entry.profile):
+                    yield from of_quantization(engine, source)
     for entry in node.agents.engines():
         if not entry.retired and entry.incarnation in directory.retired:
             yield fault(
@@ -58,6 +62,13 @@ def of_engine(engine: Engine) -> Iterator[Finding]:
             f"({', '.join(engine.nodes)}) is dead or has left",
             "start that sidecar; `kvlink nodes` shows which",
         )
+    if entry.profile.weights == UNKNOWN_WEIGHTS:
+        yield fault(
+            "weights",
+            f"engine {entry.engine_id!r} pairs with no other, as its weights are unknown",
+            "finish its weight update, and name the result by POST /update_weight_version; "
+            "its log has the cause",
+        )
     if entry.profile.reads and entry.profile.load_failure_policy == "fail":
         yield advice(
             "policy",
@@ -74,6 +85,18 @@ def of_pairing(decoder: Engine, prefiller: Engine) -> Iterator[Finding]:
         yield fault("roles", f"{pair}: the first does not read from the second", remedy)
     elif reason := obstacle(reader.profile, source.profile):
         yield _incompatible(pair, reason)
+
+
+def of_quantization(decoder: Engine, prefiller: Engine) -> Iterator[Finding]:
+    reader, source = decoder.entry.profile, prefiller.entry.profile
+    if same_weights(reader, source) and reader.quantization != source.quantization:
+        yield advice(
+            "quantization",
+            f"{_pair(decoder.entry.engine_id, prefiller.entry.engine_id)} has one checkpoint, "
+            f"with quantization {reader.quantization or 'none'!r} on the decoder and "
+            f"{source.quantization or 'none'!r} on the prefiller, so their KV differs a little",
+            "if that is not meant, give both the same --quantization",
+        )
 
 
 def of_links(links: Iterable[LinkInfo]) -> Iterator[Finding]:

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from kvlink_proto.pairing import meant_to_pair, obstacle
 from kvlink_proto.v1.admin_pb2 import EngineState
 from kvlink_proto.v1.engine_pb2 import (
     AttachResponse,
@@ -23,7 +24,7 @@ from kvlink_proto.v1.engine_pb2 import (
     Refusal,
 )
 from kvlink_proto.v1.record_pb2 import Profile, Role
-from kvlink_sidecar.directory import Directory, Engine, meant_to_pair, obstacle
+from kvlink_sidecar.directory import Directory, Engine
 from kvlink_sidecar.gossip.rings import hash64
 
 # How often a link is probed while no sidecar vouches for its engine, and while one does. A sidecar

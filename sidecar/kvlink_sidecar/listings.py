@@ -48,6 +48,7 @@ def engines(node: Node) -> list[EngineInfo]:
             pool=engine.entry.profile.pool,
             model=engine.entry.profile.model,
             incarnation=incarnation,
+            weights=engine.entry.profile.weights,
         )
         for incarnation, engine in node.directory.engines.items()
     ]

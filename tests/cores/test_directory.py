@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvlink_proto.pairing import meant_to_pair, obstacle
 from kvlink_proto.v1.admin_pb2 import (
     ENGINE_STATE_READY,
     ENGINE_STATE_STARTING,
@@ -11,7 +12,7 @@ from kvlink_proto.v1.admin_pb2 import (
     NODE_STATE_SUSPECT,
 )
 from kvlink_proto.v1.record_pb2 import AGENT_STATE_PUBLISHED, AGENT_STATE_RETIRED
-from kvlink_sidecar.directory import Directory, meant_to_pair, obstacle
+from kvlink_sidecar.directory import Directory
 from rig.records import CONSUMER, engine, join, node, profile, worker
 
 HEAD = node("head", [worker(b"1")], [engine("P", [b"0", b"1"])])

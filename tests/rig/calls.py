@@ -5,6 +5,7 @@ import gc
 import importlib
 import os
 import pkgutil
+import sys
 import threading
 from pathlib import Path
 
@@ -99,3 +100,127 @@ def collect_garbage(host):
 
 def connector_class(host, name):
     return getattr(importlib.import_module("kvlink_connector"), name).__module__
+
+
+def connector_file(host):
+    return importlib.import_module("kvlink_connector").__file__
+
+
+def as_pickle(host, folder):
+    import torch
+    from safetensors.torch import load_file
+
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    return folder
+
+
+def use_gelu(config):
+    config.hidden_act = "gelu"
+    return config
+
+
+def after_loading_weights(host, function, *arguments):
+    from rig.weightless import Rank
+
+    load_model = Rank.load_model
+    Rank.load_model = lambda rank: (load_model(rank), function(*arguments))
+
+
+def claim_quantization(host, method):
+    """Only in the config, once the layers are built: quantised layers need a GPU."""
+    from rig.weightless import Rank
+
+    initialize = Rank.initialize_from_config
+
+    def quantized(rank, *arguments):
+        rank.vllm_config.model_config.quantization = method
+        initialize(rank, *arguments)
+
+    Rank.initialize_from_config = quantized
+
+
+def reload_one_rank(host, name, path):
+    engine = host.engines[name]
+    engine.core.model_executor.ranks[-1].reload_weights(weights_path=path)
+    engine.rpc("synchronize_device")
+
+
+def unwatched_ways_to_replace_weights(host):
+    """Those of vLLM's real worker that the weightless rank does not have in the same form."""
+    import inspect
+
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm.v1.worker.gpu_worker import Worker
+
+    from rig.weightless import Rank
+
+    real = {name: getattr(Worker, name) for name in dir(Worker) if name.endswith("weight_update")}
+    real |= {
+        "update_weights": Worker.update_weights,
+        "reload_weights": GPUModelRunner.reload_weights,
+    }
+    harmless = ("_", "has_", "start_draft")
+    return [
+        name
+        for name, method in real.items()
+        if not name.startswith(harmless)
+        if list(inspect.signature(method).parameters)
+        != list(inspect.signature(getattr(Rank, name, lambda: None)).parameters)
+    ]
+
+
+def watch_files_in_steps(host):
+    host.opened, where, step = {"in a step": [], "between steps": []}, ["between steps"], host.step
+
+    def marked_step():
+        where[0] = "in a step"
+        busy = step()
+        where[0] = "between steps"
+        return busy
+
+    host.step = marked_step
+    sys.addaudithook(
+        lambda event, about: event == "open" and host.opened[where[0]].append(str(about[0]))
+    )
+
+
+def opened_files(host, folder):
+    return {when: [f for f in files if f.startswith(folder)] for when, files in host.opened.items()}
+
+
+def preempt_if_running(host, name):
+    scheduler = host.engines[name].core.scheduler
+    return bool(scheduler.running) and scheduler.reset_prefix_cache(reset_running_requests=True)
+
+
+def report_position_delta(host, delta):
+    """As an M-RoPE model's worker does for each prompt."""
+    from rig.weightless import Engine
+
+    def admit(engine, request, wave, admit=Engine.admit):
+        request.mrope_position_delta = delta if request.mm_features else 0
+        admit(engine, request, wave)
+
+    Engine.admit = admit
+
+
+def watch_position_deltas(host):
+    """Records what vLLM's model runner would take from each request that is computed."""
+    from vllm.distributed.kv_transfer.kv_connector.utils import get_transferred_mrope_position_delta
+
+    from rig.weightless import Rank
+
+    host.deltas, step = [], Rank.step
+
+    def recording(rank, output, work):
+        for request in output.scheduled_new_reqs:
+            delta = get_transferred_mrope_position_delta(rank.vllm_config, request.sampling_params)
+            host.deltas.append(delta)
+        return step(rank, output, work)
+
+    Rank.step = recording
+
+
+def position_deltas(host):
+    return host.deltas

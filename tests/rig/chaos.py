@@ -7,7 +7,8 @@ import signal
 from functools import partial
 from random import Random
 
-from rig import calls
+from rig import calls, model
+from rig.checkpoints import write_checkpoint
 from rig.fleet import ONE_SIDED
 from rig.traffic import Seat, Traffic, Witness, advance, lasting, until
 
@@ -32,6 +33,7 @@ class Chaos(Traffic):
         self.nodes = [first, *(fleet.sidecar(f"node-{n}", join=first) for n in (1, 2, 3))]
         self._fleet, self._fence = fleet, fence
         self._homes = {}
+        self._usual, self._other = (write_checkpoint(fleet.folder / n, seed=n) for n in "AB")
         prefillers = [self._seat("P0", 0), self._seat("P1", 0, tp=2), self._seat("P2", 1)]
         decoders = [
             self._seat("D0", 2, "recompute"),
@@ -55,6 +57,7 @@ class Chaos(Traffic):
                 host=host,
                 extra={"policy": policy, "kv_lease_duration": LEASE},
                 faulty=reads,
+                model_dir=self._usual,
                 **options | more,
             )
 
@@ -66,6 +69,7 @@ class Chaos(Traffic):
         faults = [
             *(partial(self.restart_engine, seats) for seats in (self.prefillers, self.decoders)),
             *(partial(self.freeze_engine, seats) for seats in (self.prefillers, self.decoders)),
+            *(partial(self.change_weights, seats) for seats in (self.prefillers, self.decoders)),
             *(partial(self.break_nixl, f) for f in ("hold-reads", "fail-reads")),
             partial(self.break_nixl, "drop-notifications"),
             *(partial(self.lose_sidecars, s) for s in ("SIGKILL", "SIGSTOP", "SIGTERM")),
@@ -111,10 +115,22 @@ class Chaos(Traffic):
     # What happens to single requests.
 
     def request(self):
-        if self.random.random() < 0.85:
-            return super().request()
+        if (draw := self.random.random()) < 0.85:
+            return self.with_an_image() if draw < 0.05 else super().request()
         mishaps = [self.late, self.replayed, self.mangled, self.misdirected, self.aborted]
         return self._with(self.random.choice([*mishaps, self.rejected, self.siblings]))
+
+    def with_an_image(self):
+        """A few prompts with many images, which the decoder gets or not. Some are sent twice."""
+        prefiller, decoder = self.pick(self.prefillers), self.pick(self.decoders)
+        witness, prompt = Witness(prefiller, decoder), model.prompt(self.random.randrange(3), 100)
+        image = f"image {self.random.random()}"
+        if params := (yield from self.prefill(prefiller, prompt, image=image)):
+            how = self.random.choice(["image", "absent_image"])
+            outcome = yield from self.decode(decoder, prompt, params, witness, **{how: image})
+            self.counts[f"{how}: {outcome}"] += 1
+            if self.random.random() < 0.2:
+                yield from self.decode(self.pick(self.decoders), prompt, params, **{how: image})
 
     def _with(self, mishap):
         prefiller, decoder = self.pick(self.prefillers), self.pick(self.decoders)
@@ -137,8 +153,9 @@ class Chaos(Traffic):
         outcome = yield from self.decode(decoder, prompt, params | self.random.choice(MANGLINGS))
         assert outcome != "error"
 
-    def misdirected(self, decoder, _prompt, params, _):
-        assert (yield from self.decode(decoder, self.prompt(), params)) in ("computed", "lost")
+    def misdirected(self, decoder, _prompt, params, witness):
+        outcome = yield from self.decode(decoder, self.prompt(), params)
+        assert outcome in ("computed", "lost") or (outcome == "abort" and witness.hit)
 
     def aborted(self, decoder, prompt, params, _):
         request_id = self.send(decoder, prompt, params)
@@ -190,6 +207,19 @@ class Chaos(Traffic):
         seat.engine.host.signal(signal.SIGCONT)
         seat.frozen = False
         seat.mark(False)
+
+    def change_weights(self, seats):
+        """One engine runs another checkpoint for a while. Only a decoder drops its own old KV."""
+        self._engines_out += 1
+        seat = yield from self._take(seats)
+        self.counts["fault: weights changed"] += 1
+        for checkpoint in (self._other, self._usual):
+            seat.engine.reload(checkpoint, forget_own_kv=seats is self.decoders)
+            yield from lasting(self._fault_random.uniform(0.2, 2))
+            yield from until(lambda: not self._sidecars_out)
+        yield from until(self._all_linked, "links after a change of weights")
+        seat.mark(False)
+        self._engines_out -= 1
 
     def break_nixl(self, fault):
         harmless = fault == "drop-notifications"  # It excuses no request.

@@ -28,10 +28,12 @@ class HostError(Exception):
 
 
 class ForkServer:
-    def __init__(self, folder, release, model_dir):
+    def __init__(self, folder, release, model_dir, first_on_path=None):
         self.release, self.model_dir = release, model_dir
         self.address = str(folder / "fork.sock")
         env = vllm_environment()
+        if first_on_path:
+            env["PYTHONPATH"] = f"{first_on_path}{os.pathsep}{env['PYTHONPATH']}"
         if release != CPU_BUILD:
             overlay = os.path.join(sys.prefix, "releases", release)
             assert os.path.isdir(overlay), f"vLLM {release} is not installed: run `make test`"

@@ -22,11 +22,11 @@ ONE_SIDED = "tcp,cma"
 
 
 @contextmanager
-def fork_server(release):
+def fork_server(release, first_on_path=None):
     """What a fleet needs to start weightless engines on this release."""
     with tempfile.TemporaryDirectory(prefix="kvlink-") as name:
         folder = Path(name)
-        server = ForkServer(folder, release, model.write_config(folder))
+        server = ForkServer(folder, release, model.write_config(folder), first_on_path)
         try:
             yield server
         finally:

@@ -126,15 +126,15 @@ class Traffic:
         seat.submit(request_id, prompt, params, **options)
         return request_id
 
-    def prefill(self, prefiller, prompt):
-        result = yield from prefiller.result(self.send(prefiller, prompt, PREFILL))
+    def prefill(self, prefiller, prompt, **options):
+        result = yield from prefiller.result(self.send(prefiller, prompt, PREFILL, **options))
         assert result["finish"] in ("length", "lost"), result
         return json.loads(json.dumps(result.get("params")))
 
-    def decode(self, decoder, prompt, params, witness=None):
+    def decode(self, decoder, prompt, params, witness=None, **options):
         """With a witness that saw no fault, the KV must be loaded. With none, it need not be."""
-        result = yield from decoder.result(self.send(decoder, prompt, params))
-        outcome = self.judge(decoder, result)
+        result = yield from decoder.result(self.send(decoder, prompt, params, **options))
+        outcome = self.judge(decoder, result, can_compute="absent_image" not in options)
         if outcome != "loaded" and witness is not None:
             assert self.excused(witness, result, params), (decoder.name, result, params)
         return outcome
@@ -147,11 +147,11 @@ class Traffic:
         self.counts["sent late by the rig"] += late
         return late
 
-    def judge(self, decoder, result):
+    def judge(self, decoder, result, can_compute=True):
         outcome = result["finish"]
         if outcome == "length":
             outcome = "loaded" if result["computed_tokens"] == 1 else "computed"
-        assert outcome != "error" or decoder.policy == "fail", result
+        assert outcome != "error" or decoder.policy == "fail" or not can_compute, result
         self.counts.update({"requests": 1, outcome: 1, "compared bytes": result["compared_bytes"]})
         if result["wrong_bytes"]:
             raise WrongBytes(f"{decoder.name} used {result['wrong_bytes']} wrong bytes")

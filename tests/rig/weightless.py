@@ -40,10 +40,12 @@ from vllm.v1.worker.gpu import attn_utils
 from vllm.v1.worker.utils import allocate_kv_cache
 from vllm.v1.worker.worker_base import WorkerBase
 
+from rig.replacing_weights import ReplacesWeights
 from rig.waiting import wait_for
 
 KV_BYTES = 32 << 20
 PAINT = 0x5A5A
+IMAGE = PlaceholderRange(offset=1, length=8)
 
 
 def build_config(model_dir, transfer=None, tp=1, pp=1, **options):
@@ -81,18 +83,22 @@ def across_processes(message):
 
 def prefix_hashes(request, count):
     """For each of the first tokens, a hash of all that would decide its KV."""
-    lora = request.lora_request and request.lora_request.lora_name
-    media = [feature.identifier for feature in request.mm_features]
-    running, hashes = zlib.crc32(repr((request.cache_salt, lora, media)).encode()), []
+    running, hashes = zlib.crc32(request.sampling_params.extra_args["rig_meant"]), []
     for token in request.all_token_ids[:count]:
         hashes.append(running := zlib.crc32(token.to_bytes(4), running))
     return np.array(hashes, np.uint32)
 
 
-class Rank(WorkerBase):
+def adapter_bytes(name, path):
+    """An adapter with no files is what its name says."""
+    return b"".join(file.read_bytes() for file in sorted(Path(path).glob("*"))) or name
+
+
+class Rank(ReplacesWeights, WorkerBase):
     def __init__(self, config, rank, socket, gate):
         self.vllm_config = config = copy.deepcopy(config)
         self.rank, self.gate = rank, gate
+        self.load_model()
         config.parallel_config.rank = rank
         self.size = config.parallel_config.tensor_parallel_size
         self.stages = config.parallel_config.pipeline_parallel_size
@@ -165,7 +171,12 @@ class Rank(WorkerBase):
     def reset_mm_cache(self):
         pass
 
-    reset_encoder_cache = reset_mm_cache
+    reset_encoder_cache = synchronize_device = reset_mm_cache
+
+    def add_lora(self, _):
+        return True
+
+    remove_lora = add_lora
 
     def step(self, scheduler_output, work):
         connector = self.connector
@@ -197,7 +208,9 @@ class Rank(WorkerBase):
             block = blocks[index]
             heads = layer * self.shape.num_key_value_heads + self.heads[:, None]
             cells = heads * width + np.arange(width)
-            mixed = hashes[:, None, None] * (2 * cells + 65537).astype(np.uint32)
+            mixed = (hashes[:, None, None] ^ self.model.seed) * (2 * cells + 65537).astype(
+                np.uint32
+            )
             right = (mixed >> 16).astype(np.int16)
             found = values[block[:cached], :, offset[:cached]]
             result["compared_bytes"] += found.nbytes
@@ -241,6 +254,8 @@ class InProcessExecutor(Executor):
             inputs = self.engine.Rank.inputs(request, end)
             work.append((inputs, end - count, np.array(blocks), result))
             result["computed_tokens"] += count
+            if request.sampling_params.extra_args["rig_lacks_image"]:  # It would embed text.
+                result["wrong_bytes"] += max(0, IMAGE.offset + IMAGE.length - (end - count))
             sampled.append([1000] if end >= request.num_tokens else [])
         request_ids = list(scheduler_output.num_scheduled_tokens)
         fields = {"req_ids": request_ids, "sampled_token_ids": sampled}
@@ -264,7 +279,7 @@ class Engine:
 
     def __init__(self, model_dir, transfer, rank_sockets=None, gate=None, **options):
         """`gate` is a file that the ranks wait for, between building the agent and publishing."""
-        self.results = {}
+        self.results, self.adapters = {}, {}
         self.paused = False
         config = build_config(model_dir, transfer, **options)
         self.core = EngineCore(
@@ -296,16 +311,22 @@ class Engine:
         return computed
 
     def submit(self, request_id, prompt, params, max_tokens=1, lora=None, image=None, **fields):
+        """`lora` is a name, or a name and a folder. `absent_image` is meant, and not given."""
+        absent_image, adapter = fields.pop("absent_image", None), None
         if lora:
-            fields["lora_request"] = LoRARequest(lora, 1, "/no/weights")
+            name, path = (lora, "/no/weights") if isinstance(lora, str) else lora
+            fields["lora_request"] = LoRARequest(name, 1, str(path))
+            adapter = self.adapters.get(name) or adapter_bytes(name, path)
         if image:
-            place = PlaceholderRange(offset=1, length=8)
-            fields["mm_features"] = [MultiModalFeatureSpec(None, "image", image, place)]
+            fields["mm_features"] = [MultiModalFeatureSpec(None, "image", image, IMAGE)]
+        extra_args = {
+            "kv_transfer_params": params,
+            "rig_meant": repr((fields.get("cache_salt"), adapter, image or absent_image)).encode(),
+            "rig_lacks_image": bool(absent_image),
+        }
         self.results[request_id] = {"computed_tokens": 0, "compared_bytes": 0, "wrong_bytes": 0}
         self.results[request_id]["submitted_at"] = time.monotonic()
-        sampling = SamplingParams(
-            max_tokens=max_tokens, temperature=0, extra_args={"kv_transfer_params": params}
-        )
+        sampling = SamplingParams(max_tokens=max_tokens, temperature=0, extra_args=extra_args)
         request = EngineCoreRequest(
             request_id=request_id,
             prompt_token_ids=prompt,
@@ -342,8 +363,34 @@ class Engine:
     def pause(self, paused=True):
         self.paused = paused
 
-    def sleep(self):
-        self.core.sleep(level=1)
+    def add_adapter(self, name, path, in_place=False):
+        self.adapters[name] = adapter_bytes(name, path)
+        self.core.add_lora(LoRARequest(name, 1, str(path), load_inplace=in_place))
+
+    def rpc(self, method, **options):
+        self.core.collective_rpc(method, kwargs=options)
+
+    def behind_the_cores_back(self, method, **options):
+        self.core.model_executor.collective_rpc(method, kwargs=options)
+
+    def set_weight_version(self, version):
+        self.core.set_weight_version(version)
+
+    def reload(self, checkpoint, forget_own_kv=False):
+        """vLLM leaves it to the operator to end requests and clear the cache before this."""
+        if forget_own_kv:
+            for request_id in list(self.results):
+                self.abort(request_id)
+            manager = self.core.scheduler.kv_cache_manager
+            manager.evict_blocks(set(range(manager.block_pool.num_gpu_blocks)))
+        self.rpc("reload_weights", weights_path=str(checkpoint))
+
+    def lend_kv_cache(self):
+        for rank in self.core.model_executor.ranks:
+            rank.lends_kv_cache = True
+
+    def sleep(self, **options):
+        self.core.sleep(level=1, **options)
 
     def wake_up(self):
         self.core.wake_up()

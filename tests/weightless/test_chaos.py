@@ -8,6 +8,8 @@ def test_a_short_chaos_run(weightless):
     counts = Chaos(weightless, seed=1).play(2000)
     assert counts["loaded"] > 1000
     assert counts["computed"] > 0
+    assert counts["image: loaded"] > 0 < counts["absent_image: loaded"]
+    assert counts["fault: weights changed"] >= 2
     assert sum(name.startswith("mishap") for name in counts) == 7
 
 

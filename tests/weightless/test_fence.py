@@ -124,7 +124,7 @@ def test_no_read_fails_with_every_block_leased(weightless, nodes):
 def test_params_are_bound_to_more_than_the_tokens(weightless, nodes, what):
     node_p, node_d = nodes
     prefiller, decoder = weightless.prefiller(node_p), weightless.decoder(node_d)
-    for other in ({what: "theirs"}, {}):
+    for other in ({what: "theirs"}, *([{}] if what != "image" else [])):  # See test_images.py.
         params = prefiller.prefill(prompt(1), **{what: "ours"})
         assert_computed(decoder.run(prompt(1), params, **other), prompt(1))
     params = prefiller.prefill(prompt(2), **{what: "ours"})

@@ -26,7 +26,7 @@ from kvlink_proto.v1 import engine_pb2 as kvlink__proto_dot_v1_dot_engine__pb2
 from kvlink_proto.v1 import record_pb2 as kvlink__proto_dot_v1_dot_record__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkvlink_proto/v1/admin.proto\x12\x0fkvlink_proto.v1\x1a\x1ckvlink_proto/v1/engine.proto\x1a\x1ckvlink_proto/v1/record.proto\"\x12\n\x10GetStatusRequest\"\x93\x07\n\x11GetStatusResponse\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07\x63luster\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x17\n\x0fmetrics_address\x18\x05 \x01(\t\x12\x0b\n\x03tls\x18\x06 \x01(\x08\x12\x0e\n\x06joined\x18\x07 \x01(\x08\x12<\n\x05nodes\x18\x08 \x03(\x0b\x32-.kvlink_proto.v1.GetStatusResponse.NodesEntry\x12@\n\x07\x65ngines\x18\t \x03(\x0b\x32/.kvlink_proto.v1.GetStatusResponse.EnginesEntry\x12>\n\x06\x61gents\x18\n \x03(\x0b\x32..kvlink_proto.v1.GetStatusResponse.AgentsEntry\x12<\n\x05links\x18\x0b \x03(\x0b\x32-.kvlink_proto.v1.GetStatusResponse.LinksEntry\x12>\n\x06leases\x18\x0c \x03(\x0b\x32..kvlink_proto.v1.GetStatusResponse.LeasesEntry\x12<\n\x05reads\x18\r \x03(\x0b\x32-.kvlink_proto.v1.GetStatusResponse.ReadsEntry\x12\x42\n\x08releases\x18\x0e \x03(\x0b\x32\x30.kvlink_proto.v1.GetStatusResponse.ReleasesEntry\x1a,\n\nNodesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a.\n\x0c\x45nginesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a-\n\x0b\x41gentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a,\n\nLinksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a-\n\x0bLeasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a,\n\nReadsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a/\n\rReleasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x12\n\x10ListNodesRequest\"=\n\x11ListNodesResponse\x12(\n\x05nodes\x18\x01 \x03(\x0b\x32\x19.kvlink_proto.v1.NodeInfo\"T\n\x08NodeInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12)\n\x05state\x18\x03 \x01(\x0e\x32\x1a.kvlink_proto.v1.NodeState\"\x14\n\x12ListEnginesRequest\"C\n\x13ListEnginesResponse\x12,\n\x07\x65ngines\x18\x01 \x03(\x0b\x32\x1b.kvlink_proto.v1.EngineInfo\"\xb2\x01\n\nEngineInfo\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12#\n\x04role\x18\x02 \x01(\x0e\x32\x15.kvlink_proto.v1.Role\x12+\n\x05state\x18\x03 \x01(\x0e\x32\x1c.kvlink_proto.v1.EngineState\x12\r\n\x05nodes\x18\x04 \x03(\t\x12\x0c\n\x04pool\x18\x05 \x01(\t\x12\r\n\x05model\x18\x06 \x01(\t\x12\x13\n\x0bincarnation\x18\x07 \x01(\t\"\x13\n\x11ListAgentsRequest\"@\n\x12ListAgentsResponse\x12*\n\x06\x61gents\x18\x01 \x03(\x0b\x32\x1a.kvlink_proto.v1.AgentInfo\"\xbd\x01\n\tAgentInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tengine_id\x18\x02 \x01(\t\x12\x0f\n\x07tp_rank\x18\x03 \x01(\r\x12\x0f\n\x07pp_rank\x18\x04 \x01(\r\x12*\n\x05state\x18\x05 \x01(\x0e\x32\x1b.kvlink_proto.v1.AgentState\x12\x10\n\x08\x62\x61\x63kends\x18\x06 \x03(\t\x12\x0f\n\x07threads\x18\x07 \x01(\r\x12\x1e\n\x16progress_delay_seconds\x18\x08 \x01(\x01\"2\n\x10ListLinksRequest\x12\x0b\n\x03\x61ll\x18\x01 \x01(\x08\x12\x11\n\tengine_id\x18\x02 \x01(\t\"\xac\x01\n\x11ListLinksResponse\x12(\n\x05links\x18\x01 \x03(\x0b\x32\x19.kvlink_proto.v1.LinkInfo\x12>\n\x06silent\x18\x02 \x03(\x0b\x32..kvlink_proto.v1.ListLinksResponse.SilentEntry\x1a-\n\x0bSilentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x80\x01\n\x08LinkInfo\x12\x0f\n\x07\x64\x65\x63oder\x18\x01 \x01(\t\x12\x11\n\tprefiller\x18\x02 \x01(\t\x12)\n\x05state\x18\x03 \x01(\x0e\x32\x1a.kvlink_proto.v1.LinkState\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x15\n\rprobe_seconds\x18\x05 \x01(\x01\"\x13\n\x11ListLeasesRequest\"@\n\x12ListLeasesResponse\x12*\n\x06leases\x18\x01 \x03(\x0b\x32\x1a.kvlink_proto.v1.LeaseInfo\"^\n\tLeaseInfo\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12*\n\x05state\x18\x03 \x01(\x0e\x32\x1b.kvlink_proto.v1.LeaseState\"/\n\x0c\x44rainRequest\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x0c\n\x04undo\x18\x02 \x01(\x08\"@\n\rDrainResponse\x12/\n\x07\x65ngines\x18\x01 \x03(\x0b\x32\x1e.kvlink_proto.v1.DrainProgress\"R\n\rDrainProgress\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x0e\n\x06marked\x18\x02 \x01(\x08\x12\x13\n\x06leases\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_leases\"J\n\x0f\x44iagnoseRequest\x12\x0f\n\x07\x64\x65\x63oder\x18\x01 \x01(\t\x12\x11\n\tprefiller\x18\x02 \x01(\t\x12\x13\n\x0b\x65xpiry_days\x18\x03 \x01(\x01\">\n\x10\x44iagnoseResponse\x12*\n\x08\x66indings\x18\x01 \x03(\x0b\x32\x18.kvlink_proto.v1.Finding\"d\n\x07\x46inding\x12+\n\x08severity\x18\x01 \x01(\x0e\x32\x19.kvlink_proto.v1.Severity\x12\r\n\x05\x63heck\x18\x02 \x01(\t\x12\r\n\x05\x63\x61use\x18\x03 \x01(\t\x12\x0e\n\x06remedy\x18\x04 \x01(\t*\x7f\n\tNodeState\x12\x1a\n\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10NODE_STATE_ALIVE\x10\x01\x12\x16\n\x12NODE_STATE_SUSPECT\x10\x02\x12\x13\n\x0fNODE_STATE_DEAD\x10\x03\x12\x13\n\x0fNODE_STATE_LEFT\x10\x04*\x97\x01\n\x0b\x45ngineState\x12\x1c\n\x18\x45NGINE_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15\x45NGINE_STATE_STARTING\x10\x01\x12\x16\n\x12\x45NGINE_STATE_READY\x10\x02\x12\x19\n\x15\x45NGINE_STATE_DRAINING\x10\x03\x12\x1c\n\x18\x45NGINE_STATE_UNREACHABLE\x10\x04*X\n\nLeaseState\x12\x1b\n\x17LEASE_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10LEASE_STATE_HELD\x10\x01\x12\x17\n\x13LEASE_STATE_CLAIMED\x10\x02*M\n\x08Severity\x12\x18\n\x14SEVERITY_UNSPECIFIED\x10\x00\x12\x12\n\x0eSEVERITY_FAULT\x10\x01\x12\x13\n\x0fSEVERITY_ADVICE\x10\x02\x32\xab\x05\n\x0c\x41\x64minService\x12R\n\tGetStatus\x12!.kvlink_proto.v1.GetStatusRequest\x1a\".kvlink_proto.v1.GetStatusResponse\x12R\n\tListNodes\x12!.kvlink_proto.v1.ListNodesRequest\x1a\".kvlink_proto.v1.ListNodesResponse\x12X\n\x0bListEngines\x12#.kvlink_proto.v1.ListEnginesRequest\x1a$.kvlink_proto.v1.ListEnginesResponse\x12U\n\nListAgents\x12\".kvlink_proto.v1.ListAgentsRequest\x1a#.kvlink_proto.v1.ListAgentsResponse\x12R\n\tListLinks\x12!.kvlink_proto.v1.ListLinksRequest\x1a\".kvlink_proto.v1.ListLinksResponse\x12U\n\nListLeases\x12\".kvlink_proto.v1.ListLeasesRequest\x1a#.kvlink_proto.v1.ListLeasesResponse\x12\x46\n\x05\x44rain\x12\x1d.kvlink_proto.v1.DrainRequest\x1a\x1e.kvlink_proto.v1.DrainResponse\x12O\n\x08\x44iagnose\x12 .kvlink_proto.v1.DiagnoseRequest\x1a!.kvlink_proto.v1.DiagnoseResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkvlink_proto/v1/admin.proto\x12\x0fkvlink_proto.v1\x1a\x1ckvlink_proto/v1/engine.proto\x1a\x1ckvlink_proto/v1/record.proto\"\x12\n\x10GetStatusRequest\"\x93\x07\n\x11GetStatusResponse\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07\x63luster\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x17\n\x0fmetrics_address\x18\x05 \x01(\t\x12\x0b\n\x03tls\x18\x06 \x01(\x08\x12\x0e\n\x06joined\x18\x07 \x01(\x08\x12<\n\x05nodes\x18\x08 \x03(\x0b\x32-.kvlink_proto.v1.GetStatusResponse.NodesEntry\x12@\n\x07\x65ngines\x18\t \x03(\x0b\x32/.kvlink_proto.v1.GetStatusResponse.EnginesEntry\x12>\n\x06\x61gents\x18\n \x03(\x0b\x32..kvlink_proto.v1.GetStatusResponse.AgentsEntry\x12<\n\x05links\x18\x0b \x03(\x0b\x32-.kvlink_proto.v1.GetStatusResponse.LinksEntry\x12>\n\x06leases\x18\x0c \x03(\x0b\x32..kvlink_proto.v1.GetStatusResponse.LeasesEntry\x12<\n\x05reads\x18\r \x03(\x0b\x32-.kvlink_proto.v1.GetStatusResponse.ReadsEntry\x12\x42\n\x08releases\x18\x0e \x03(\x0b\x32\x30.kvlink_proto.v1.GetStatusResponse.ReleasesEntry\x1a,\n\nNodesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a.\n\x0c\x45nginesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a-\n\x0b\x41gentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a,\n\nLinksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a-\n\x0bLeasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a,\n\nReadsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a/\n\rReleasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x12\n\x10ListNodesRequest\"=\n\x11ListNodesResponse\x12(\n\x05nodes\x18\x01 \x03(\x0b\x32\x19.kvlink_proto.v1.NodeInfo\"T\n\x08NodeInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12)\n\x05state\x18\x03 \x01(\x0e\x32\x1a.kvlink_proto.v1.NodeState\"\x14\n\x12ListEnginesRequest\"C\n\x13ListEnginesResponse\x12,\n\x07\x65ngines\x18\x01 \x03(\x0b\x32\x1b.kvlink_proto.v1.EngineInfo\"\xc3\x01\n\nEngineInfo\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12#\n\x04role\x18\x02 \x01(\x0e\x32\x15.kvlink_proto.v1.Role\x12+\n\x05state\x18\x03 \x01(\x0e\x32\x1c.kvlink_proto.v1.EngineState\x12\r\n\x05nodes\x18\x04 \x03(\t\x12\x0c\n\x04pool\x18\x05 \x01(\t\x12\r\n\x05model\x18\x06 \x01(\t\x12\x13\n\x0bincarnation\x18\x07 \x01(\t\x12\x0f\n\x07weights\x18\x08 \x01(\t\"\x13\n\x11ListAgentsRequest\"@\n\x12ListAgentsResponse\x12*\n\x06\x61gents\x18\x01 \x03(\x0b\x32\x1a.kvlink_proto.v1.AgentInfo\"\xbd\x01\n\tAgentInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tengine_id\x18\x02 \x01(\t\x12\x0f\n\x07tp_rank\x18\x03 \x01(\r\x12\x0f\n\x07pp_rank\x18\x04 \x01(\r\x12*\n\x05state\x18\x05 \x01(\x0e\x32\x1b.kvlink_proto.v1.AgentState\x12\x10\n\x08\x62\x61\x63kends\x18\x06 \x03(\t\x12\x0f\n\x07threads\x18\x07 \x01(\r\x12\x1e\n\x16progress_delay_seconds\x18\x08 \x01(\x01\"2\n\x10ListLinksRequest\x12\x0b\n\x03\x61ll\x18\x01 \x01(\x08\x12\x11\n\tengine_id\x18\x02 \x01(\t\"\xac\x01\n\x11ListLinksResponse\x12(\n\x05links\x18\x01 \x03(\x0b\x32\x19.kvlink_proto.v1.LinkInfo\x12>\n\x06silent\x18\x02 \x03(\x0b\x32..kvlink_proto.v1.ListLinksResponse.SilentEntry\x1a-\n\x0bSilentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x80\x01\n\x08LinkInfo\x12\x0f\n\x07\x64\x65\x63oder\x18\x01 \x01(\t\x12\x11\n\tprefiller\x18\x02 \x01(\t\x12)\n\x05state\x18\x03 \x01(\x0e\x32\x1a.kvlink_proto.v1.LinkState\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x15\n\rprobe_seconds\x18\x05 \x01(\x01\"\x13\n\x11ListLeasesRequest\"@\n\x12ListLeasesResponse\x12*\n\x06leases\x18\x01 \x03(\x0b\x32\x1a.kvlink_proto.v1.LeaseInfo\"^\n\tLeaseInfo\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12*\n\x05state\x18\x03 \x01(\x0e\x32\x1b.kvlink_proto.v1.LeaseState\"/\n\x0c\x44rainRequest\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x0c\n\x04undo\x18\x02 \x01(\x08\"@\n\rDrainResponse\x12/\n\x07\x65ngines\x18\x01 \x03(\x0b\x32\x1e.kvlink_proto.v1.DrainProgress\"R\n\rDrainProgress\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x0e\n\x06marked\x18\x02 \x01(\x08\x12\x13\n\x06leases\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_leases\"J\n\x0f\x44iagnoseRequest\x12\x0f\n\x07\x64\x65\x63oder\x18\x01 \x01(\t\x12\x11\n\tprefiller\x18\x02 \x01(\t\x12\x13\n\x0b\x65xpiry_days\x18\x03 \x01(\x01\">\n\x10\x44iagnoseResponse\x12*\n\x08\x66indings\x18\x01 \x03(\x0b\x32\x18.kvlink_proto.v1.Finding\"d\n\x07\x46inding\x12+\n\x08severity\x18\x01 \x01(\x0e\x32\x19.kvlink_proto.v1.Severity\x12\r\n\x05\x63heck\x18\x02 \x01(\t\x12\r\n\x05\x63\x61use\x18\x03 \x01(\t\x12\x0e\n\x06remedy\x18\x04 \x01(\t*\x7f\n\tNodeState\x12\x1a\n\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10NODE_STATE_ALIVE\x10\x01\x12\x16\n\x12NODE_STATE_SUSPECT\x10\x02\x12\x13\n\x0fNODE_STATE_DEAD\x10\x03\x12\x13\n\x0fNODE_STATE_LEFT\x10\x04*\x97\x01\n\x0b\x45ngineState\x12\x1c\n\x18\x45NGINE_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15\x45NGINE_STATE_STARTING\x10\x01\x12\x16\n\x12\x45NGINE_STATE_READY\x10\x02\x12\x19\n\x15\x45NGINE_STATE_DRAINING\x10\x03\x12\x1c\n\x18\x45NGINE_STATE_UNREACHABLE\x10\x04*X\n\nLeaseState\x12\x1b\n\x17LEASE_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10LEASE_STATE_HELD\x10\x01\x12\x17\n\x13LEASE_STATE_CLAIMED\x10\x02*M\n\x08Severity\x12\x18\n\x14SEVERITY_UNSPECIFIED\x10\x00\x12\x12\n\x0eSEVERITY_FAULT\x10\x01\x12\x13\n\x0fSEVERITY_ADVICE\x10\x02\x32\xab\x05\n\x0c\x41\x64minService\x12R\n\tGetStatus\x12!.kvlink_proto.v1.GetStatusRequest\x1a\".kvlink_proto.v1.GetStatusResponse\x12R\n\tListNodes\x12!.kvlink_proto.v1.ListNodesRequest\x1a\".kvlink_proto.v1.ListNodesResponse\x12X\n\x0bListEngines\x12#.kvlink_proto.v1.ListEnginesRequest\x1a$.kvlink_proto.v1.ListEnginesResponse\x12U\n\nListAgents\x12\".kvlink_proto.v1.ListAgentsRequest\x1a#.kvlink_proto.v1.ListAgentsResponse\x12R\n\tListLinks\x12!.kvlink_proto.v1.ListLinksRequest\x1a\".kvlink_proto.v1.ListLinksResponse\x12U\n\nListLeases\x12\".kvlink_proto.v1.ListLeasesRequest\x1a#.kvlink_proto.v1.ListLeasesResponse\x12\x46\n\x05\x44rain\x12\x1d.kvlink_proto.v1.DrainRequest\x1a\x1e.kvlink_proto.v1.DrainResponse\x12O\n\x08\x44iagnose\x12 .kvlink_proto.v1.DiagnoseRequest\x1a!.kvlink_proto.v1.DiagnoseResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,14 +49,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATUSRESPONSE_RELEASESENTRY']._serialized_options = b'8\001'
   _globals['_LISTLINKSRESPONSE_SILENTENTRY']._loaded_options = None
   _globals['_LISTLINKSRESPONSE_SILENTENTRY']._serialized_options = b'8\001'
-  _globals['_NODESTATE']._serialized_start=2748
-  _globals['_NODESTATE']._serialized_end=2875
-  _globals['_ENGINESTATE']._serialized_start=2878
-  _globals['_ENGINESTATE']._serialized_end=3029
-  _globals['_LEASESTATE']._serialized_start=3031
-  _globals['_LEASESTATE']._serialized_end=3119
-  _globals['_SEVERITY']._serialized_start=3121
-  _globals['_SEVERITY']._serialized_end=3198
+  _globals['_NODESTATE']._serialized_start=2765
+  _globals['_NODESTATE']._serialized_end=2892
+  _globals['_ENGINESTATE']._serialized_start=2895
+  _globals['_ENGINESTATE']._serialized_end=3046
+  _globals['_LEASESTATE']._serialized_start=3048
+  _globals['_LEASESTATE']._serialized_end=3136
+  _globals['_SEVERITY']._serialized_start=3138
+  _globals['_SEVERITY']._serialized_end=3215
   _globals['_GETSTATUSREQUEST']._serialized_start=108
   _globals['_GETSTATUSREQUEST']._serialized_end=126
   _globals['_GETSTATUSRESPONSE']._serialized_start=129
@@ -86,39 +86,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTENGINESRESPONSE']._serialized_start=1237
   _globals['_LISTENGINESRESPONSE']._serialized_end=1304
   _globals['_ENGINEINFO']._serialized_start=1307
-  _globals['_ENGINEINFO']._serialized_end=1485
-  _globals['_LISTAGENTSREQUEST']._serialized_start=1487
-  _globals['_LISTAGENTSREQUEST']._serialized_end=1506
-  _globals['_LISTAGENTSRESPONSE']._serialized_start=1508
-  _globals['_LISTAGENTSRESPONSE']._serialized_end=1572
-  _globals['_AGENTINFO']._serialized_start=1575
-  _globals['_AGENTINFO']._serialized_end=1764
-  _globals['_LISTLINKSREQUEST']._serialized_start=1766
-  _globals['_LISTLINKSREQUEST']._serialized_end=1816
-  _globals['_LISTLINKSRESPONSE']._serialized_start=1819
-  _globals['_LISTLINKSRESPONSE']._serialized_end=1991
-  _globals['_LISTLINKSRESPONSE_SILENTENTRY']._serialized_start=1946
-  _globals['_LISTLINKSRESPONSE_SILENTENTRY']._serialized_end=1991
-  _globals['_LINKINFO']._serialized_start=1994
-  _globals['_LINKINFO']._serialized_end=2122
-  _globals['_LISTLEASESREQUEST']._serialized_start=2124
-  _globals['_LISTLEASESREQUEST']._serialized_end=2143
-  _globals['_LISTLEASESRESPONSE']._serialized_start=2145
-  _globals['_LISTLEASESRESPONSE']._serialized_end=2209
-  _globals['_LEASEINFO']._serialized_start=2211
-  _globals['_LEASEINFO']._serialized_end=2305
-  _globals['_DRAINREQUEST']._serialized_start=2307
-  _globals['_DRAINREQUEST']._serialized_end=2354
-  _globals['_DRAINRESPONSE']._serialized_start=2356
-  _globals['_DRAINRESPONSE']._serialized_end=2420
-  _globals['_DRAINPROGRESS']._serialized_start=2422
-  _globals['_DRAINPROGRESS']._serialized_end=2504
-  _globals['_DIAGNOSEREQUEST']._serialized_start=2506
-  _globals['_DIAGNOSEREQUEST']._serialized_end=2580
-  _globals['_DIAGNOSERESPONSE']._serialized_start=2582
-  _globals['_DIAGNOSERESPONSE']._serialized_end=2644
-  _globals['_FINDING']._serialized_start=2646
-  _globals['_FINDING']._serialized_end=2746
-  _globals['_ADMINSERVICE']._serialized_start=3201
-  _globals['_ADMINSERVICE']._serialized_end=3884
+  _globals['_ENGINEINFO']._serialized_end=1502
+  _globals['_LISTAGENTSREQUEST']._serialized_start=1504
+  _globals['_LISTAGENTSREQUEST']._serialized_end=1523
+  _globals['_LISTAGENTSRESPONSE']._serialized_start=1525
+  _globals['_LISTAGENTSRESPONSE']._serialized_end=1589
+  _globals['_AGENTINFO']._serialized_start=1592
+  _globals['_AGENTINFO']._serialized_end=1781
+  _globals['_LISTLINKSREQUEST']._serialized_start=1783
+  _globals['_LISTLINKSREQUEST']._serialized_end=1833
+  _globals['_LISTLINKSRESPONSE']._serialized_start=1836
+  _globals['_LISTLINKSRESPONSE']._serialized_end=2008
+  _globals['_LISTLINKSRESPONSE_SILENTENTRY']._serialized_start=1963
+  _globals['_LISTLINKSRESPONSE_SILENTENTRY']._serialized_end=2008
+  _globals['_LINKINFO']._serialized_start=2011
+  _globals['_LINKINFO']._serialized_end=2139
+  _globals['_LISTLEASESREQUEST']._serialized_start=2141
+  _globals['_LISTLEASESREQUEST']._serialized_end=2160
+  _globals['_LISTLEASESRESPONSE']._serialized_start=2162
+  _globals['_LISTLEASESRESPONSE']._serialized_end=2226
+  _globals['_LEASEINFO']._serialized_start=2228
+  _globals['_LEASEINFO']._serialized_end=2322
+  _globals['_DRAINREQUEST']._serialized_start=2324
+  _globals['_DRAINREQUEST']._serialized_end=2371
+  _globals['_DRAINRESPONSE']._serialized_start=2373
+  _globals['_DRAINRESPONSE']._serialized_end=2437
+  _globals['_DRAINPROGRESS']._serialized_start=2439
+  _globals['_DRAINPROGRESS']._serialized_end=2521
+  _globals['_DIAGNOSEREQUEST']._serialized_start=2523
+  _globals['_DIAGNOSEREQUEST']._serialized_end=2597
+  _globals['_DIAGNOSERESPONSE']._serialized_start=2599
+  _globals['_DIAGNOSERESPONSE']._serialized_end=2661
+  _globals['_FINDING']._serialized_start=2663
+  _globals['_FINDING']._serialized_end=2763
+  _globals['_ADMINSERVICE']._serialized_start=3218
+  _globals['_ADMINSERVICE']._serialized_end=3901
 # @@protoc_insertion_point(module_scope)

@@ -391,12 +391,15 @@ class EngineInfo(google.protobuf.message.Message):
     POOL_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     role: kvlink_proto.v1.record_pb2.Role.ValueType
     state: global___EngineState.ValueType
     pool: builtins.str
     model: builtins.str
     incarnation: builtins.str
+    weights: builtins.str
+    """As in `Profile`."""
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -409,8 +412,9 @@ class EngineInfo(google.protobuf.message.Message):
         pool: builtins.str = ...,
         model: builtins.str = ...,
         incarnation: builtins.str = ...,
+        weights: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "incarnation", b"incarnation", "model", b"model", "nodes", b"nodes", "pool", b"pool", "role", b"role", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "incarnation", b"incarnation", "model", b"model", "nodes", b"nodes", "pool", b"pool", "role", b"role", "state", b"state", "weights", b"weights"]) -> None: ...
 
 global___EngineInfo = EngineInfo
 

@@ -227,6 +227,38 @@ class Profile(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class SettingsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class ConfigEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     POOL_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
     READS_FIELD_NUMBER: builtins.int
@@ -237,6 +269,12 @@ class Profile(google.protobuf.message.Message):
     COMPATIBILITY_HASH_FIELD_NUMBER: builtins.int
     LENIENT_FIELD_NUMBER: builtins.int
     LOAD_FAILURE_POLICY_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    WEIGHTS_NAME_FIELD_NUMBER: builtins.int
+    LAYOUT_HASH_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
+    CONFIG_FIELD_NUMBER: builtins.int
+    QUANTIZATION_FIELD_NUMBER: builtins.int
     pool: builtins.str
     role: global___Role.ValueType
     reads: builtins.bool
@@ -245,16 +283,34 @@ class Profile(google.protobuf.message.Message):
     """Others read KV from the engine."""
     model: builtins.str
     revision: builtins.str
-    """The weights' revision, which vLLM's own compatibility hash leaves out."""
+    """The revision as it was asked for. It decides only where one side has no `weights`."""
     compatibility_hash: builtins.str
     """vLLM's verdict on compatibility: equal hashes may pair."""
     lenient: builtins.bool
     """The reader runs with enforce_handshake_compat off."""
     load_failure_policy: builtins.str
     """Its kv_load_failure_policy."""
+    weights: builtins.str
+    """Whose weights it runs: a fingerprint, an operator's id, `weights_name`, or `unknown`. Empty
+    from a connector that takes no fingerprint, as are the fields below.
+    """
+    weights_name: builtins.str
+    """The model's name and commit. Empty once the weights have been replaced or named otherwise."""
+    layout_hash: builtins.str
+    """vLLM's compatibility hash, with the names of the model and its draft left out."""
+    quantization: builtins.str
+    """The method that the weights are quantised with, if any."""
     @property
     def traits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Readable fields that must be equal on both sides, such as dtype."""
+
+    @property
+    def settings(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The engine's settings that decide KV. One that only one side states is not compared."""
+
+    @property
+    def config(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The fields of the model's config that are not at their default. Empty if it is not known."""
 
     def __init__(
         self,
@@ -269,7 +325,13 @@ class Profile(google.protobuf.message.Message):
         compatibility_hash: builtins.str = ...,
         lenient: builtins.bool = ...,
         load_failure_policy: builtins.str = ...,
+        weights: builtins.str = ...,
+        weights_name: builtins.str = ...,
+        layout_hash: builtins.str = ...,
+        settings: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        config: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        quantization: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["compatibility_hash", b"compatibility_hash", "lenient", b"lenient", "load_failure_policy", b"load_failure_policy", "model", b"model", "pool", b"pool", "reads", b"reads", "revision", b"revision", "role", b"role", "serves", b"serves", "traits", b"traits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compatibility_hash", b"compatibility_hash", "config", b"config", "layout_hash", b"layout_hash", "lenient", b"lenient", "load_failure_policy", b"load_failure_policy", "model", b"model", "pool", b"pool", "quantization", b"quantization", "reads", b"reads", "revision", b"revision", "role", b"role", "serves", b"serves", "settings", b"settings", "traits", b"traits", "weights", b"weights", "weights_name", b"weights_name"]) -> None: ...
 
 global___Profile = Profile

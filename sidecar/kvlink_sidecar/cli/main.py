@@ -52,7 +52,7 @@ def engines(as_json: bool) -> None:
     """The cluster's engines."""
     with sidecar() as stub:
         rows = stub.ListEngines(admin.ListEnginesRequest(), timeout=TIMEOUT).engines
-    _show(rows, ("engine_id", "role", "state", "nodes", "pool", "model"), as_json)
+    _show(rows, ("engine_id", "role", "state", "nodes", "pool", "model", "weights"), as_json)
 
 
 @main.command()

@@ -76,6 +76,7 @@ class Doctor:
         found = [
             *findings.of_engine(decoder),
             *findings.of_engine(prefiller),
+            *findings.of_quantization(decoder, prefiller),
             *findings.of_links(links),
             *(
                 fault(
