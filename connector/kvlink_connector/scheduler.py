@@ -23,6 +23,9 @@ from kvlink_proto.pairing import UNKNOWN_WEIGHTS
 from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, SchedulerState
 from kvlink_proto.v1.record_pb2 import EngineEntry, Profile, Rank
 
+# For decoders whose sidecar was away when an incarnation ended.
+FORMER_LISTED = 8
+
 
 class Scheduler(SeamScheduler):
     def __init__(
@@ -191,9 +194,14 @@ class Scheduler(SeamScheduler):
             profile.weights, profile.weights_name = UNKNOWN_WEIGHTS, ""
         if self._ranks and profile.weights != self._entry.profile.weights:
             self._evict_prefix_cache()
+        former = [self._entry.incarnation, *self._entry.replaces] if self._ranks else []
         self._ranks = by_ranks
         self._entry = EngineEntry(
-            engine_id=self.engine_id, incarnation=incarnation, profile=profile, ranks=ranks
+            engine_id=self.engine_id,
+            incarnation=incarnation,
+            profile=profile,
+            ranks=ranks,
+            replaces=former[:FORMER_LISTED],
         )
         self._claims.decoder = incarnation
         self._leases.void()

@@ -72,7 +72,8 @@ def _how_weights_differ(reader: Profile, source: Profile) -> str:
         return "weights cannot be compared"
     if reader.model != source.model:
         return "model differs, and so do the weights"
-    if reader.weights_name and source.weights_name not in ("", reader.weights_name):
+    names = {reader.weights_name, source.weights_name}
+    if "" not in names and len({name.partition("@")[2] for name in names}) > 1:
         return "revision differs, and so do the weights"
     return "weights differ"
 

@@ -84,6 +84,12 @@ class Directory:
         lives = [engine for engine in self.engines.values() if engine.entry.engine_id == engine_id]
         return [e for e in lives if e.state != EngineState.ENGINE_STATE_UNREACHABLE] or lives
 
+    def replaced(self, engine_id: str, incarnation: str) -> bool:
+        """Whether the engine says that this life has ended, although nobody saw it retire."""
+        return incarnation not in self.engines and any(
+            incarnation in engine.entry.replaces for engine in self.named(engine_id)
+        )
+
     def nodes_that_read(self, source: Engine) -> set[str]:
         """The nodes with workers that may link to this engine ahead of traffic."""
         return {

@@ -227,6 +227,8 @@ class Planner:
                 continue
             if incarnation in self._directory.retired:
                 yield _close(reader, incarnation, "the prefiller has exited", now)
+            elif self._directory.replaced(link.engine_id, incarnation):
+                yield _close(reader, incarnation, "the prefiller has a new incarnation", now)
             elif link.state == FAILED and not vouched_for:
                 yield _close(reader, incarnation, link.reason, now)
             # On a common beat, so that a worker wakes once for all its links.

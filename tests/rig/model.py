@@ -28,12 +28,12 @@ def write_config(folder):
     return folder
 
 
-def write_model(folder):
+def write_model(folder, seed=0):
     import torch
     from huggingface_hub import snapshot_download
     from safetensors.torch import save_file
 
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
 
     def matrix(rows, columns, gain=1.0):
         return torch.randn(rows, columns, generator=generator) * gain / columns**0.5

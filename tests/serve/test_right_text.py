@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from urllib.error import HTTPError
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from rig.connector_config import PREFILL, transfer_config
 from rig.fleet import Fleet
@@ -28,17 +29,20 @@ def job():
     with Fleet() as fleet:
         node_p = fleet.sidecar("node-p")
 
-        def serve(name, role, node, **extra):
+        def serve(name, role, node, model=REAL_MODEL, **extra):
             transfer = transfer_config(name, role, node.socket, kv_lease_duration=LEASE, **extra)
             # With no prefix cache, no test finds another's KV on the decoder.
             flags = ("--max-model-len", 512, "--no-enable-prefix-caching")
             env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-            return fleet.serve(name, REAL_MODEL, transfer, flags=flags, env=env)
+            return fleet.serve(name, model, transfer, flags=flags, env=env)
 
         prefiller, sides = serve("P", "kv_producer", node_p), {}
-        for policy in POLICIES:
+        # One decoder has the hub's name for the model, and the other a local copy.
+        files = ["*.json", "*.safetensors", "*.txt"]
+        copy = snapshot_download(REAL_MODEL, allow_patterns=files, local_dir=fleet.folder / "copy")
+        for policy, model in zip(POLICIES, (copy, REAL_MODEL), strict=True):
             node = fleet.sidecar(f"node-{policy}", join=node_p)
-            decoder = serve(policy, "kv_consumer", node, policy=policy)
+            decoder = serve(policy, "kv_consumer", node, model, policy=policy)
             sides[policy] = SimpleNamespace(policy=policy, node=node, decoder=decoder)
         prefiller.wait_healthy()
         for side in sides.values():
@@ -78,6 +82,14 @@ def reads_so_far(side, result):
     texts(side.decoder, FRANCE, {"do_remote_prefill": True})
     wait_equal(lambda: side.node.metric(READS, result="refused") > refused, True)
     return side.node.metric(READS, result=result)
+
+
+def test_a_hub_name_and_its_local_copy_are_linked_ahead(job):
+    for policy, side in job.sides.items():
+        assert side.node.links() == [(policy, "P", "ready")]
+    engines = job.node_p.rows("engines")
+    (weights,) = {row["weights"] for row in engines}
+    assert (len({row["model"] for row in engines}), weights[:8]) == (2, "sampled:")
 
 
 @pytest.mark.parametrize("second", [JAPAN, LONG_JAPAN], ids=["same length", "longer"])

@@ -154,6 +154,7 @@ class EngineEntry(google.protobuf.message.Message):
     RANKS_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
     RETIRED_FIELD_NUMBER: builtins.int
+    REPLACES_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     incarnation: builtins.str
     """Tells apart the lives of one engine id. Derived from the ranks' payload hashes."""
@@ -167,6 +168,10 @@ class EngineEntry(google.protobuf.message.Message):
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Rank]:
         """The workers that make up this incarnation, on whichever nodes they run."""
 
+    @property
+    def replaces(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Its last few incarnations. Their agents live on, so a probe does not show that they have ended."""
+
     def __init__(
         self,
         *,
@@ -176,9 +181,10 @@ class EngineEntry(google.protobuf.message.Message):
         ranks: collections.abc.Iterable[global___Rank] | None = ...,
         draining: builtins.bool = ...,
         retired: builtins.bool = ...,
+        replaces: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["profile", b"profile"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "engine_id", b"engine_id", "incarnation", b"incarnation", "profile", b"profile", "ranks", b"ranks", "retired", b"retired"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draining", b"draining", "engine_id", b"engine_id", "incarnation", b"incarnation", "profile", b"profile", "ranks", b"ranks", "replaces", b"replaces", "retired", b"retired"]) -> None: ...
 
 global___EngineEntry = EngineEntry
 

@@ -1,0 +1,94 @@
+"""A decoder that gets the expanded prompt, and not its image."""
+
+import json
+
+import pytest
+
+from rig import calls
+from rig.engines import OFFICIAL, RELEASES, assert_computed, assert_loaded
+from rig.model import prompt
+from rig.waiting import wait_equal
+
+RECOMPUTE = {"policy": "recompute"}
+newest_only = pytest.mark.parametrize("release", RELEASES[-1:])
+
+
+def assert_error(result):
+    assert (result["finish"], result["wrong_bytes"]) == ("error", 0)
+
+
+@pytest.mark.parametrize("release", OFFICIAL)
+def test_it_loads_and_never_computes_the_placeholders(weightless, nodes):
+    node_p, node_d = nodes
+    prefiller, host = weightless.prefiller(node_p), weightless.host()
+    decoders = [
+        weightless.decoder(node_d, policy, host=host, extra={"policy": policy})
+        for policy in ("fail", "recompute")
+    ]
+    for decoder, other in zip(decoders, decoders[::-1], strict=True):
+        for image in ("cat", "dog"):  # The same tokens, so vLLM's prefix cache would mix them up.
+            params = prefiller.prefill(prompt(1), image=image)
+            assert_loaded(decoder.run(prompt(1), params, absent_image=image), prompt(1))
+        wait_equal(prefiller.used_blocks, 0)
+        assert_error(other.run(prompt(1), params, absent_image=image))  # A failed load.
+
+        params = prefiller.prefill(prompt(1), image="cat")
+        no_media = {key: value for key, value in params["kvlink"].items() if key != "media_digest"}
+        for change in ({"remote_block_ids": [[1]]}, {"kvlink": no_media}, {"tp_size": "many"}):
+            assert_error(decoder.run(prompt(1), params | change, absent_image="cat"))
+        assert_computed(decoder.run(prompt(1), params, image="bird"), prompt(1))
+    wait_equal(lambda: [engine.used_blocks() for engine in (prefiller, *decoders)], [0] * 3)
+
+
+@newest_only
+def test_whatever_else_would_make_it_compute_them_ends_in_an_error(weightless, nodes):
+    node_p, node_d = nodes
+    prefiller = weightless.prefiller(node_p)
+    decoder = weightless.decoder(node_d, extra=RECOMPUTE, enable_prefix_caching=False)
+
+    ends_in_the_image = prompt(1, 9)  # vLLM computes the last token again.
+    params = prefiller.prefill(ends_in_the_image, image="cat")
+    assert_error(decoder.run(ends_in_the_image, params, absent_image="cat"))
+
+    params = prefiller.prefill(prompt(2), image="cat")
+    request = decoder.send(prompt(2), params, absent_image="cat", max_tokens=1700)
+    wait_equal(lambda: decoder.host.call(calls.preempt_if_running, decoder.name), True)
+    assert_error(decoder.wait(request))
+    wait_equal(lambda: (prefiller.used_blocks(), decoder.used_blocks()), (0, 0))
+
+
+@newest_only
+def test_siblings_share_the_image_through_the_prefix_cache(weightless, nodes):
+    prefiller, decoder = weightless.prefiller(nodes[0]), weightless.decoder(nodes[1])
+    params = prefiller.prefill(prompt(1), image="cat")
+    for request in [decoder.send(prompt(1), params, absent_image="cat") for _ in range(3)]:
+        result = decoder.wait(request)
+        assert (result["finish"], result["wrong_bytes"]) == ("length", 0)
+
+
+@newest_only
+def test_the_position_delta_reaches_the_workers_only_as_the_prefiller_gave_it(weightless, nodes):
+    prefiller, decoder = weightless.prefiller(nodes[0]), weightless.decoder(nodes[1])
+    prefiller.host.call(calls.report_position_delta, -5)
+    decoder.host.call(calls.watch_position_deltas)
+    params = prefiller.prefill(prompt(1), image="cat")
+    routed = json.loads(json.dumps(params), parse_int=float)
+    assert_loaded(decoder.run(prompt(1), routed, absent_image="cat"), prompt(1))
+    for delta in (-4, None):
+        params = prefiller.prefill(prompt(1), image="cat") | {"mrope_position_delta": delta}
+        assert_error(decoder.run(prompt(1), params, absent_image="cat"))
+    assert_loaded(decoder.run(prompt(2), prefiller.prefill(prompt(2))), prompt(2))
+    assert decoder.host.call(calls.position_deltas) == [-5, None]
+
+
+@newest_only
+def test_a_later_turn_goes_back_from_a_decoder_that_never_had_the_image(weightless, nodes):
+    both_ways = {"bidirectional_kv_xfer": True}
+    prefiller = weightless.prefiller(nodes[0], extra=both_ways, enable_prefix_caching=False)
+    decoder = weightless.decoder(nodes[1], extra=both_ways)
+    history = [*prompt(1), *[1000] * 40, *prompt("more", 50)]
+    for image, computed in (("cat", 51), ("dog", len(history))):
+        params = prefiller.prefill(prompt(1), image="cat")
+        turn = decoder.run(prompt(1), params, absent_image="cat", max_tokens=40)
+        result = prefiller.run(history, turn["params"], image=image)
+        assert (result["computed_tokens"], result["wrong_bytes"]) == (computed, 0)
