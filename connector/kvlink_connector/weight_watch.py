@@ -6,7 +6,6 @@ weights are unknown, until the operator names them by vLLM's weight version.
 """
 
 import contextlib
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -29,6 +28,7 @@ WORKER_METHODS = (
     "update_weights",
     "finish_weight_update",
 )
+_RELOAD_PARAMETERS = ("weights_iterator", "weights_path", "is_checkpoint_format")
 
 Method = Callable[..., Any]
 Tensors = Iterable[tuple[str, Any]]
@@ -73,64 +73,60 @@ class _Watch:
         except checkpoint.ChangedWhileLoading as error:
             self.weights = Weights(name, {}, given_id)
             if not given_id:
-                self._lose(f"{error}. Restart the engine")
+                self._lose(f"{error}. Reload them, or restart the engine")
 
     def load_weights(self, method: Method, weights: Tensors, *more: Any, **options: Any) -> Any:
         sampled = self._sampling(weights)
         with self._losing_on_error():
             return method(list(sampled) if isinstance(weights, list) else sampled, *more, **options)
 
-    def reload_weights(
-        self,
-        method: Method,
-        weights_iterator: Tensors | None = None,
-        weights_path: str | None = None,
-        is_checkpoint_format: bool = True,
-    ) -> None:
-        started, from_files = time.time(), weights_iterator is None
-        if from_files:  # Where a loader has no files for us, its tensors are sampled as they pass.
-            self.weights.on_checkpoint({})
+    def reload_weights(self, method: Method, *arguments: Any, **options: Any) -> Any:
+        given = dict(zip(_RELOAD_PARAMETERS, arguments, strict=False)) | options
+        from_files = given.get("weights_iterator") is None
+        if from_files:
+            self.weights.begin_checkpoint()
         with self._losing_on_error():
-            method(weights_iterator, weights_path, is_checkpoint_format)
-        try:
-            if from_files and (digests := self._sample(started)):
-                self.weights.on_checkpoint(digests)
-        except checkpoint.ChangedWhileLoading as error:
-            self._lose(f"{error}. Reload them")
-        if not from_files and not is_checkpoint_format:
+            result = method(*arguments, **options)
+        if from_files:  # A loader may skip what this rank does not need.
+            self.weights.fill_in(self._sample())
+        elif not given.get("is_checkpoint_format", True):
             self._lose("they came in kernel format")
+        return result
 
-    def reset_weights(self, method: Method) -> None:
+    def reset_weights(self, method: Method) -> Any:
         self._lose("they were reset")
-        method()
+        return method()
 
-    def start_weight_update(self, method: Method) -> None:
-        method()
+    def start_weight_update(self, method: Method, *arguments: Any, **options: Any) -> Any:
+        result = method(*arguments, **options)
         self._in_update = True
         self.weights.begin_update()
+        return result
 
-    def update_weights(self, method: Method, update_info: Any) -> None:
+    def update_weights(self, method: Method, update_info: Any) -> Any:
         if self._in_update:  # A load plan writes what it can without `load_weights`.
-            parts = update_info if isinstance(update_info, list) else [update_info]
-            for part in parts:
-                self.weights.on_unseen(part.get("names"))
-        method(update_info)
+            for part in update_info if isinstance(update_info, list) else [update_info]:
+                self.weights.on_unseen(part.get("names") if isinstance(part, dict) else None)
+        return method(update_info)
 
-    def finish_weight_update(self, method: Method) -> None:
+    def finish_weight_update(self, method: Method, *arguments: Any, **options: Any) -> Any:
         in_update, self._in_update = self._in_update, False
-        method()
+        result = method(*arguments, **options)
         if in_update:
             self.weights.finish_update()
-            if (backend := self._config.weight_transfer_config.backend) not in WHOLE_TENSORS:
+            backend = getattr(self._config.weight_transfer_config, "backend", None)
+            if backend not in WHOLE_TENSORS:
                 self._lose(f"the backend {backend!r} does not send whole tensors")
+        return result
 
-    def _sample(self, since: float) -> dict[str, bytes]:
+    def _sample(self, since: float = 0) -> dict[str, bytes]:
         config = self._config
         return checkpoint.sample(config.model_config, config.load_config, self._model, since)
 
     def _sampling(self, tensors: Tensors) -> Iterator[tuple[str, Any]]:
         for name, tensor in tensors:
-            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
+            plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)  # Not a shard or a trace.
+            if plain and tensor.layout == torch.strided and not tensor.is_meta:
                 self.weights.on_tensor(name, sample_tensor(tensor))
             else:
                 self.weights.on_unseen([name])

@@ -42,9 +42,15 @@ class Weights:
         self._unseen.discard(name)
         self._on_change()
 
-    def on_checkpoint(self, digests: Digests) -> None:
-        """All tensors were replaced by these."""
-        self._digests, self._unseen, self._updating = dict(digests), set(), False
+    def begin_checkpoint(self) -> None:
+        """All tensors are about to be replaced."""
+        self._digests, self._unseen, self._updating = {}, set(), False
+        self._on_change()
+
+    def fill_in(self, digests: Digests) -> None:
+        """From the checkpoint's files. What was seen on its way in stands: files can change."""
+        self._digests = digests | self._digests
+        self._unseen -= digests.keys()
         self._on_change()
 
     def on_unseen(self, names: Iterable[str] | None = None) -> None:

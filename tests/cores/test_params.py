@@ -97,3 +97,58 @@ def test_a_changed_ticket_is_refused(key, value):
 def test_text_that_protobuf_cannot_carry_is_refused(text):
     with pytest.raises(Refused, match="malformed"):
         admit(GOOD | {"kvlink": GOOD["kvlink"] | {"node": text}})
+
+
+def issued(content):
+    params = {key: value for key, value in GOOD.items() if key != "kvlink"}
+    return kv_params.issue(params, content, Grant("a" * 32, 7, b"token"), "b" * 32, "node")
+
+
+def test_a_token_id_of_any_size_is_digested():
+    huge = Content([1, 2, 1 << 40])
+    assert admit(issued(huge), huge) == admit(GOOD)
+    for params, content in ((GOOD, huge), (issued(huge), Content([1, 2, 0]))):
+        with pytest.raises(Refused, match="another prompt"):
+            admit(params, content)
+
+
+RICH = Content([1, 2, 3], "tuned", media=(("cat", 0, 2),), adapter="sampled:a", media_end=2)
+BLIND = replace(RICH, media=(), media_end=0)
+
+
+def test_media_are_checked_only_by_a_decoder_that_has_them():
+    assert admit(issued(RICH), BLIND) == admit(issued(RICH), RICH)
+    with pytest.raises(Refused, match="other media"):
+        admit(issued(RICH), replace(RICH, media=(("dog", 0, 2),)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"token_ids": [1, 2, 4]}, {"adapter": "b"}, {"cache_salt": "s"}, {"position_delta": 1}],
+)
+def test_the_text_digest_covers_the_rest(change):
+    with pytest.raises(Refused, match="another prompt"):
+        admit(issued(RICH), replace(BLIND, **change))
+
+
+@given(
+    st.sampled_from(["lease", "slot", "text_digest", "media_digest", "media_end"]),
+    json_values | st.sampled_from(["c" * 32, "c" * 64, "0", ""]),
+)
+def test_a_changed_ticket_for_media_is_refused(key, value):
+    params = issued(RICH)
+    if value != params["kvlink"][key]:
+        with pytest.raises(Refused):
+            admit(params | {"kvlink": params["kvlink"] | {key: value}}, BLIND)
+
+
+def test_the_fence_gets_the_seal_of_the_digest_that_was_checked():
+    params = issued(RICH)
+    offer, ticket = kv_params.read_offer(params), kv_params.read_ticket(params)
+    checked = kv_params.check_digest(offer, ticket, BLIND)
+    assert (checked.digest, checked.seal) == (
+        ticket.text_digest,
+        kv_params.seal(b"token", ticket.text_digest),
+    )
+    del params["kvlink"]["text_seal"]
+    assert kv_params.check_digest(offer, kv_params.read_ticket(params), RICH).seal == ticket.seal

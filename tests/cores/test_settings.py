@@ -98,6 +98,9 @@ def test_the_connectors_socket_comes_from_its_key_then_the_variable(monkeypatch)
         ({"kvlink_sock": "/s"}, "did you mean 'kvlink_socket'"),
         ({"kvlink_lookup_timeout": 0}, "kvlink_lookup_timeout"),
         ({"kvlink_startup_timeout": "soon"}, "kvlink_startup_timeout"),
+        ({"kvlink_weights_id": " "}, "kvlink_weights_id ' ' names no weights"),
+        ({"kvlink_weights_id": "unknown"}, "names no weights"),
+        ({"kvlink_weights_id": 1.10}, "kvlink_weights_id"),
         ({"transfer_mode": "push"}, "only transfer_mode 'pull'"),
     ],
 )

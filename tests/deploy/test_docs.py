@@ -44,9 +44,11 @@ def test_the_table_of_connector_keys_has_each_key_with_its_default(monkeypatch):
     rows, defaults = table("configuration.md", "Key"), Settings()
     assert set(rows) == set(Settings.__struct_encode_fields__)
     for key, (stated, _) in rows.items():
-        default, text = getattr(defaults, key.removeprefix("kvlink_")), quoted(stated)[-1]
+        if (default := getattr(defaults, key.removeprefix("kvlink_"))) is None:
+            assert not quoted(stated)
+            continue
         parse = {bool: values.boolean, float: float, str: str}[type(default)]
-        assert parse(text) == default
+        assert parse(quoted(stated)[-1]) == default
 
 
 def test_the_table_of_metrics_has_each_metric_with_its_labels(fleet):

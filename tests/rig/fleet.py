@@ -50,6 +50,11 @@ class Fleet:
         """What this fleet's weightless engines have logged."""
         return self._fork_server.process.log[self._logged_before :]
 
+    @property
+    def model_dir(self):
+        """Of its weightless engines: a config, and no weights."""
+        return self._fork_server.model_dir
+
     def __enter__(self):
         return self
 
@@ -108,7 +113,7 @@ class Fleet:
             faults = Faults(self.folder / name)
             host.call(calls.set_environment, **faults.environment)
             transfer["kv_connector_module_path"] = Faults.MODULE
-        model_dir = options.pop("model_dir", self._fork_server.model_dir)
+        model_dir = options.pop("model_dir", self.model_dir)
         host.begin(calls.start_engine, name, model_dir, transfer, **options)
         if wait:
             host.finish()

@@ -1,7 +1,10 @@
 """A second child for MultiConnector: vLLM's example, less its store, which ignores salts."""
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import example_connector as example
-from vllm.distributed.kv_transfer.kv_connector.v1.base import SupportsHMA
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    SupportsHMA,
+)
 
 
 class IdleConnector(example.ExampleConnector, SupportsHMA):
@@ -10,3 +13,13 @@ class IdleConnector(example.ExampleConnector, SupportsHMA):
 
     def request_finished_all_groups(self, request, block_ids):
         return False, None
+
+
+class GreetingConnector(IdleConnector):
+    """It has a handshake of its own, as other P/D connectors do."""
+
+    def get_handshake_metadata(self):
+        return KVConnectorHandshakeMetadata()
+
+    def start_load_kv(self, forward_context, **options):
+        pass  # A weightless engine has no forward context.

@@ -85,7 +85,7 @@ def prefix_hashes(request, count):
     """For each of the first tokens, a hash of all that would decide its KV."""
     running, hashes = zlib.crc32(request.sampling_params.extra_args["rig_meant"]), []
     for token in request.all_token_ids[:count]:
-        hashes.append(running := zlib.crc32(token.to_bytes(4), running))
+        hashes.append(running := zlib.crc32(token.to_bytes(8), running))
     return np.array(hashes, np.uint32)
 
 

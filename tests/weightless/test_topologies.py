@@ -3,7 +3,16 @@
 import pytest
 
 from rig import calls
-from rig.engines import CPU_BUILD, RELEASES, HostError, assert_computed, assert_loaded
+from rig.connector_config import transfer_config
+from rig.engines import (
+    CPU_BUILD,
+    OFFICIAL,
+    RELEASES,
+    Engine,
+    HostError,
+    assert_computed,
+    assert_loaded,
+)
 from rig.fleet import Fleet
 from rig.model import prompt
 from rig.waiting import wait_equal, wait_for
@@ -198,3 +207,37 @@ def test_what_cannot_work_is_refused_at_start_up_by_name(weightless, release):
     if release == CPU_BUILD:
         with pytest.raises(HostError, match="cannot read KV from an engine with pipeline"):
             weightless.prefiller(node, pp=2)
+
+
+def test_a_token_id_over_32_bits_kills_no_engine(weightless, nodes, release):
+    prefiller, decoder = weightless.prefiller(nodes[0]), weightless.decoder(nodes[1])
+    huge, params = [*prompt(1)[:-1], 1 << 40], prefiller.prefill(prompt(1))
+    if release == CPU_BUILD:
+        assert_computed(decoder.run(huge, params), huge)
+        assert_loaded(decoder.run(huge[::-1], prefiller.prefill(huge[::-1])), huge)
+    else:  # vLLM's own request cannot hold it.
+        with pytest.raises(HostError, match="OverflowError"):
+            decoder.run(huge, params)
+
+
+@pytest.mark.parametrize("release", OFFICIAL)
+def test_multi_connector_must_have_us_first_before_0_35(weightless, release):
+    node = weightless.sidecar("node")
+    ours = transfer_config("P", "kv_producer", node.socket)
+    other = {"kv_connector": "GreetingConnector", "kv_connector_module_path": "rig.idle_connector"}
+    other |= {"kv_role": "kv_both", "kv_connector_extra_config": {}}
+
+    def start(*children):
+        multi = {"kv_connector": "MultiConnector", "kv_role": "kv_producer", "engine_id": "P"}
+        without_id = [{k: v for k, v in child.items() if k != "engine_id"} for child in children]
+        multi["kv_connector_extra_config"] = {"connectors": without_id}
+        host = weightless.host()
+        host.call(calls.start_engine, "P", weightless.model_dir, multi)
+        return Engine(host, "P")
+
+    if release < "0.35":
+        with pytest.raises(HostError, match="put KVLink first in its `connectors`"):
+            start(other, ours)
+    prefiller = start(ours, other) if release < "0.35" else start(other, ours)
+    decoder = weightless.decoder(node)
+    assert_loaded(decoder.run(prompt(1), prefiller.prefill(prompt(1))), prompt(1))

@@ -6,7 +6,7 @@ import pytest
 
 from rig import calls
 from rig.checkpoints import write_checkpoint
-from rig.engines import RELEASES, assert_failed_load, assert_loaded
+from rig.engines import CPU_BUILD, RELEASES, assert_failed_load, assert_loaded
 from rig.fleet import Fleet, fork_server
 from rig.hub import REPOSITORY, hub
 from rig.model import prompt
@@ -166,7 +166,6 @@ DECIDE_KV = {
     "hidden_act": {"hf_overrides": calls.use_gelu},
     "a_new_models_invention": {"hf_overrides": {"a_new_models_invention": [1, 2]}},
     "kv_cache_dtype_skip_layers": {"kv_cache_dtype_skip_layers": ["0"]},
-    "model_impl": {"model_impl": "transformers"},
 }
 HARMLESS = {
     "lengths": {"max_model_len": 1024, "hf_overrides": {"max_position_embeddings": 4096}},
@@ -175,15 +174,18 @@ HARMLESS = {
 }
 
 
-def test_settings_that_decide_kv_keep_engines_apart_and_others_do_not(weightless, nodes):
+def test_settings_that_decide_kv_keep_engines_apart_and_others_do_not(weightless, nodes, release):
     node_p, node_d = nodes
+    decide_kv = dict(DECIDE_KV)
+    if release == CPU_BUILD:  # Later releases have no Llama of their own.
+        decide_kv["model_impl"] = {"model_impl": "transformers"}
     host = weightless.host()
     prefillers = {
         name: weightless.prefiller(node_p, name, host=host, **options)
-        for name, options in (DECIDE_KV | HARMLESS).items()
+        for name, options in (decide_kv | HARMLESS).items()
     }
     decoder = weightless.decoder(node_d, extra=PATIENT)
-    expected = {name: f"{name} differs" for name in DECIDE_KV} | dict.fromkeys(HARMLESS, "ready")
+    expected = {name: f"{name} differs" for name in decide_kv} | dict.fromkeys(HARMLESS, "ready")
     assert verdicts(node_d) == expected
     for seed, (name, prefiller) in enumerate(prefillers.items()):
         result = decoder.run(prompt(seed), prefiller.prefill(prompt(seed)))

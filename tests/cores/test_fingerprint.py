@@ -1,0 +1,131 @@
+import os
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from kvlink_connector.fingerprint import fingerprint, sample_files, sample_tensor
+from kvlink_connector.weights import Weights
+from rig.checkpoints import arrays, write_shards
+
+
+def of(folder, tensors, shards=1):
+    write_shards(folder, tensors, shards, save_file)
+    return fingerprint(sample_files(folder.glob("*.safetensors")))
+
+
+def test_the_fingerprint_is_the_one_that_other_releases_take(tmp_path):
+    tensors = {"small": np.arange(6, dtype=np.int32), "large": np.arange(5000, dtype=np.float32)}
+    assert (
+        of(tmp_path, tensors)
+        == of(tmp_path, tensors, shards=2)
+        == "sampled:cb7280e1e8fc1b5ef5b54008"
+    )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: t | {"renamed": t["norm"]},
+        lambda t: t | {"embed": t["embed"].reshape(64, 300)},
+        lambda t: t | {"embed": t["embed"].view(np.int32)},
+        lambda t: t | {"layers.0.k": t["layers.1.k"], "layers.1.k": t["layers.0.k"]},
+        lambda t: t | {"norm": np.append(t["norm"][:-1], np.float32(7))},
+        lambda t: t | {"embed": np.vstack([t["embed"][:-1], t["embed"][:1]])},
+    ],
+)
+def test_it_covers_names_shapes_types_and_bytes(tmp_path, change):
+    assert of(tmp_path, change(arrays("A"))) != of(tmp_path, arrays("A"))
+
+
+def test_it_does_not_see_a_change_between_its_samples(tmp_path):
+    edited = arrays("A")
+    edited["embed"][50] = 0
+    assert of(tmp_path, edited) == of(tmp_path, arrays("A"))
+
+
+def test_a_large_tensor_costs_four_small_reads(tmp_path, monkeypatch):
+    save_file({"large": np.zeros(1 << 20, np.float32)}, tmp_path / "model.safetensors")
+    reads, pread = [], os.pread
+    monkeypatch.setattr(os, "pread", lambda *call: reads.append(call[1]) or pread(*call))
+    sample_files([tmp_path / "model.safetensors"])
+    assert reads[2:] == [1024] * 4
+
+
+def test_a_tensor_in_memory_has_the_digest_that_it_has_in_a_file(tmp_path):
+    import torch
+    from safetensors.torch import save_file
+
+    values = torch.randn(90, 70, generator=torch.Generator().manual_seed(0))
+    types = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int32, torch.uint8, torch.bool
+    tensors = {str(dtype): values.to(dtype) for dtype in types}
+    tensors |= {"scalar": values[0, 0].clone(), "empty": torch.empty(0), "view": values.T}
+    save_file({n: t.contiguous() for n, t in tensors.items()}, tmp_path / "model.safetensors")
+    in_memory = {name: sample_tensor(tensor) for name, tensor in tensors.items()}
+    assert in_memory == sample_files([tmp_path / "model.safetensors"])
+
+
+A, B = {"k": b"1", "v": b"2"}, {"k": b"3", "v": b"4"}
+
+
+def reload(weights, digests):
+    weights.begin_checkpoint()
+    weights.fill_in(digests)
+
+
+def test_a_reload_is_known_by_what_was_loaded_though_its_files_have_changed_since():
+    weights = Weights("name:m", A)
+    weights.begin_checkpoint()
+    weights.on_tensor("k", b"loaded")
+    weights.fill_in(B)
+    assert weights.identity == fingerprint({"k": b"loaded", "v": B["v"]})
+
+
+def test_an_id_or_a_name_lasts_only_as_long_as_its_weights():
+    for weights, first in (
+        (Weights("name:m", A, "mine"), "mine"),
+        (Weights("name:m", {}), "name:m"),
+    ):
+        assert weights.identity == first
+        reload(weights, B)
+        assert (weights.identity, weights.name) == (fingerprint(B), "")
+    weights = Weights("name:m", A, "mine")
+    reload(weights, B)
+    reload(weights, A)
+    assert weights.identity == "mine"
+
+
+def test_a_partial_update_gives_the_checkpoint_that_results():
+    weights = Weights("name:m", A)
+    weights.on_tensor("k", B["k"])
+    assert weights.identity == fingerprint({"k": B["k"], "v": A["v"]})
+
+
+def test_unseen_tensors_are_unknown_until_each_has_been_seen():
+    weights = Weights("name:m", A)
+    weights.on_unseen()
+    weights.on_tensor("k", B["k"])
+    assert weights.identity == "unknown"
+    weights.on_tensor("v", B["v"])
+    assert weights.identity == fingerprint(B)
+
+
+def test_an_update_that_never_finished_taints_the_next():
+    weights = Weights("name:m", A)
+    weights.begin_update()
+    weights.on_tensor("k", B["k"])
+    weights.begin_update()
+    weights.on_tensor("v", B["v"])
+    weights.finish_update()
+    assert weights.identity == "unknown"
+
+
+def test_only_a_new_version_names_unknown_weights():
+    weights = Weights("name:m", A)
+    weights.on_version("latest")
+    assert weights.identity == f"{fingerprint(A)}@latest"
+    weights.on_unseen()
+    weights.on_version("latest")
+    assert weights.identity == "unknown"
+    weights.on_version("step 2")
+    assert weights.identity == Weights("name:m", B, "step 2").identity == "step 2"
