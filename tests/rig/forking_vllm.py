@@ -82,7 +82,10 @@ def _run_vllm():
     multiprocessing.get_context = lambda method=None: fork
 
     from vllm.entrypoints.cli.main import main
+    from vllm.model_executor.models import registry
 
+    # vLLM first looks at each kind of model in a new interpreter, to keep CUDA out of this one.
+    registry._run_in_subprocess = lambda inspect: inspect()
     main()
 
 
