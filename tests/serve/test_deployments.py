@@ -59,7 +59,7 @@ def job(tiny_model):
         }
         engines = {
             "head": head,
-            "dp": serve("dp", config("dp", "kv_producer", "dp"), "-dp", 2, "--api-server-count", 1),
+            "dp": serve("dp", config("dp", "kv_both", "dp"), "-dp", 2, "--api-server-count", 1),
             "multi": serve("multi", multi, **ONE_PROCESS),
             "tp2": serve("tp2", config("tp2", "kv_consumer", "tp2"), "-tp", 2),
         }
@@ -90,6 +90,22 @@ def test_a_prefiller_that_spans_two_nodes(job, decoder):
 @pytest.mark.parametrize(("rank", "decoder"), [("0", "multi"), ("1", "tp2")])
 def test_each_rank_of_a_data_parallel_prefiller(job, rank, decoder):
     check(job, "dp", decoder, headers={"X-data-parallel-rank": rank})
+
+
+@pytest.mark.parametrize("rank", ["0", "1"])
+def test_each_rank_of_a_data_parallel_decoder(job, rank):
+    def compare(decoder, tokens, params):
+        answer = decoder.complete(tokens, params, headers={"X-data-parallel-rank": rank})
+        assert answer["choices"][0]["token_ids"] == own(decoder, tokens)["token_ids"]
+
+    def loaded_by_rank():
+        labels = {"engine": rank, "source": "external_kv_transfer"}
+        return job.engines["dp"].metric("vllm:prompt_tokens_by_source_total", **labels)
+
+    assert (f"dp_dp{rank}", "spanning", "ready") in job.nodes["dp"].links()
+    before = loaded_by_rank()
+    check(job, "head", "dp", compare=compare)
+    assert loaded_by_rank() == before + 540
 
 
 @pytest.mark.parametrize("decoder", ["multi", "tp2"])
