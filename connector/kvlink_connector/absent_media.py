@@ -4,6 +4,7 @@ vLLM would embed the placeholders as text. It would also take two such prompts f
 give the second one the first one's KV from its prefix cache.
 """
 
+import secrets
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,7 +34,7 @@ class AbsentMedia:
         self._placeholders = [token for token in found if isinstance(token, int)]
         self._requests: dict[str, _Absent] = {}
 
-    def note(self, request: Any, lease: str, stated_end: int = 0, digest: str = "") -> None:
+    def note(self, request: Any, lease: str = "", stated_end: int = 0, digest: str = "") -> None:
         """Looks for absent media, where a ticket states them or else by their placeholders.
 
         Such a request shares cached blocks only with others of the same `lease`.
@@ -43,7 +44,9 @@ class AbsentMedia:
             self._requests[request.request_id] = _Absent(
                 end, digest or _UNKNOWN_MEDIA, request.cache_salt
             )
-            request.cache_salt = f"{request.cache_salt or ''}/kvlink/{lease}"
+            request.cache_salt = (
+                f"{request.cache_salt or ''}/kvlink/{lease or secrets.token_hex(16)}"
+            )
             request.block_hashes.clear()
             request.update_block_hashes()
 
@@ -68,4 +71,5 @@ class AbsentMedia:
         bare = np.isin(request.prompt_token_ids, self._placeholders)
         for start, end in media_spans(request):
             bare[start:end] = False
-        return int(np.flatnonzero(bare).max(initial=-1)) + 1
+        # Media expand to runs. One placeholder alone is what somebody typed.
+        return int(np.flatnonzero(bare[:-1] & bare[1:]).max(initial=-2)) + 2

@@ -1,6 +1,5 @@
 """Decides what a request may load: it checks the params, and claims their lease."""
 
-import secrets
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,6 +31,9 @@ class Admission:
         """The params that vLLM may see. Without the keys for a load, it computes the prompt."""
         request.kv_transfer_params = local = kv_params.without_load(given)
         if not kv_params.wants_load(given):
+            # Params can be lost on the way: vLLM's beam search, for one, passes none on.
+            if self._vllm.vllm_config.kv_transfer_config.kv_role == "kv_consumer":
+                self._absent.note(request)
             return local
         ticket = None
         try:
@@ -53,17 +55,20 @@ class Admission:
             )
             if ticket is not None:
                 self._claims.decline(ticket, Outcome.OUTCOME_FAILED)
-            self._absent.note(
-                request, secrets.token_hex(16), int(ticket.media_end) if ticket else 0
-            )
+            self._absent.note(request, stated_end=int(ticket.media_end) if ticket else 0)
             _drop_position_delta(request)
             return local
         if not ticket.fenced or (int(ticket.media_end) and not request.mm_features):
             self._absent.note(request, ticket.lease, int(ticket.media_end), ticket.media_digest)
         else:
             _drop_position_delta(request)
-        has_adapter = request.lora_request is not None
-        loads = self._claims.claim(request.request_id, ticket, engine_id, has_adapter)
+        loads = self._claims.claim(
+            request.request_id,
+            ticket,
+            engine_id,
+            has_adapter=request.lora_request is not None,
+            shared=bool(self._absent.end_of(request.request_id)),
+        )
         return checked | lease_terms if loads else local
 
     def tokens_to_load(self, request: Any, cached: int) -> int | None:

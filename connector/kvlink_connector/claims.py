@@ -1,9 +1,9 @@
 """A decoder's claims on leases, as its scheduler sees them."""
 
 import itertools
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvlink_connector.client import Deferred
 from kvlink_connector.messages import Attempt
@@ -15,6 +15,8 @@ from kvlink_proto.v1.engine_pb2 import Event
 from kvlink_proto.v1.lease_pb2 import Outcome
 
 MAX_SPENT = 8192
+# How long a shared lease waits for more siblings. Nothing says how many there will be.
+LINGER = 0.25
 
 
 @dataclass
@@ -34,8 +36,9 @@ class Claims:
         self._tally = tally
         self._numbers = itertools.count()
         self._claims: dict[str, _Claim] = {}  # By request id.
-        self._claimed: set[str] = set()  # Lease ids, as are the next two's values and keys.
-        self._siblings: dict[str, str] = {}
+        self._siblings: dict[str, str] = {}  # Each one's lease id. The next three go by that.
+        self._claimed: Counter[str] = Counter()
+        self._lingering: dict[str, tuple[Attempt, float | None]] = {}
         self._spent: OrderedDict[str, None] = OrderedDict()
         self._rejected: list[Attempt] = []
 
@@ -43,22 +46,29 @@ class Claims:
         return bool(self._claims)
 
     def claim(
-        self, request_id: str, ticket: Ticket, engine_id: str, has_adapter: bool = False
+        self,
+        request_id: str,
+        ticket: Ticket,
+        engine_id: str,
+        has_adapter: bool = False,
+        shared: bool = False,
     ) -> bool:
-        """Returns whether this request is the one to load the lease.
+        """Returns whether this request is to load the lease.
 
         Siblings (`n` > 1) share one set of params. The first loads, and the others then find the
-        prompt in the local prefix cache.
+        prompt in the local prefix cache, but for its last block. Where they cannot compute that,
+        the lease is `shared`: each loads it, and it is given back after the last.
         """
-        if ticket.lease in self._claimed:
+        if ticket.lease in self._claimed and not shared:
             self._siblings[request_id] = ticket.lease
             return False
         if ticket.lease in self._spent:
             self._tally.count(READS, "stale")
             return False
-        attempt = self._attempt(ticket, engine_id, has_adapter and not ticket.text_digest)
+        by_name = has_adapter and not ticket.text_digest
+        attempt = replace(self._attempt(ticket, engine_id), adapter_by_name=by_name, shared=shared)
         self._claims[request_id] = _Claim(attempt)
-        self._claimed.add(ticket.lease)
+        self._claimed[ticket.lease] += 1
         # A report needs no claim before it, so a read that is over by then saves this one.
         self._defer(lambda: Event(notice=attempt.claim()) if request_id in self._claims else None)
         return True
@@ -74,6 +84,22 @@ class Claims:
     def take_rejected(self) -> list[Attempt]:
         rejected, self._rejected = self._rejected, []
         return rejected
+
+    @property
+    def lingering(self) -> bool:
+        return bool(self._lingering)
+
+    def take_shared(self, now: float) -> list[Attempt]:
+        """The shared leases that have been read, and that no sibling has come for since."""
+        over = []
+        for lease, (attempt, until) in list(self._lingering.items()):
+            if until is None:
+                self._lingering[lease] = attempt, now + LINGER
+            elif now >= until and lease not in self._claimed:
+                del self._lingering[lease]
+                self._spend(lease)
+                over.append(attempt)
+        return over
 
     def will_load(self, request_id: str) -> bool:
         return request_id in self._claims and not self._claims[request_id].dispatched
@@ -115,17 +141,25 @@ class Claims:
     def open_claims(self) -> list[Event]:
         return [Event(notice=claim.attempt.claim()) for claim in self._claims.copy().values()]
 
-    def _attempt(self, ticket: Ticket, engine_id: str, adapter_by_name: bool = False) -> Attempt:
-        return Attempt(ticket, engine_id, self.decoder, next(self._numbers), adapter_by_name)
+    def _attempt(self, ticket: Ticket, engine_id: str) -> Attempt:
+        return Attempt(ticket, engine_id, self.decoder, next(self._numbers))
 
     def _report(self, attempt: Attempt, outcome: Outcome.ValueType) -> None:
         self._defer(lambda: Event(notice=attempt.report(outcome)))
 
     def _end(self, request_id: str, spent: bool) -> Attempt:
         attempt = self._claims.pop(request_id).attempt
-        self._claimed.remove(attempt.ticket.lease)
-        if spent:
-            self._spent[attempt.ticket.lease] = None
-            if len(self._spent) > MAX_SPENT:
-                self._spent.popitem(last=False)
+        lease = attempt.ticket.lease
+        self._claimed[lease] -= 1
+        if not self._claimed[lease]:
+            del self._claimed[lease]
+        if spent and attempt.shared:
+            self._lingering[lease] = attempt, None
+        elif spent:
+            self._spend(lease)
         return attempt
+
+    def _spend(self, lease: str) -> None:
+        self._spent[lease] = None
+        if len(self._spent) > MAX_SPENT:
+            self._spent.popitem(last=False)

@@ -19,6 +19,7 @@ class Attempt:
     decoder: str  # The decoder's incarnation.
     number: int
     adapter_by_name: bool = False  # Its ticket does not say which adapter has that name.
+    shared: bool = False  # After a good read it is for the scheduler to give the lease back.
 
     def claim(self) -> Notice:
         return Notice(
@@ -53,6 +54,8 @@ class StepOrders:
     needed: dict[str, str] = field(default_factory=dict)
     # Stock prefillers' leases that nobody will read. Only a worker can tell them so.
     rejected: list[Attempt] = field(default_factory=list)
+    # Shared leases that every sibling has read.
+    shared: list[Attempt] = field(default_factory=list)
     # The engine has nothing to do but wait for loads, so a worker may wait for them in the step.
     only_loading: bool = False
 

@@ -78,7 +78,7 @@ class Reads:
             return
         link = read.link = self._links.pin(ticket.incarnation)
         if not meta.awaiting_kvs:  # The prompt was in the local cache.
-            if link is None and not ticket.fenced:
+            if link is None and not ticket.fenced and not read.attempt.shared:
                 self.give_up(read.attempt)
             self.finish(request_id, failed=False)
         elif link is None:
@@ -98,7 +98,7 @@ class Reads:
                 self._data_path.fail_read(request_id)
 
     def give_up(self, attempt: Attempt) -> None:
-        """Frees a stock prefiller's lease unread. Only a link can carry that, in a later step."""
+        """Frees a lease with no read. Only a link can carry that, perhaps in a later step."""
         self._links.need(
             attempt.engine_id,
             attempt.ticket.incarnation,
@@ -178,7 +178,8 @@ class Reads:
         if check := self._checks.pop(request_id, None):  # vLLM failed it before the verdict.
             check.transfer.abandon()
         attempt, link = read.attempt, read.link
-        if not read.aborted:
+        reports = not read.aborted and (failed or not attempt.shared)
+        if reports:
             self._report(attempt, Outcome.OUTCOME_FAILED if failed else Outcome.OUTCOME_DONE)
         if link is None:
             if failed:
@@ -186,7 +187,7 @@ class Reads:
             return
         if failed:
             self._links.on_probe(link.incarnation)
-        elif not read.aborted:
+        elif reports:
             self._data_path.notify_done(link, attempt)
         self._links.unpin(link, answered=bool(read.posted) and not failed)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+import time
 from typing import Any
 
 from vllm.v1.request import RequestStatus
@@ -80,13 +81,9 @@ class Scheduler(SeamScheduler):
     def on_new_request(self, request: Any) -> None:
         if request.lora_request:
             self._drop_replaced_adapters()
-        given = request.kv_transfer_params
-        if given is None:
-            return
+        given = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
         # Always a new dict: siblings may share the old one.
-        request.kv_transfer_params = (
-            self._admission.admit(request, given) if isinstance(given, dict) else None
-        )
+        request.kv_transfer_params = self._admission.admit(request, given) or None
         super().on_new_request(request)
 
     def get_num_new_matched_tokens(
@@ -106,6 +103,8 @@ class Scheduler(SeamScheduler):
         self._leases.fill(orders, meta.reqs_in_batch)
         for request_id, read in meta.reqs_to_recv.items():
             orders.attempts[request_id] = self._claims.dispatch(request_id, read.awaiting_kvs)
+        if self._claims.lingering:
+            orders.shared = self._claims.take_shared(time.monotonic())
         if meta.heartbeat_by_engine:  # Renewals need a link too.
             orders.needed = self._claims.waiting_prefillers()
         # The step before counts too, since with async scheduling it may still be running.
@@ -116,6 +115,10 @@ class Scheduler(SeamScheduler):
         if orders:
             meta.kvlink = orders
         return meta
+
+    def has_pending_push_work(self) -> bool:
+        """vLLM's one way for a connector to keep an idle engine stepping."""
+        return self._claims.lingering
 
     def update_connector_output(self, connector_output: Any) -> None:
         super().update_connector_output(connector_output)

@@ -159,6 +159,9 @@ class Worker(SeamWorker):
                 self._links.need(engine_id, incarnation)
             for attempt in orders.rejected:
                 self._reads.give_up(attempt)
+            for attempt in orders.shared:
+                self._report(attempt, Outcome.OUTCOME_DONE)
+                self._reads.give_up(attempt)
         super().start_load_kv(metadata)
         while self._renewals:
             self._renew(*self._renewals.pop())

@@ -1,4 +1,4 @@
-from kvlink_connector.claims import Claims
+from kvlink_connector.claims import LINGER, Claims
 from kvlink_connector.params import Ticket
 from kvlink_connector.tally import Tally
 from kvlink_proto.v1.engine_pb2 import Lease
@@ -33,3 +33,21 @@ def test_an_abort_before_the_claim_has_left_still_frees_the_lease():
     ledger.on_held("P", Lease(lease_id="lease", request_id="request"), 0)
     ledger.on_notice(report, 0)
     assert ledger.take_due(GRACE) == [Release(("P", "lease"), CAUSE_ABORTED)]
+
+
+def test_a_shared_lease_is_given_back_a_while_after_its_last_reader():
+    claims = Claims(lambda _: None, Tally())
+
+    def begin(request_id):
+        assert claims.claim(request_id, TICKET, "prefiller", shared=True)
+        return claims.dispatch(request_id, loads=True)
+
+    begin("first")
+    claims.on_loaded("first", failed=False)
+    assert claims.take_shared(0) == claims.take_shared(LINGER / 2) == []
+    late = begin("late")
+    assert claims.take_shared(10) == []
+    claims.on_loaded("late", failed=False)
+    assert (claims.take_shared(20), claims.lingering) == ([], True)
+    assert (claims.take_shared(20 + LINGER), claims.lingering) == ([late], False)
+    assert not claims.claim("replay", TICKET, "prefiller", shared=True)

@@ -9,7 +9,8 @@ import pytest
 
 from rig.connector_config import PREFILL, transfer_config
 from rig.fleet import Fleet
-from rig.pairs import EXACT, READS, WRONG_SEAL, own
+from rig.model import prompt
+from rig.pairs import EXACT, READS, WRONG_SEAL
 from rig.processes import http
 from rig.vision import IMAGE_TOKENS, chat, write_vision_model
 from rig.waiting import wait_equal, wait_for
@@ -143,18 +144,24 @@ def test_images_with_the_same_tokens_do_not_share_a_decoders_cache(job, side, qu
     assert cat.right != dog.right
 
 
-@pytest.mark.parametrize("text_first", [True, False], ids=["text first", "image first"])
-def test_an_image_and_its_tokens_as_text_do_not_share_a_decoders_cache(
-    job, side, question, text_first
-):
+def test_placeholders_are_never_taken_for_text_when_params_are_lost(job, side, question):
     cat = prefill(job, question, "cat")
-    as_text = own(side.decoder, cat.tokens)["token_ids"]
-    assert as_text != cat.right
+    no_ticket = {key: value for key, value in cat.params.items() if key != "kvlink"}
     with one_read(job, side, "ok", loads=len(cat.tokens)):
-        if text_first:
-            assert side.decoder.tokens(cat.tokens) == as_text
         assert side.decoder.tokens(cat.tokens, cat.params) == cat.right
-        assert side.decoder.tokens(cat.tokens) == as_text
+    for params in (None, no_ticket):
+        with pytest.raises(HTTPError, match="500"):
+            side.decoder.tokens(cat.tokens, params)
+
+    typed = [*prompt(question, 20), max(cat.tokens, key=cat.tokens.count), 1000]
+    assert side.decoder.tokens(typed) == job.prefiller.tokens(typed)
+
+
+def test_siblings_without_the_image_all_load(job, side, question):
+    cat = prefill(job, question, "cat")
+    answer = side.decoder.complete(cat.tokens, cat.params, n=3, temperature=1, top_k=1)
+    assert [choice["token_ids"] for choice in answer["choices"]] == [cat.right] * 3
+    wait_equal(lambda: job.prefiller.metric("vllm:kv_cache_usage_perc"), 0)
 
 
 @spoiled_params

@@ -57,13 +57,22 @@ def test_whatever_else_would_make_it_compute_them_ends_in_an_error(weightless, n
     wait_equal(lambda: (prefiller.used_blocks(), decoder.used_blocks()), (0, 0))
 
 
-@newest_only
-def test_siblings_share_the_image_through_the_prefix_cache(weightless, nodes):
-    prefiller, decoder = weightless.prefiller(nodes[0]), weightless.decoder(nodes[1])
-    params = prefiller.prefill(prompt(1), image="cat")
-    for request in [decoder.send(prompt(1), params, absent_image="cat") for _ in range(3)]:
-        result = decoder.wait(request)
-        assert (result["finish"], result["wrong_bytes"]) == ("length", 0)
+@pytest.mark.parametrize("sidecar", ["up", "down"])
+def test_each_sibling_loads_and_the_lease_ends_once(weightless, nodes, sidecar):
+    node_p, node_d = nodes
+    prefiller, decoder = weightless.prefiller(node_p), weightless.decoder(node_d, tp=2)
+    if sidecar == "down":
+        node_p.process.kill()
+    tokens = prompt(1, 20)  # Less than a block, so the prefix cache is of no help.
+    params = prefiller.prefill(tokens, image="cat")
+    decoder.pause()
+    siblings = [decoder.send(tokens, params, absent_image="cat") for _ in range(3)]
+    decoder.pause(False)
+    for request in siblings:
+        assert_loaded(decoder.wait(request), tokens)
+    wait_equal(prefiller.used_blocks, 0)
+    if sidecar == "up":
+        wait_equal(lambda: node_p.metric("kvlink_lease_releases_total", cause="read"), 1)
 
 
 @newest_only
