@@ -13,15 +13,15 @@ from rig.processes import vllm_environment
 
 TRIALS = 5
 ROUND_TRIP = 0.001
-# Bytes, tensors and files.
-CHECKPOINTS = [(140 * 10**9, 700, 30), (690 * 10**9, 92_000, 163)]
+# The tensors' names, the bytes in all, and how many tensors and files.
+CHECKPOINTS = [("layers", 140 * 10**9, 700, 30), ("experts", 690 * 10**9, 92_000, 163)]
 
 
-def write_sparse(folder, size, tensors, files):
+def write_sparse(folder, kind, size, tensors, files):
     each = size // tensors // 2 * 2
     for number in range(files):
         header = {
-            f"model.layers.{tensor}.weight": {
+            f"model.{kind}.{tensor}.weight": {
                 "dtype": "BF16",
                 "shape": [each // 2],
                 "data_offsets": [place * each, (place + 1) * each],
@@ -58,11 +58,11 @@ def read_whole(path):
             pass
 
 
-def measure(folder, size, tensors, files):
+def measure(folder, kind, size, tensors, files):
     from kvlink_connector import checkpoint, kv_settings
     from rig.weightless import build_config
 
-    write_sparse(model.write_config(folder), size, tensors, files)
+    write_sparse(model.write_config(folder), kind, size, tensors, files)
     config, reads, pread = build_config(folder), [], os.pread
 
     def identify():

@@ -8,6 +8,7 @@ compare fingerprints, so the samples and the hash must stay as they are.
 import hashlib
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +18,8 @@ import msgspec
 
 SAMPLES = 4
 SAMPLE_BYTES = 1024
+# A mixture of experts has tens of thousands of these, so each gets one sample.
+_EXPERT = re.compile(r"\bexperts\.\d+\.")
 # On a network file system each read is a round trip.
 THREADS = 16
 MAX_HEADER_BYTES = 100_000_000  # As in safetensors itself.
@@ -55,11 +58,11 @@ def sample_files(paths: Iterable[Path]) -> Digests:
     return digests
 
 
-def sample_tensor(tensor: Any) -> bytes:
+def sample_tensor(name: str, tensor: Any) -> bytes:
     import torch
 
     data = tensor.detach().contiguous().reshape(-1).view(torch.uint8)
-    samples = torch.cat([data[start : start + size] for start, size in _windows(len(data))])
+    samples = torch.cat([data[start : start + size] for start, size in _windows(name, len(data))])
     dtype = str(tensor.dtype).removeprefix("torch.")
     return _digest(_STORED_TYPES.get(dtype, dtype), tensor.shape, samples.cpu().numpy().tobytes())
 
@@ -76,15 +79,17 @@ def _sample_safetensors(path: Path, pool: ThreadPoolExecutor) -> Digests:
         header.pop("__metadata__", None)
         tensors = list(msgspec.convert(header, dict[str, _Stored]).items())
 
-        def sample(stored: _Stored) -> bytes:
+        def sample(name: str, stored: _Stored) -> bytes:
             begin, end = (8 + header_size + offset for offset in stored.data_offsets)
-            reads = (os.pread(descriptor, size, begin + at) for at, size in _windows(end - begin))
+            reads = (
+                os.pread(descriptor, size, begin + at) for at, size in _windows(name, end - begin)
+            )
             return _digest(stored.dtype, stored.shape, b"".join(reads))
 
         # A task for each tensor would cost a mixture of experts more than its reads do.
         size = math.ceil(len(tensors) / THREADS) or 1
         shares = [tensors[start : start + size] for start in range(0, len(tensors), size)]
-        sampled = pool.map(lambda share: [(name, sample(at)) for name, at in share], shares)
+        sampled = pool.map(lambda share: [(name, sample(name, at)) for name, at in share], shares)
         return dict(pair for share in sampled for pair in share)
 
 
@@ -92,13 +97,15 @@ def _sample_pickle(path: Path) -> Digests:
     import torch
 
     state = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
-    return {name: sample_tensor(tensor) for name, tensor in state.items()}
+    return {name: sample_tensor(name, tensor) for name, tensor in state.items()}
 
 
-def _windows(size: int) -> list[tuple[int, int]]:
+def _windows(name: str, size: int) -> list[tuple[int, int]]:
     """Offsets and lengths, spread evenly from the first byte to the last."""
     if size <= SAMPLES * SAMPLE_BYTES:
         return [(0, size)]
+    if _EXPERT.search(name):
+        return [((size - SAMPLE_BYTES) // 2, SAMPLE_BYTES)]
     return [((size - SAMPLE_BYTES) * n // (SAMPLES - 1), SAMPLE_BYTES) for n in range(SAMPLES)]
 
 

@@ -127,7 +127,7 @@ class _Watch:
         for name, tensor in tensors:
             plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)  # Not a shard or a trace.
             if plain and tensor.layout == torch.strided and not tensor.is_meta:
-                self.weights.on_tensor(name, sample_tensor(tensor))
+                self.weights.on_tensor(name, sample_tensor(name, tensor))
             else:
                 self.weights.on_unseen([name])
             yield name, tensor

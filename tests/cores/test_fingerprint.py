@@ -44,12 +44,13 @@ def test_it_does_not_see_a_change_between_its_samples(tmp_path):
     assert of(tmp_path, edited) == of(tmp_path, arrays("A"))
 
 
-def test_a_large_tensor_costs_four_small_reads(tmp_path, monkeypatch):
-    save_file({"large": np.zeros(1 << 20, np.float32)}, tmp_path / "model.safetensors")
+@pytest.mark.parametrize(("name", "count"), [("mlp.up.weight", 4), ("mlp.experts.17.up.weight", 1)])
+def test_a_large_tensor_costs_a_few_small_reads(tmp_path, monkeypatch, name, count):
+    save_file({name: np.zeros(1 << 20, np.float32)}, tmp_path / "model.safetensors")
     reads, pread = [], os.pread
     monkeypatch.setattr(os, "pread", lambda *call: reads.append(call[1]) or pread(*call))
     sample_files([tmp_path / "model.safetensors"])
-    assert reads[2:] == [1024] * 4
+    assert reads[2:] == [1024] * count
 
 
 def test_a_tensor_in_memory_has_the_digest_that_it_has_in_a_file(tmp_path):
@@ -61,7 +62,7 @@ def test_a_tensor_in_memory_has_the_digest_that_it_has_in_a_file(tmp_path):
     tensors = {str(dtype): values.to(dtype) for dtype in types}
     tensors |= {"scalar": values[0, 0].clone(), "empty": torch.empty(0), "view": values.T}
     save_file({n: t.contiguous() for n, t in tensors.items()}, tmp_path / "model.safetensors")
-    in_memory = {name: sample_tensor(tensor) for name, tensor in tensors.items()}
+    in_memory = {name: sample_tensor(name, tensor) for name, tensor in tensors.items()}
     assert in_memory == sample_files([tmp_path / "model.safetensors"])
 
 
