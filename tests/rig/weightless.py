@@ -112,14 +112,17 @@ class Rank(ReplacesWeights, WorkerBase):
         self.heads = np.arange(kv_heads) + self.tp_rank * shape.num_key_value_heads // self.size
         with self.in_place(), set_default_torch_dtype(config.model_config.dtype):
             for layer in self.layers:
-                Attention(
-                    shape.num_attention_heads // self.size,
-                    shape.head_dim,
-                    scale=1.0,
-                    num_kv_heads=kv_heads,
-                    cache_config=config.cache_config,
-                    prefix=f"model.layers.{layer}.self_attn.attn",
-                )
+                self.add_layer(f"model.layers.{layer}")
+
+    def add_layer(self, prefix):
+        Attention(
+            self.shape.num_attention_heads // self.size,
+            self.shape.head_dim,
+            scale=1.0,
+            num_kv_heads=len(self.heads),
+            cache_config=self.vllm_config.cache_config,
+            prefix=f"{prefix}.self_attn.attn",
+        )
 
     @contextmanager
     def in_place(self):
@@ -245,7 +248,8 @@ class InProcessExecutor(Executor):
                 answers.append(getattr(rank, method)(*args, **kwargs or {}))
         return answers
 
-    def execute_model(self, scheduler_output, non_block=False):
+    def plan(self, scheduler_output):
+        """For each request, the arguments of `Rank.forward` and the tokens sampled."""
         scheduler, work, sampled = self.engine.core.scheduler, [], []
         for request_id, count in scheduler_output.num_scheduled_tokens.items():
             request, result = scheduler.requests[request_id], self.engine.results[request_id]
@@ -257,6 +261,10 @@ class InProcessExecutor(Executor):
             if request.sampling_params.extra_args["rig_lacks_image"]:  # It would embed text.
                 result["wrong_bytes"] += max(0, IMAGE.offset + IMAGE.length - (end - count))
             sampled.append([1000] if end >= request.num_tokens else [])
+        return work, sampled
+
+    def execute_model(self, scheduler_output, non_block=False):
+        work, sampled = self.plan(scheduler_output)
         request_ids = list(scheduler_output.num_scheduled_tokens)
         fields = {"req_ids": request_ids, "sampled_token_ids": sampled}
         if "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters:  # Until 0.35.
@@ -276,6 +284,7 @@ class InProcessExecutor(Executor):
 
 class Engine:
     Rank = Rank
+    Executor = InProcessExecutor
 
     def __init__(self, model_dir, transfer, rank_sockets=None, gate=None, **options):
         """`gate` is a file that the ranks wait for, between building the agent and publishing."""
@@ -283,7 +292,7 @@ class Engine:
         self.paused = False
         config = build_config(model_dir, transfer, **options)
         self.core = EngineCore(
-            config, lambda config: InProcessExecutor(config, self, rank_sockets, gate), False
+            config, lambda config: self.Executor(config, self, rank_sockets, gate), False
         )
         # Room to schedule images, which the text model's config does not give.
         self.core.scheduler.max_num_encoder_input_tokens = 2048
