@@ -1,0 +1,117 @@
+"""A weightless engine that says what it is told to, with drafts and with async scheduling.
+
+Like a real worker it keeps its own list of each request's tokens, which can be a step ahead of the
+scheduler's, and it writes KV for wrong drafts too. The drafter's own layers are left out.
+
+For hosts only.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from vllm.v1.outputs import DraftTokenIds
+
+from rig import weightless
+from rig.turns import STOP
+
+FILLER, WRONG_DRAFT = 1000, 999
+
+
+@dataclass
+class Script:
+    answer: list[int]
+    right_drafts: int  # In each step. The rest are rejected.
+    said: list[int] = field(default_factory=list)
+    accepted: int = 0  # Of the last step's drafts.
+
+    def upcoming(self, count):
+        return [*self.answer[len(self.said) :], *[FILLER] * count][:count]
+
+    def drafts(self, count):
+        return [*self.upcoming(self.right_drafts), *[WRONG_DRAFT] * count][:count]
+
+    def say(self, drafts):
+        self.accepted = min(self.right_drafts, drafts)
+        tokens = self.upcoming(self.accepted + 1)
+        self.said += tokens
+        return tokens
+
+
+class WithTokens:
+    """A request, with the worker's list of its tokens."""
+
+    def __init__(self, request, tokens):
+        self.request, self.all_token_ids = request, tokens
+
+    def __getattr__(self, name):
+        return getattr(self.request, name)
+
+
+class Executor(weightless.InProcessExecutor):
+    def __init__(self, config, engine, sockets, gate):
+        # The CPU platform has turned it off, for want of a use.
+        config.scheduler_config.async_scheduling = engine.async_scheduling
+        super().__init__(config, engine, sockets, gate)
+
+    def plan(self, scheduler_output):
+        work, sampled, self.drafting = [], [], []
+        for request_id, count in scheduler_output.num_scheduled_tokens.items():
+            request = self.engine.core.scheduler.requests[request_id]
+            script, result = self.engine.scripts[request_id], self.engine.results[request_id]
+            drafts = len(scheduler_output.scheduled_spec_decode_tokens.get(request_id, ()))
+            known = [*request.prompt_token_ids, *script.said]
+            # The scheduler's count takes every draft in flight to be right.
+            cached = len(known) - 1 if script.said else request.num_computed_tokens - count
+            tokens = WithTokens(request, known + script.drafts(drafts))
+            inputs = self.engine.Rank.inputs(tokens, cached + count)
+            work.append((inputs, cached, self.blocks_of(request_id, drafts), result))
+            result["computed_tokens"] += count - drafts
+            result["drafts"] += drafts
+            sampled.append(script.say(drafts) if cached + count >= len(known) else [])
+            if script.said:
+                self.drafting.append(request_id)
+        return work, sampled
+
+    def blocks_of(self, request_id, drafts):
+        (blocks,) = self.engine.core.scheduler.kv_cache_manager.get_block_ids(request_id)
+        return np.array(blocks)
+
+    def execute_model(self, scheduler_output, non_block=False):
+        self.output = super().execute_model(scheduler_output, non_block)
+        return self.output
+
+    def sample_tokens(self, grammar_output, non_block=False):
+        return self.output
+
+    def take_draft_token_ids(self):
+        count = self.vllm_config.speculative_config.num_speculative_tokens
+        drafts = [self.engine.scripts[request_id].drafts(count) for request_id in self.drafting]
+        return DraftTokenIds(self.drafting, drafts)
+
+
+class Engine(weightless.Engine):
+    Executor = Executor
+
+    def __init__(self, *arguments, async_scheduling=False, **options):
+        self.async_scheduling = async_scheduling
+        self.scripts = {}
+        super().__init__(*arguments, **options)
+        self.core.step = self.step_as_the_busy_loop_does
+
+    @property
+    def busy(self):
+        return super().busy or bool(self.core.batch_queue)
+
+    def step_as_the_busy_loop_does(self):
+        outputs, computed = self.core.step_fn()
+        self.core.post_step(computed)
+        return outputs or {}, computed
+
+    def submit(self, request_id, prompt, params, answer=(), right_drafts=0, **options):
+        self.scripts[request_id] = Script(list(answer), right_drafts)
+        super().submit(request_id, prompt, params, **options)
+        self.results[request_id]["drafts"] = 0
+
+    def admit(self, request, wave):
+        request.sampling_params.update_from_generation_config({}, eos_token_id=STOP)
+        super().admit(request, wave)

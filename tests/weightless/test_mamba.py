@@ -1,0 +1,118 @@
+"""A Mamba hybrid. Unlike attention's KV, its state is right for one count of tokens only."""
+
+import pytest
+
+from rig.architectures import MAMBA_HYBRID, host_for
+from rig.engines import OFFICIAL
+from rig.model import prompt
+from rig.turns import BOTH_WAYS, first_turn
+from rig.waiting import wait_equal
+
+READS, FREED = "kvlink_reads_total", "kvlink_lease_releases_total"
+BLOCK = 32
+every_release = pytest.mark.parametrize("release", OFFICIAL)
+with_checkpoint_backoff = pytest.mark.parametrize("release", [r for r in OFFICIAL if r >= "0.35"])
+
+
+@pytest.fixture
+def node(weightless):
+    return weightless.sidecar("node")
+
+
+@pytest.fixture
+def start(weightless, node):
+    """Starts a prefiller and a decoder with the same options."""
+    shared = host_for(weightless, MAMBA_HYBRID, "rig.recurrent:Engine")
+    return lambda **options: (
+        weightless.prefiller(node, **shared, **options),
+        weightless.decoder(node, **shared, **options),
+    )
+
+
+def assert_right(result, computed):
+    assert (result["finish"], result["wrong_bytes"]) == ("length", 0)
+    assert result["computed_tokens"] == computed
+
+
+def assert_resumed(result, computed):
+    assert_right(result, computed)
+    assert result["compared_bytes"] > 0
+    assert result["compared_state_bytes"] > 0
+
+
+def assert_reads(node, ok, refused=0):
+    wait_equal(lambda: [node.metric(READS, result=r) for r in ("ok", "refused")], [ok, refused])
+    wait_equal(lambda: node.metric(FREED, cause="read"), ok)
+
+
+@every_release
+@pytest.mark.parametrize("prefix_caching", [True, False])
+def test_the_state_is_loaded_with_the_kv(node, start, prefix_caching):
+    prefiller, decoder = start(enable_prefix_caching=prefix_caching)
+    lengths = (2, 2 * BLOCK, 2 * BLOCK + 1, 2 * BLOCK + 2, 300)
+    for length in lengths:
+        tokens = prompt(length, length)
+        assert_resumed(decoder.run(tokens, prefiller.prefill(tokens), max_tokens=3), 3)
+    wait_equal(prefiller.used_blocks, 0)
+    assert_reads(node, ok=len(lengths))
+
+
+@every_release
+@pytest.mark.parametrize("async_scheduling", [True, False])
+def test_a_later_turn_loads_the_state_unless_it_is_past_the_prefills_end(
+    node, start, async_scheduling
+):
+    prefiller, decoder = start(
+        extra=BOTH_WAYS, enable_prefix_caching=False, async_scheduling=async_scheduling
+    )
+    # With async scheduling a step in flight consumes the stop token, and cannot be taken back.
+    history, turn = first_turn(prefiller, decoder, 1, 100, 30)
+    held = turn["params"]["remote_num_tokens"]
+    assert held == len(history) - (not async_scheduling)
+    tokens = history + prompt("more", 50)
+    assert_resumed(prefiller.run(tokens, turn["params"]), len(tokens) - 1 - held)
+    assert_reads(node, ok=2)
+
+    # A prefiller leaves the prompt's last token to the decoder, and this state has consumed it.
+    history, turn = first_turn(prefiller, decoder, 2, 100, 30)
+    tokens = history[: turn["params"]["remote_num_tokens"]]
+    second = prefiller.run(tokens, turn["params"])
+    assert_right(second, len(tokens) - 1)
+    assert_resumed(decoder.run(tokens, second["params"]), 1)
+    assert_reads(node, ok=4, refused=1)
+
+
+@with_checkpoint_backoff
+def test_a_later_turn_loads_the_state_unless_it_is_past_the_checkpoint(node, start):
+    extra = BOTH_WAYS | {"mamba_checkpoint_backoff": True}
+    prefiller, decoder = start(extra=extra, enable_prefix_caching=True)
+    held = 6 * BLOCK + 10
+
+    history, turn = first_turn(prefiller, decoder, 1, 50, held + 1 - 50)
+    assert turn["params"]["remote_num_tokens"] == held
+    second = prefiller.run(history + prompt("more", 2 * BLOCK), turn["params"])
+    assert_resumed(second, 8 * BLOCK - held)
+    assert_reads(node, ok=2)
+
+    # These few tokens reach no new checkpoint, so the prefill ends before the state that is held.
+    history, turn = first_turn(prefiller, decoder, 2, 50, held + 1 - 50)
+    tokens = history + prompt("more", 5)
+    second = prefiller.run(tokens, turn["params"])
+    assert_right(second, 6 * BLOCK - BLOCK)  # Its own cache has the first turn's checkpoint.
+    assert second["params"]["remote_num_tokens"] == 6 * BLOCK
+    assert_reads(node, ok=3, refused=1)
+
+
+@every_release
+def test_a_state_that_drafts_have_moved_is_never_loaded_wrong(node, start):
+    drafting = {"method": "ngram", "num_speculative_tokens": 3}
+    prefiller, decoder = start(
+        extra=BOTH_WAYS, enable_prefix_caching=False, speculative_config=drafting
+    )
+    # The last step accepts from none to all of its drafts, and each has a slot for its state.
+    for said in range(30, 34):
+        history, turn = first_turn(prefiller, decoder, said, 100, said, right_drafts=3)
+        assert turn["drafts"] > 0
+        params = turn["params"] or {"do_remote_decode": True}
+        second = prefiller.run(history + prompt("more", 50), params)
+        assert (second["finish"], second["wrong_bytes"]) == ("length", 0)

@@ -1,0 +1,78 @@
+"""Speculative decoding, by a model with four MTP modules."""
+
+import pytest
+
+from rig.architectures import MULTI_MODULE_MTP, host_for
+from rig.engines import BYTES_A_TOKEN, OFFICIAL
+from rig.model import prompt
+from rig.turns import BOTH_WAYS, first_turn
+from rig.waiting import wait_equal
+
+READS, FREED = "kvlink_reads_total", "kvlink_lease_releases_total"
+BLOCK = 32
+pytestmark = pytest.mark.parametrize("release", OFFICIAL)
+
+
+@pytest.fixture
+def shared(weightless):
+    return host_for(weightless, MULTI_MODULE_MTP, "rig.scripted:Engine")
+
+
+def drafting(count, async_scheduling=True):
+    config = {"method": "mtp", "num_speculative_tokens": count}
+    return {"speculative_config": config, "async_scheduling": async_scheduling}
+
+
+def assert_loaded_but_for(result, tokens, most):
+    assert (result["finish"], result["wrong_bytes"]) == ("length", 0)
+    assert 0 < result["computed_tokens"] <= most
+    assert result["compared_bytes"] >= (len(tokens) - most) * BYTES_A_TOKEN
+
+
+def assert_all_read(node, count, *engines):
+    wait_equal(lambda: [engine.used_blocks() for engine in engines], [0] * len(engines))
+    wait_equal(lambda: (node.metric(READS), node.metric(READS, result="ok")), (count, count))
+    wait_equal(lambda: (node.metric(FREED), node.metric(FREED, cause="read")), (count, count))
+
+
+@pytest.mark.parametrize(("on_prefiller", "on_decoder"), [(2, 4), (4, 2)])
+def test_the_two_sides_may_draft_different_numbers_of_tokens(
+    weightless, shared, on_prefiller, on_decoder
+):
+    node = weightless.sidecar("node")
+    prefiller = weightless.prefiller(node, **drafting(on_prefiller), **shared)
+    decoder = weightless.decoder(node, **drafting(on_decoder), **shared)
+    # One side stops 1 token short of the prompt's end and the other 3, so at times in other blocks.
+    lengths = [2, 3, 4, *range(2 * BLOCK, 2 * BLOCK + 5), 300]
+    for length in lengths:
+        tokens = prompt(length, length)
+        params = prefiller.prefill(tokens)
+        if length > 3:
+            assert params["remote_num_tokens"] == length - (on_prefiller - 1)
+        assert_loaded_but_for(decoder.run(tokens, params), tokens, 3)
+    assert_all_read(node, len(lengths), prefiller)
+
+
+@pytest.mark.parametrize("async_scheduling", [True, False])
+def test_a_turn_that_stops_among_drafts_is_loaded_for_the_next(
+    weightless, shared, async_scheduling
+):
+    node = weightless.sidecar("node")
+    options = {"extra": BOTH_WAYS, **drafting(4, async_scheduling), **shared}
+    prefiller = weightless.prefiller(node, enable_prefix_caching=False, **options)
+    decoder = weightless.decoder(node, **options)
+    # The turn ends at each place from which drafts reach into the next block, and just past it.
+    # With 1 or 4 right drafts, the stop token is also at each place among those accepted.
+    turns = [(right, 4 * BLOCK + end) for right in (1, 4) for end in range(-3, 3)]
+    for seed, (right, length) in enumerate(turns):
+        history, turn = first_turn(prefiller, decoder, seed, 100, length - 100, right_drafts=right)
+        assert turn["drafts"] > 0
+        tokens = history + prompt("more", 50)
+        second = prefiller.run(tokens, turn["params"])
+        # It computes the stop token, and leaves the last 3 to the decoder.
+        assert_loaded_but_for(second, tokens[:-3], 1 + 50 - 3)
+        decoder.send([0], second["params"], abort_immediately=True)
+    wait_equal(lambda: (prefiller.used_blocks(), decoder.used_blocks()), (0, 0))
+    count = 2 * len(turns)
+    wait_equal(lambda: (node.metric(READS), node.metric(READS, result="ok")), (count, count))
+    wait_equal(lambda: node.metric(FREED, cause="read"), count)
