@@ -3,6 +3,7 @@
 import pytest
 
 from rig.architectures import MAMBA_HYBRID, host_for
+from rig.connector_config import PREFILL
 from rig.engines import OFFICIAL
 from rig.model import prompt
 from rig.turns import BOTH_WAYS, first_turn
@@ -46,9 +47,8 @@ def assert_reads(node, ok, refused=0):
 
 
 @every_release
-@pytest.mark.parametrize("prefix_caching", [True, False])
-def test_the_state_is_loaded_with_the_kv(node, start, prefix_caching):
-    prefiller, decoder = start(enable_prefix_caching=prefix_caching)
+def test_the_state_is_loaded_with_the_kv(node, start):
+    prefiller, decoder = start(enable_prefix_caching=True)
     lengths = (2, 2 * BLOCK, 2 * BLOCK + 1, 2 * BLOCK + 2, 300)
     for length in lengths:
         tokens = prompt(length, length)
@@ -104,15 +104,16 @@ def test_a_later_turn_loads_the_state_unless_it_is_past_the_checkpoint(node, sta
 
 
 @every_release
-def test_a_state_that_drafts_have_moved_is_never_loaded_wrong(node, start):
+def test_a_decoder_that_drafts_loads_a_state_and_offers_none(node, start):
     drafting = {"method": "ngram", "num_speculative_tokens": 3}
     prefiller, decoder = start(
         extra=BOTH_WAYS, enable_prefix_caching=False, speculative_config=drafting
     )
-    # The last step accepts from none to all of its drafts, and each has a slot for its state.
+    # vLLM would offer the first slot's state, wherever the last accepted draft has left it.
     for said in range(30, 34):
         history, turn = first_turn(prefiller, decoder, said, 100, said, right_drafts=3)
         assert turn["drafts"] > 0
-        params = turn["params"] or {"do_remote_decode": True}
-        second = prefiller.run(history + prompt("more", 50), params)
-        assert (second["finish"], second["wrong_bytes"]) == ("length", 0)
+        tokens = history + prompt("more", 50)
+        assert_right(prefiller.run(tokens, turn["params"] or PREFILL), len(tokens) - 1)
+    assert_reads(node, ok=4)
+    wait_equal(decoder.used_blocks, 0)

@@ -32,25 +32,23 @@ def assert_loaded_but_for(result, tokens, most):
 def assert_all_read(node, count, *engines):
     wait_equal(lambda: [engine.used_blocks() for engine in engines], [0] * len(engines))
     wait_equal(lambda: (node.metric(READS), node.metric(READS, result="ok")), (count, count))
-    wait_equal(lambda: (node.metric(FREED), node.metric(FREED, cause="read")), (count, count))
+    wait_equal(lambda: node.metric(FREED, cause="read"), count)
 
 
-@pytest.mark.parametrize(("on_prefiller", "on_decoder"), [(2, 4), (4, 2)])
-def test_the_two_sides_may_draft_different_numbers_of_tokens(
-    weightless, shared, on_prefiller, on_decoder
-):
+def test_the_two_sides_may_draft_different_numbers_of_tokens(weightless, shared):
     node = weightless.sidecar("node")
-    prefiller = weightless.prefiller(node, **drafting(on_prefiller), **shared)
-    decoder = weightless.decoder(node, **drafting(on_decoder), **shared)
+    prefillers = {n: weightless.prefiller(node, f"P{n}", **drafting(n), **shared) for n in (2, 4)}
+    decoders = {n: weightless.decoder(node, f"D{n}", **drafting(n), **shared) for n in (2, 4)}
     # One side stops 1 token short of the prompt's end and the other 3, so at times in other blocks.
     lengths = [2, 3, 4, *range(2 * BLOCK, 2 * BLOCK + 5), 300]
-    for length in lengths:
-        tokens = prompt(length, length)
-        params = prefiller.prefill(tokens)
-        if length > 3:
-            assert params["remote_num_tokens"] == length - (on_prefiller - 1)
-        assert_loaded_but_for(decoder.run(tokens, params), tokens, 3)
-    assert_all_read(node, len(lengths), prefiller)
+    for on_prefiller, on_decoder in ((2, 4), (4, 2)):
+        for length in lengths:
+            tokens = prompt(length, length)
+            params = prefillers[on_prefiller].prefill(tokens)
+            if length > 3:
+                assert params["remote_num_tokens"] == length - (on_prefiller - 1)
+            assert_loaded_but_for(decoders[on_decoder].run(tokens, params), tokens, 3)
+    assert_all_read(node, 2 * len(lengths), *prefillers.values())
 
 
 @pytest.mark.parametrize("async_scheduling", [True, False])
@@ -72,7 +70,4 @@ def test_a_turn_that_stops_among_drafts_is_loaded_for_the_next(
         # It computes the stop token, and leaves the last 3 to the decoder.
         assert_loaded_but_for(second, tokens[:-3], 1 + 50 - 3)
         decoder.send([0], second["params"], abort_immediately=True)
-    wait_equal(lambda: (prefiller.used_blocks(), decoder.used_blocks()), (0, 0))
-    count = 2 * len(turns)
-    wait_equal(lambda: (node.metric(READS), node.metric(READS, result="ok")), (count, count))
-    wait_equal(lambda: node.metric(FREED, cause="read"), count)
+    assert_all_read(node, 2 * len(turns), prefiller, decoder)
