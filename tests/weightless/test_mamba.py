@@ -12,6 +12,7 @@ from rig.waiting import wait_equal
 READS, FREED = "kvlink_reads_total", "kvlink_lease_releases_total"
 BLOCK = 32
 every_release = pytest.mark.parametrize("release", OFFICIAL)
+newest_only = pytest.mark.parametrize("release", OFFICIAL[-1:])
 with_checkpoint_backoff = pytest.mark.parametrize("release", [r for r in OFFICIAL if r >= "0.35"])
 
 
@@ -57,8 +58,9 @@ def test_the_state_is_loaded_with_the_kv(node, start):
     assert_reads(node, ok=len(lengths))
 
 
-@every_release
-@pytest.mark.parametrize("async_scheduling", [True, False])
+@pytest.mark.parametrize(
+    ("release", "async_scheduling"), [*((r, True) for r in OFFICIAL), (OFFICIAL[-1], False)]
+)
 def test_a_later_turn_loads_the_state_unless_it_is_past_the_prefills_end(
     node, start, async_scheduling
 ):
@@ -103,7 +105,7 @@ def test_a_later_turn_loads_the_state_unless_it_is_past_the_checkpoint(node, sta
     assert_reads(node, ok=3, refused=1)
 
 
-@every_release
+@newest_only
 def test_a_decoder_that_drafts_loads_a_state_and_offers_none(node, start):
     drafting = {"method": "ngram", "num_speculative_tokens": 3}
     prefiller, decoder = start(

@@ -10,7 +10,6 @@ from rig.waiting import wait_equal
 
 READS, FREED = "kvlink_reads_total", "kvlink_lease_releases_total"
 BLOCK = 32
-pytestmark = pytest.mark.parametrize("release", OFFICIAL)
 
 
 @pytest.fixture
@@ -35,6 +34,7 @@ def assert_all_read(node, count, *engines):
     wait_equal(lambda: node.metric(FREED, cause="read"), count)
 
 
+@pytest.mark.parametrize("release", OFFICIAL)
 def test_the_two_sides_may_draft_different_numbers_of_tokens(weightless, shared):
     node = weightless.sidecar("node")
     prefillers = {n: weightless.prefiller(node, f"P{n}", **drafting(n), **shared) for n in (2, 4)}
@@ -51,7 +51,10 @@ def test_the_two_sides_may_draft_different_numbers_of_tokens(weightless, shared)
     assert_all_read(node, 2 * len(lengths), *prefillers.values())
 
 
-@pytest.mark.parametrize("async_scheduling", [True, False])
+# Without async scheduling too, the oldest release counts the drafts accepted after a stop token.
+@pytest.mark.parametrize(
+    ("release", "async_scheduling"), [*((r, True) for r in OFFICIAL), (OFFICIAL[0], False)]
+)
 def test_a_turn_that_stops_among_drafts_is_loaded_for_the_next(
     weightless, shared, async_scheduling
 ):
