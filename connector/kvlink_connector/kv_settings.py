@@ -54,9 +54,10 @@ def of_engine(vllm_config: Any) -> dict[str, str]:
         dtype = _unless_auto(cache.mamba_cache_dtype, str(model.dtype).removeprefix("torch."))
         settings["mamba_cache_dtype"] = dtype
         settings["mamba_ssm_cache_dtype"] = _unless_auto(cache.mamba_ssm_cache_dtype, dtype)
-    if parallel.decode_context_parallel_size > 1:  # Whole blocks, of any size, or tokens.
-        size = parallel.cp_kv_cache_interleave_size
-        settings["cp_kv_cache_interleave_size"] = "block" if size == cache.block_size else size
+    # vLLM moves whole blocks, so shards of less than a block fit only the very same shards.
+    shards, size = parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size
+    whole = shards == 1 or size == cache.block_size
+    settings["cp_kv_cache_interleave_size"] = "block" if whole else f"{size}, over {shards} ranks"
     if (media := model.multimodal_config) and not media.language_model_only:
         settings |= {name: getattr(media, name) or None for name in _MEDIA}
     settings |= _decided_by_length(model)

@@ -118,10 +118,19 @@ def test_shards_are_held_until_the_last_rank_of_a_sharded_decoder_has_read(weigh
 
 
 @newest_only
-def test_shards_of_less_than_a_block_are_never_read_as_whole_blocks(weightless):
+def test_shards_of_less_than_a_block_pair_only_with_the_same_shards(weightless):
     node, shared = weightless.sidecar("node"), new_host(weightless)
-    prefiller = weightless.prefiller(node, **shared)
-    decoder = weightless.decoder(node, tp=2, dcp=2, cp_kv_cache_interleave_size=1, **shared)
-    result = decoder.run(prompt(1), prefiller.prefill(prompt(1)))
-    assert (result["finish"], result["wrong_bytes"]) == ("error", 0)
-    assert node.links() == [("D", "P", "incompatible")]
+    by_token = {"cp_kv_cache_interleave_size": 1, **shared}
+    same = weightless.prefiller(node, "same", tp=2, dcp=2, **by_token)
+    others = [
+        weightless.prefiller(node, "whole", **shared),
+        weightless.prefiller(node, "wider", tp=4, dcp=4, **by_token),
+    ]
+    decoder = weightless.decoder(node, tp=2, dcp=2, **by_token)
+    for other in others:
+        result = decoder.run(prompt(1), other.prefill(prompt(1)))
+        assert (result["finish"], result["wrong_bytes"]) == ("error", 0)
+    assert_loaded_once(decoder.run(prompt(1), same.prefill(prompt(1))), prompt(1))
+    rows = [row for row in node.rows("links") if row["state"] == "incompatible"]
+    fields = {row["prefiller"]: row["reason"].split()[0] for row in rows}
+    assert fields == dict.fromkeys(("whole", "wider"), "cp_kv_cache_interleave_size")
