@@ -1,7 +1,7 @@
 """Decides which of a finished request's KV is offered, and writes the params for it."""
 
 import secrets
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvlink_connector import params as kv_params
@@ -11,6 +11,7 @@ from kvlink_connector.describe import content_of
 from kvlink_connector.engine_seam import SeamScheduler
 from kvlink_connector.fence import TOKEN_BYTES
 from kvlink_connector.leases import Leases
+from kvlink_connector.logs import RateLimitedWarnings
 
 
 @dataclass
@@ -19,6 +20,7 @@ class Offers:
     _leases: Leases
     _adapters: Adapters
     _absent: AbsentMedia
+    _warnings: RateLimitedWarnings = field(default_factory=RateLimitedWarnings)
 
     def make(
         self, request: Any, block_ids: Any, incarnation: str, node: str
@@ -52,8 +54,17 @@ class Offers:
         computed: int = request.num_computed_tokens
         if computed <= request.num_prompt_tokens:
             return computed
-        if self._vllm.keeps_state:  # Drafts that were turned down may be in it.
-            return 0 if self._vllm.vllm_config.speculative_config else computed
         final: int = min(computed, request.num_tokens - 1)
-        window_has_moved_on = computed - request.num_in_flight_tokens > final
-        return 0 if self._vllm.drops_old_blocks and window_has_moved_on else final
+        if self._vllm.keeps_state:  # It may hold drafts, or a step may still be writing it.
+            usable = final == computed and not self._vllm.vllm_config.speculative_config
+        else:
+            window_has_moved_on = computed - request.num_in_flight_tokens > final
+            usable = not (self._vllm.drops_old_blocks and window_has_moved_on)
+        if not usable and self._leases.grant_of(request.request_id):
+            self._warnings.warn(
+                "unsettled",
+                "KVLink: offering no KV of request %r: drafts or async scheduling have taken "
+                "its state or its window past its last token",
+                request.request_id,
+            )
+        return final if usable else 0

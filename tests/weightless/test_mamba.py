@@ -67,21 +67,24 @@ def test_a_later_turn_loads_the_state_unless_it_is_past_the_prefills_end(
     prefiller, decoder = start(
         extra=BOTH_WAYS, enable_prefix_caching=False, async_scheduling=async_scheduling
     )
-    # With async scheduling a step in flight consumes the stop token, and cannot be taken back.
-    history, turn = first_turn(prefiller, decoder, 1, 100, 30)
+    stop = not async_scheduling
+    history, turn = first_turn(prefiller, decoder, 1, 100, 30, stop)
     held = turn["params"]["remote_num_tokens"]
-    assert held == len(history) - (not async_scheduling)
+    assert held == len(history) - 1
     tokens = history + prompt("more", 50)
     assert_resumed(prefiller.run(tokens, turn["params"]), len(tokens) - 1 - held)
     assert_reads(node, ok=2)
 
     # A prefiller leaves the prompt's last token to the decoder, and this state has consumed it.
-    history, turn = first_turn(prefiller, decoder, 2, 100, 30)
+    history, turn = first_turn(prefiller, decoder, 2, 100, 30, stop)
     tokens = history[: turn["params"]["remote_num_tokens"]]
     second = prefiller.run(tokens, turn["params"])
     assert_right(second, len(tokens) - 1)
     assert_resumed(decoder.run(tokens, second["params"]), 1)
     assert_reads(node, ok=4, refused=1)
+
+    if async_scheduling:  # A step in flight consumes the stop token, and a read could overtake it.
+        assert first_turn(prefiller, decoder, 3, 100, 30)[1]["params"] is None
 
 
 @with_checkpoint_backoff
