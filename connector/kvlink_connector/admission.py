@@ -32,7 +32,8 @@ class Admission:
         request.kv_transfer_params = local = kv_params.without_load(given)
         if not kv_params.wants_load(given):
             # Params can be lost on the way: vLLM's beam search, for one, passes none on.
-            if self._vllm.vllm_config.kv_transfer_config.kv_role == "kv_consumer":
+            role = self._vllm.vllm_config.kv_transfer_config.kv_role
+            if role == "kv_consumer" and not request.mm_features:
                 self._absent.note(request)
             return local
         ticket = None

@@ -49,6 +49,13 @@ def fingerprint(digests: Mapping[str, bytes]) -> str:
     return f"sampled:{hashed.hexdigest()[:24]}"
 
 
+def short_text(text: str, limit: int) -> str:
+    """For what all nodes gossip. A long text ends in its hash, so it still equals only itself."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit - 20]}... {hashlib.sha256(text.encode()).hexdigest()[:16]}"
+
+
 def sample_files(paths: Iterable[Path]) -> Digests:
     digests: Digests = {}
     with ThreadPoolExecutor(THREADS, "kvlink-sample") as pool:

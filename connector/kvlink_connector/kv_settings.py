@@ -1,12 +1,11 @@
 """The settings that decide KV and that vLLM's compatibility hash leaves out, as short texts."""
 
-import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kvlink_connector import checkpoint, model_seam
-from kvlink_connector.fingerprint import fingerprint
+from kvlink_connector.fingerprint import fingerprint, short_text
 from kvlink_connector.logs import log
 from kvlink_connector.seam import UnsupportedVllm
 
@@ -41,6 +40,7 @@ def of_engine(vllm_config: Any) -> dict[str, str]:
     model, cache = vllm_config.model_config, vllm_config.cache_config
     attention, parallel = vllm_config.attention_config, vllm_config.parallel_config
     settings = {
+        "backend_per_kind": attention.backend_per_kind,
         "indexer_kv_dtype": attention.indexer_kv_dtype,
         "kv_cache_dtype_skip_layers": sorted(cache.kv_cache_dtype_skip_layers),
         "model_class_overrides": model.model_class_overrides,
@@ -48,8 +48,6 @@ def of_engine(vllm_config: Any) -> dict[str, str]:
         "sliding_window": model.get_sliding_window(),  # After --disable-sliding-window.
         "use_non_causal": attention.use_non_causal,
     }
-    if attention.backend_per_kind:
-        settings["backend_per_kind"] = attention.backend_per_kind
     if model.is_hybrid or model.is_attention_free:
         dtype = _unless_auto(cache.mamba_cache_dtype, str(model.dtype).removeprefix("torch."))
         settings["mamba_cache_dtype"] = dtype
@@ -120,12 +118,11 @@ def _unless_auto(value: str, automatic: str) -> str:
 
 
 def _text(value: object) -> str:
-    """The same for 10000 and 10000.0. A long value ends in its hash, since all nodes gossip it."""
+    """The same for 10000 and 10000.0."""
     plain = json.loads(json.dumps(value, default=str), parse_float=_number)
-    text = value if isinstance(value, str) else json.dumps(plain, sort_keys=True)
-    if len(text) <= MAX_TEXT:
-        return text
-    return f"{text[: MAX_TEXT - 20]}... {hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    return short_text(
+        value if isinstance(value, str) else json.dumps(plain, sort_keys=True), MAX_TEXT
+    )
 
 
 def _number(text: str) -> float:

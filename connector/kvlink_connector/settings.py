@@ -11,6 +11,7 @@ from kvlink_proto import DEFAULT_SOCKET
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS
 
 PREFIX = "kvlink_"
+MAX_ID_LENGTH = 256
 PULL_ONLY = "KVLink supports only transfer_mode 'pull': push mode needs vLLM's own connector"
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=86400)]
@@ -22,7 +23,9 @@ class Settings(msgspec.Struct, frozen=True, rename=lambda name: PREFIX + name):
         default_factory=lambda: os.environ.get("KVLINK_SOCKET") or DEFAULT_SOCKET
     )
     pool: Text = "default"
-    weights_id: Annotated[str, msgspec.Meta(min_length=1, max_length=256)] | int | None = None
+    weights_id: (
+        Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_ID_LENGTH)] | int | None
+    ) = None
     stock_peers: bool = False
     startup_timeout: Seconds = 30.0
     lookup_timeout: Seconds = 5.0

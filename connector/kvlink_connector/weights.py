@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from functools import cached_property
 
-from kvlink_connector.fingerprint import Digests, fingerprint
+from kvlink_connector.fingerprint import Digests, fingerprint, short_text
+from kvlink_connector.settings import MAX_ID_LENGTH
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS
 
 NO_VERSION = "default"  # vLLM's weight version, until somebody sets one.
@@ -70,6 +71,8 @@ class Weights:
 
     def on_version(self, version: str) -> None:
         """A version that stays the same over a change says nothing of the new weights."""
+        # An empty identity would pass for that of a connector that takes no fingerprint.
+        version = short_text(str(version).strip() or NO_VERSION, MAX_ID_LENGTH)
         if version != self._version:
             self._version, self._version_is_newer = version, version != NO_VERSION
             vars(self).pop("identity", None)

@@ -130,3 +130,13 @@ def test_only_a_new_version_names_unknown_weights():
     assert weights.identity == "unknown"
     weights.on_version("step 2")
     assert weights.identity == Weights("name:m", B, "step 2").identity == "step 2"
+
+
+def test_a_blank_version_names_nothing_and_a_long_one_fits_a_record():
+    weights, identities = Weights("name:m", A), []
+    weights.on_unseen()
+    for version in ("", " ", "x" * 10**6 + "1", "x" * 10**6 + "2"):
+        weights.on_version(version)
+        identities.append(weights.identity)
+    assert identities[:2] == ["unknown", "unknown"]
+    assert (len(set(identities[2:])), len(identities[2])) == (2, 256)

@@ -18,6 +18,8 @@ CPU_BUILD = "cpu-build"
 # The Makefile installs these. The contract tests run on each, and the rest on both ends.
 OFFICIAL = re.search(r"VLLM_RELEASES := (.*)", (ROOT / "Makefile").read_text())[1].split()
 RELEASES = [CPU_BUILD, OFFICIAL[-1]]
+# For the tests of modes and of replaced weights. Each further release costs a minute or two.
+EVERY_RELEASE = OFFICIAL if os.environ.get("SOAK_ALL") else OFFICIAL[-1:]
 BYTES_A_TOKEN = model.LAYERS * model.KV_HEADS * model.HEAD_SIZE * 2 * 2
 
 _request_numbers = itertools.count()

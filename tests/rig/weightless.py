@@ -40,6 +40,7 @@ from vllm.v1.worker.gpu import attn_utils
 from vllm.v1.worker.utils import allocate_kv_cache
 from vllm.v1.worker.worker_base import WorkerBase
 
+from rig.architectures import import_classes
 from rig.replacing_weights import ReplacesWeights
 from rig.waiting import wait_for
 
@@ -67,6 +68,7 @@ def build_config(model_dir, transfer=None, tp=1, pp=1, **options):
 
 def warm_up(model_dir):
     """Pays once, before the fork, for what each process's first engine would."""
+    import_classes(None, "LlamaForCausalLM")
     build_config(model_dir)
     importlib.import_module("kvlink_connector.connector")
     if hasattr(nixl_utils, "check_nixl_version"):

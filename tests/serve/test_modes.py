@@ -1,6 +1,7 @@
 """Speculative decoding, and a Mamba hybrid."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -33,11 +34,13 @@ def job(tiny_model):
         node_d = fleet.sidecar("node-d", join=node_p)
         ngram = {"method": "ngram", "prompt_lookup_max": 1, "num_speculative_tokens": 3}
         draft = write_eagle(fleet.folder / "draft", tiny_model)
-        eagle = {"method": "eagle", "model": str(draft), "num_speculative_tokens": 2}
+        drafts = {"P": draft, "D": shutil.copytree(draft, fleet.folder / "copy of the draft")}
+        eagle = {"method": "eagle", "num_speculative_tokens": 2}
         engines = {"plain-P": start(fleet, node_p, "plain-P", "kv_producer", tiny_model)}
         for name, speculation in (("ngram", ngram), ("eagle", eagle)):
-            flags = ("--speculative-config", json.dumps(speculation))
             for node, side, role in ((node_p, "P", "kv_producer"), (node_d, "D", "kv_consumer")):
+                own_draft = {"model": str(drafts[side])} if speculation is eagle else {}
+                flags = ("--speculative-config", json.dumps(speculation | own_draft))
                 engine_id = f"{name}-{side}"
                 engines[engine_id] = start(fleet, node, engine_id, role, tiny_model, *flags)
         for engine in engines.values():

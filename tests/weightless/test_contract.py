@@ -5,6 +5,7 @@ import re
 import pytest
 
 from rig import calls
+from rig.checkpoints import write_checkpoint
 from rig.engines import OFFICIAL, HostError, assert_computed, assert_loaded
 from rig.fleet import Fleet
 from rig.model import prompt
@@ -51,6 +52,14 @@ def test_every_hook_of_the_seam_does_its_job(fork_servers, version):
         count("unfenced_reads", 2)
         wait_equal(lambda: (prefiller.used_blocks(), stock.used_blocks()), (0, 0))
 
+        # The engine core's calls reach the connector, and the connector can fail one request.
+        params = prefiller.prefill(prompt(7), image="cat") | {"tp_size": 3}
+        assert decoder.run(prompt(7), params, absent_image="cat")["finish"] == "error"
+        prefiller.reload(write_checkpoint(fleet.folder / "new", "B"))
+        wait_equal(lambda: ("D", "P", "incompatible") in node.links(), True)
+        decoder.reload(fleet.folder / "new", forget_own_kv=True)
+        assert_loaded(decoder.run(prompt(8), prefiller.prefill(prompt(8))), prompt(8))
+
         # Unloading leaves nothing in vLLM's tables.
         prefiller.host.kill()
         stock.host.kill()
@@ -60,7 +69,8 @@ def test_every_hook_of_the_seam_does_its_job(fork_servers, version):
             with pytest.raises(HostError, match="cannot read KV from an engine with pipeline"):
                 fleet.prefiller(node, pp=2)
         if version >= "0.33":
-            sleeper = fleet.prefiller(node, pp=1 if version < "0.35" else 2)
+            stages = 1 if version < "0.35" else 2
+            sleeper = fleet.prefiller(node, model_dir=fleet.folder / "new", pp=stages)
             sleeper.sleep()
             wait_equal(decoder.remote_agents, 0)
             sleeper.wake_up()

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rig import calls
-from rig.engines import OFFICIAL, RELEASES, assert_computed, assert_loaded
+from rig.engines import EVERY_RELEASE, RELEASES, assert_computed, assert_loaded
 from rig.model import prompt
 from rig.waiting import wait_equal
 
@@ -17,7 +17,7 @@ def assert_error(result):
     assert (result["finish"], result["wrong_bytes"]) == ("error", 0)
 
 
-@pytest.mark.parametrize("release", OFFICIAL)
+@pytest.mark.parametrize("release", EVERY_RELEASE)
 def test_it_loads_and_never_computes_the_placeholders(weightless, nodes):
     node_p, node_d = nodes
     prefiller, host = weightless.prefiller(node_p), weightless.host()

@@ -4,14 +4,14 @@ import pytest
 
 from rig.architectures import MAMBA_HYBRID, host_for
 from rig.connector_config import PREFILL
-from rig.engines import OFFICIAL
+from rig.engines import EVERY_RELEASE, OFFICIAL
 from rig.model import prompt
 from rig.turns import BOTH_WAYS, first_turn
 from rig.waiting import wait_equal
 
 READS, FREED = "kvlink_reads_total", "kvlink_lease_releases_total"
 BLOCK = 32
-every_release = pytest.mark.parametrize("release", OFFICIAL)
+every_release = pytest.mark.parametrize("release", EVERY_RELEASE)
 newest_only = pytest.mark.parametrize("release", OFFICIAL[-1:])
 with_checkpoint_backoff = pytest.mark.parametrize("release", [r for r in OFFICIAL if r >= "0.35"])
 
@@ -59,7 +59,7 @@ def test_the_state_is_loaded_with_the_kv(node, start):
 
 
 @pytest.mark.parametrize(
-    ("release", "async_scheduling"), [*((r, True) for r in OFFICIAL), (OFFICIAL[-1], False)]
+    ("release", "async_scheduling"), [*((r, True) for r in EVERY_RELEASE), (OFFICIAL[-1], False)]
 )
 def test_a_later_turn_loads_the_state_unless_it_is_past_the_prefills_end(
     node, start, async_scheduling
@@ -122,3 +122,13 @@ def test_a_decoder_that_drafts_loads_a_state_and_offers_none(node, start):
         assert_right(prefiller.run(tokens, turn["params"] or PREFILL), len(tokens) - 1)
     assert_reads(node, ok=4)
     wait_equal(decoder.used_blocks, 0)
+
+
+@newest_only
+def test_states_of_one_size_and_two_types_do_not_pair(weightless, node):
+    shared = host_for(weightless, MAMBA_HYBRID, "rig.recurrent:Engine")
+    for dtype in ("float16", "bfloat16"):
+        weightless.prefiller(node, dtype, mamba_ssm_cache_dtype=dtype, **shared)
+    weightless.decoder(node, **shared)
+    reasons = {row["prefiller"]: row["reason"].split(":")[0] for row in node.rows("links")}
+    assert reasons == {"float16": "mamba_ssm_cache_dtype differs", "bfloat16": ""}

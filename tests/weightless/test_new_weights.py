@@ -7,7 +7,7 @@ import pytest
 from rig import calls
 from rig.checkpoints import arrays, write_checkpoint
 from rig.connector_config import PREFILL
-from rig.engines import OFFICIAL, RELEASES, HostError, assert_loaded
+from rig.engines import EVERY_RELEASE, RELEASES, HostError, assert_loaded
 from rig.model import prompt
 from rig.waiting import wait_equal, wait_for
 
@@ -55,7 +55,7 @@ def update(engine, seed, **more):
     engine.rpc("finish_weight_update")
 
 
-@pytest.mark.parametrize("release", OFFICIAL)
+@pytest.mark.parametrize("release", EVERY_RELEASE)
 def test_no_kv_crosses_until_both_have_reloaded(weightless, release):
     pair = start_pair(weightless, decoder={"tp": 2})
     assert pair.decoder.host.call(calls.unwatched_ways_to_replace_weights) == []
@@ -72,7 +72,7 @@ def test_no_kv_crosses_until_both_have_reloaded(weightless, release):
     wait_equal(pair.prefiller.used_blocks, 0)
 
 
-@pytest.mark.parametrize("release", OFFICIAL[2:])
+@pytest.mark.parametrize("release", [r for r in EVERY_RELEASE if r >= "0.34"])
 def test_an_update_that_borrows_the_kv_cache_is_published_and_linked_again(weightless):
     pair = start_pair(weightless)
     for engine in (pair.prefiller, pair.decoder):
@@ -187,7 +187,7 @@ def test_what_began_before_a_change_is_not_used_after_it(weightless):
     wait_equal(prefiller.used_blocks, 0)
 
 
-@pytest.mark.parametrize("release", OFFICIAL[1:])
+@pytest.mark.parametrize("release", [r for r in EVERY_RELEASE if r >= "0.33"])
 def test_a_prefill_that_is_kept_over_a_sleep_still_loads(weightless):
     pair = start_pair(weightless, prefiller={"max_num_batched_tokens": 256})
     prefiller = pair.prefiller

@@ -3,7 +3,8 @@
 import pytest
 
 from rig.architectures import MULTI_MODULE_MTP, host_for
-from rig.engines import BYTES_A_TOKEN, OFFICIAL
+from rig.checkpoints import write_checkpoint
+from rig.engines import BYTES_A_TOKEN, EVERY_RELEASE, OFFICIAL
 from rig.model import prompt
 from rig.turns import BOTH_WAYS, first_turn
 from rig.waiting import wait_equal
@@ -34,7 +35,7 @@ def assert_all_read(node, count, *engines):
     wait_equal(lambda: node.metric(FREED, cause="read"), count)
 
 
-@pytest.mark.parametrize("release", OFFICIAL)
+@pytest.mark.parametrize("release", EVERY_RELEASE)
 def test_the_two_sides_may_draft_different_numbers_of_tokens(weightless, shared):
     node = weightless.sidecar("node")
     prefillers = {n: weightless.prefiller(node, f"P{n}", **drafting(n), **shared) for n in (2, 4)}
@@ -51,9 +52,20 @@ def test_the_two_sides_may_draft_different_numbers_of_tokens(weightless, shared)
     assert_all_read(node, 2 * len(lengths), *prefillers.values())
 
 
+@pytest.mark.parametrize("release", OFFICIAL[-1:])
+def test_a_draft_inside_the_checkpoint_does_not_bring_its_path_back(weightless, shared):
+    node = weightless.sidecar("node")
+    here, there = (write_checkpoint(weightless.folder / n, "A", **MULTI_MODULE_MTP) for n in "12")
+    prefiller = weightless.prefiller(node, **drafting(2), **shared | {"model_dir": here})
+    decoder = weightless.decoder(node, **drafting(2), **shared | {"model_dir": there})
+    assert node.links() == [("D", "P", "ready")]
+    assert_loaded_but_for(decoder.run(prompt(1), prefiller.prefill(prompt(1))), prompt(1), 1)
+
+
 # Without async scheduling too, the oldest release counts the drafts accepted after a stop token.
 @pytest.mark.parametrize(
-    ("release", "async_scheduling"), [*((r, True) for r in OFFICIAL), (OFFICIAL[0], False)]
+    ("release", "async_scheduling"),
+    [*((r, True) for r in EVERY_RELEASE), (EVERY_RELEASE[0], False)],
 )
 def test_a_turn_that_stops_among_drafts_is_loaded_for_the_next(
     weightless, shared, async_scheduling

@@ -6,7 +6,7 @@ from rig import calls
 from rig.connector_config import transfer_config
 from rig.engines import (
     CPU_BUILD,
-    OFFICIAL,
+    EVERY_RELEASE,
     RELEASES,
     Engine,
     HostError,
@@ -220,7 +220,7 @@ def test_a_token_id_over_32_bits_kills_no_engine(weightless, nodes, release):
             decoder.run(huge, params)
 
 
-@pytest.mark.parametrize("release", OFFICIAL)
+@pytest.mark.parametrize("release", [CPU_BUILD, *EVERY_RELEASE])
 def test_multi_connector_must_have_us_first_before_0_35(weightless, release):
     node = weightless.sidecar("node")
     ours = transfer_config("P", "kv_producer", node.socket)
@@ -235,9 +235,9 @@ def test_multi_connector_must_have_us_first_before_0_35(weightless, release):
         host.call(calls.start_engine, "P", weightless.model_dir, multi)
         return Engine(host, "P")
 
-    if release < "0.35":
+    if older := release == CPU_BUILD or release < "0.35":
         with pytest.raises(HostError, match="put KVLink first in its `connectors`"):
             start(other, ours)
-    prefiller = start(ours, other) if release < "0.35" else start(other, ours)
+    prefiller = start(ours, other) if older else start(other, ours)
     decoder = weightless.decoder(node)
     assert_loaded(decoder.run(prompt(1), prefiller.prefill(prompt(1))), prompt(1))

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from rig import calls
+from rig.architectures import import_classes
 from rig.checkpoints import write_checkpoint
 from rig.engines import CPU_BUILD, RELEASES, assert_failed_load, assert_loaded
 from rig.fleet import Fleet, fork_server
@@ -165,6 +166,7 @@ DECIDE_KV = {
     "rms_norm_eps": {"hf_overrides": {"rms_norm_eps": 0.1}},
     "hidden_act": {"hf_overrides": calls.use_gelu},
     "a_new_models_invention": {"hf_overrides": {"a_new_models_invention": [1, 2]}},
+    "indexer_kv_dtype": {"attention_config": {"indexer_kv_dtype": "fp8"}},
     "kv_cache_dtype_skip_layers": {"kv_cache_dtype_skip_layers": ["0"]},
 }
 HARMLESS = {
@@ -180,6 +182,7 @@ def test_settings_that_decide_kv_keep_engines_apart_and_others_do_not(weightless
     if release == CPU_BUILD:  # Later releases have no Llama of their own.
         decide_kv["model_impl"] = {"model_impl": "transformers"}
     host = weightless.host()
+    host.call(import_classes, "TransformersForCausalLM")
     prefillers = {
         name: weightless.prefiller(node_p, name, host=host, **options)
         for name, options in (decide_kv | HARMLESS).items()
