@@ -18,7 +18,9 @@ def own(engine, tokens, **options):
     return engine.complete(tokens, cache_salt="alone", **options)["choices"][0]
 
 
-def check_pair(prefiller, node_p, decoder, node_d, compare=same_tokens, **prefill_options):
+def check_pair(
+    prefiller, node_p, decoder, node_d, compare=same_tokens, seed=None, **prefill_options
+):
     """KV moves on a link made ahead, is fenced, and is freed once. `node_p` has the scheduler."""
 
     def counts():
@@ -26,9 +28,8 @@ def check_pair(prefiller, node_p, decoder, node_d, compare=same_tokens, **prefil
 
     loaded, reads, freed = counts()
     ok, read = node_d.metric(READS, result="ok"), node_p.metric(FREED, cause="read")
-    prompts = [
-        prompt(f"{prefiller.port} {prefill_options} {decoder.port} {n}", n) for n in (40, 500)
-    ]
+    seed = seed or f"{prefiller.port} {prefill_options} {decoder.port}"
+    prompts = [prompt(f"{seed} {n}", n) for n in (40, 500)]
     for tokens in prompts:
         compare(decoder, tokens, prefiller.prefill(tokens, **prefill_options))
 

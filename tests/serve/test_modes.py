@@ -66,16 +66,18 @@ def check_drafting(job, prefiller, decoder, options):
         if params["kvlink"]["seal"] != WRONG_SEAL:
             accepted.append(good)
 
-    check_pair(job.engines[prefiller], job.node_p, job.engines[decoder], job.node_d, compare)
+    # Fixed prompts, since some have no draft that is accepted.
+    pair = job.engines[prefiller], job.node_p, job.engines[decoder], job.node_d
+    check_pair(*pair, compare, seed=prefiller)
     assert job.node_d.metric("kvlink_handshakes_total", trigger="request") == 0
     assert any(accepted)
 
 
 @pytest.mark.parametrize("prefiller", ["plain-P", "ngram-P"])
 def test_ngram_drafts_on_loaded_kv(job, prefiller):
-    def few_words(tokens):
-        """So that the text repeats itself, and there is something to look up."""
-        return {"allowed_token_ids": tokens[:8], "max_tokens": 24}
+    def few_words(_):
+        """So that the text repeats itself. No prompt has these, or lookups would stop there."""
+        return {"allowed_token_ids": list(range(100, 108)), "max_tokens": 24}
 
     check_drafting(job, prefiller, "ngram-D", few_words)
 
