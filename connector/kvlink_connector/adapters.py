@@ -74,10 +74,8 @@ class Adapters:
                 former.identity = _like_no_other()  # For requests that still name the old path.
                 self._replaced.append(lora.lora_name)
         self._known[lora.lora_int_id, lora.lora_path] = known
-        if (
-            self._latest.get(key := (lora.lora_name, lora.lora_path), known.identity)
-            != known.identity
-        ):
+        key = lora.lora_name, lora.lora_path
+        if self._latest.get(key, known.identity) != known.identity:
             self._replaced.append(lora.lora_name)
         self._latest[key] = known.identity
 

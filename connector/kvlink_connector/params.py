@@ -14,7 +14,7 @@ import hmac
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -45,6 +45,7 @@ LOAD_KEYS = frozenset(
     }
 )
 
+_T = TypeVar("_T")
 Hex16 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Hex32 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Name = Annotated[str, msgspec.Meta(max_length=1024, pattern=r"\A[^\ud800-\udfff]*\Z")]
@@ -147,24 +148,15 @@ def read_ticket(params: dict[str, Any]) -> Ticket:
         raise Refused(
             "foreign", f"they have no {KEY!r} key: for a stock prefiller, set kvlink_stock_peers"
         )
-    try:
-        return msgspec.convert(params[KEY], Ticket)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise Refused("malformed", f"their {KEY!r} key is malformed: {error}") from None
+    return _convert(params[KEY], Ticket, f"their {KEY!r} key is", strict=True)
 
 
 def read_offer(params: dict[str, Any]) -> Offer:
-    try:
-        return msgspec.convert(params, Offer, strict=False)  # Takes 7.0 for 7.
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise Refused("malformed", f"they are malformed: {error}") from None
+    return _convert(params, Offer, "they are")
 
 
 def read_position_delta(params: dict[str, Any]) -> int:
-    try:
-        return msgspec.convert(params.get(POSITION_DELTA) or 0, int, strict=False)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise Refused("malformed", f"their {POSITION_DELTA!r} is malformed: {error}") from None
+    return _convert(params.get(POSITION_DELTA) or 0, int, f"their {POSITION_DELTA!r} is")
 
 
 def check_digest(offer: Offer, ticket: Ticket, content: Content) -> Ticket:
@@ -199,6 +191,14 @@ def for_vllm(params: dict[str, Any], offer: Offer, ticket: Ticket) -> dict[str, 
 
 def seal(token: bytes, digest: str) -> str:
     return hmac.digest(token, digest.encode(), "sha256").hex()
+
+
+def _convert(value: object, kind: type[_T], subject: str, strict: bool = False) -> _T:
+    """Unless it is strict, it takes 7.0 for 7."""
+    try:
+        return msgspec.convert(value, kind, strict=strict)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Refused("malformed", f"{subject} malformed: {error}") from None
 
 
 def _digest(offer: Offer, content: Content, incarnation: str, lease_id: str, slot: str) -> str:

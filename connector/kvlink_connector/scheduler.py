@@ -177,8 +177,7 @@ class Scheduler(SeamScheduler):
 
     def _follow_ranks(self, version: str | None = None) -> None:
         """It does not wait for the new links, as the engine may be serving."""
-        profiles = (Profile.FromString(rank.profile) for rank in self._ranks.values())
-        disagree = version is not None and len({profile.weights for profile in profiles}) > 1
+        disagree = version is not None and _weights_differ(self._ranks)
         if news := self.ask_ranks(version, disagree):
             self._begin_incarnation(self._ranks | {rank.ranks: rank for rank in news})
             self._client.resend_state()
@@ -192,7 +191,7 @@ class Scheduler(SeamScheduler):
         if incarnation == self._entry.incarnation:
             return
         profile = Profile.FromString(by_ranks[0, 0].profile)
-        if len({Profile.FromString(rank.profile).weights for rank in by_ranks.values()}) > 1:
+        if _weights_differ(by_ranks):
             log.warning("KVLink: no KV will cross, as this engine's ranks have different weights")
             profile.weights, profile.weights_name = UNKNOWN_WEIGHTS, ""
         if self._ranks and profile.weights != self._entry.profile.weights:
@@ -230,3 +229,7 @@ class Scheduler(SeamScheduler):
         """vLLM leaves that to the operator, and we would offer old KV under the new identity."""
         if self._entry.profile.serves:
             self.cache.evict_blocks(set(range(self.cache.block_pool.num_gpu_blocks)))
+
+
+def _weights_differ(by_ranks: dict[tuple[int, int], Published]) -> bool:
+    return len({Profile.FromString(rank.profile).weights for rank in by_ranks.values()}) > 1
