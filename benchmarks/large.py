@@ -18,8 +18,8 @@ from kvlink_proto.channels import socket_target
 from kvlink_proto.v1 import peer_pb2 as peer_api
 from kvlink_proto.v1.peer_pb2_grpc import PeerServiceServicer, add_PeerServiceServicer_to_server
 from kvlink_proto.v1.record_pb2 import Record
-from kvlink_sidecar.gossip.members import Members, stamp_of
-from kvlink_sidecar.gossip.pages import pages
+from kvlink_sidecar.core.gossip.members import Members, stamp_of
+from kvlink_sidecar.core.gossip.pages import pages
 from rig import records
 from rig.fleet import Fleet
 from stand_ins import PAYLOAD_BYTES, attach_engine

@@ -8,7 +8,7 @@ import gc
 import sys
 
 from kvlink_proto.v1.record_pb2 import Record
-from kvlink_sidecar.gossip import members
+from kvlink_sidecar.core.gossip import members
 from rig.records import gpu_node
 from rig.simulator import Simulator
 

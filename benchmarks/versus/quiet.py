@@ -5,7 +5,7 @@ import sys
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlConnector
 from vllm.distributed.nixl_utils import NixlWrapper
 
-from kvlink_sidecar.config import Settings
+from kvlink_sidecar.daemon.config import Settings
 
 __all__ = ["NixlConnector"]
 

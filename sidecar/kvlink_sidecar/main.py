@@ -8,8 +8,9 @@ import sys
 import click
 from click.core import ParameterSource
 
-from kvlink_sidecar import config, daemon, logs
+from kvlink_sidecar.daemon import config, process
 from kvlink_sidecar.errors import StartupError
+from kvlink_sidecar.observe import logs
 from kvlink_sidecar.text import printable
 from kvlink_sidecar.tls.credentials import Credentials
 
@@ -48,7 +49,7 @@ def command(context: click.Context, /, path: str | None, check: bool, **flags: o
         return
     logs.set_up(settings.log_format)
     faulthandler.enable()  # The watchdog's SIGABRT then shows where the loop hangs.
-    asyncio.run(daemon.run(settings, credentials))
+    asyncio.run(process.run(settings, credentials))
 
 
 def main() -> None:

@@ -7,15 +7,15 @@ from kvlink_proto import payload_hash
 from kvlink_proto.v1 import engine_pb2
 from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, SchedulerState, WorkerState
 from kvlink_proto.v1.lease_pb2 import Notice
-from kvlink_sidecar.agents import Agents
-from kvlink_sidecar.directory import Directory
-from kvlink_sidecar.gossip import actions as gossip_actions
-from kvlink_sidecar.gossip.members import Member
-from kvlink_sidecar.gossip.protocol import Protocol
-from kvlink_sidecar.leases import Ledger
-from kvlink_sidecar.links import CONNECTING, READY, Fetch, Order, Planner, Reader
-from kvlink_sidecar.news import News
-from kvlink_sidecar.totals import TotalsBook
+from kvlink_sidecar.core.agents import Agents
+from kvlink_sidecar.core.directory import Directory
+from kvlink_sidecar.core.gossip import actions as gossip_actions
+from kvlink_sidecar.core.gossip.members import Member
+from kvlink_sidecar.core.gossip.protocol import Protocol
+from kvlink_sidecar.core.ledger import Ledger
+from kvlink_sidecar.core.news import News
+from kvlink_sidecar.core.planner import CONNECTING, READY, Fetch, Order, Planner, Reader
+from kvlink_sidecar.core.totals import TotalsBook
 
 # The planner's shortest timer is a second, and a plan visits every link.
 PLAN_INTERVAL = 1.0

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from kvlink_proto.channels import socket_target
 from kvlink_sidecar.address import Address
-from kvlink_sidecar.limits import MAX_NAME_BYTES
+from kvlink_sidecar.core.limits import MAX_NAME_BYTES
 
 _DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?) ?(us|ms|s|m|h|)")
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "": 1.0}

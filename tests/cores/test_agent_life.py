@@ -18,12 +18,12 @@ from kvlink_proto.v1.record_pb2 import (
     EngineEntry,
     Record,
 )
-from kvlink_sidecar import totals
-from kvlink_sidecar.agents import RETIRED_FOR, Agents
-from kvlink_sidecar.gossip.protocol import Protocol
-from kvlink_sidecar.limits import MAX_RECORD_BYTES
+from kvlink_sidecar.core import totals
+from kvlink_sidecar.core.agents import RETIRED_FOR, Agents
+from kvlink_sidecar.core.gossip.protocol import Protocol
+from kvlink_sidecar.core.limits import MAX_RECORD_BYTES
 from kvlink_sidecar.node import Node
-from kvlink_sidecar.refusals import RefusalError
+from kvlink_sidecar.observe.refusals import RefusalError
 from rig.records import engine
 
 

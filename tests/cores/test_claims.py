@@ -3,7 +3,7 @@ from kvlink_connector.params import Ticket
 from kvlink_connector.tally import Tally
 from kvlink_proto.v1.engine_pb2 import Lease
 from kvlink_proto.v1.lease_pb2 import CAUSE_ABORTED
-from kvlink_sidecar.leases import GRACE, Ledger, Release
+from kvlink_sidecar.core.ledger import GRACE, Ledger, Release
 
 TICKET = Ticket("P", "node", "lease", "0", "digest", "seal")
 

@@ -12,7 +12,7 @@ from kvlink_proto.v1.admin_pb2 import (
     NODE_STATE_SUSPECT,
 )
 from kvlink_proto.v1.record_pb2 import AGENT_STATE_PUBLISHED, AGENT_STATE_RETIRED
-from kvlink_sidecar.directory import Directory
+from kvlink_sidecar.core.directory import Directory
 from rig.records import CONSUMER, engine, join, node, profile, worker
 
 HEAD = node("head", [worker(b"1")], [engine("P", [b"0", b"1"])])

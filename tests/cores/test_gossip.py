@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from kvlink_proto.v1.record_pb2 import WorkerEntry
-from kvlink_sidecar.gossip import members, protocol
+from kvlink_sidecar.core.gossip import members, protocol
 from rig.processes import TESTS, clean_environment
 from rig.records import gpu_node
 from rig.search import search

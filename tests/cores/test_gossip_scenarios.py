@@ -4,8 +4,8 @@ import pytest
 
 from kvlink_proto.v1.peer_pb2 import Gossip
 from kvlink_proto.v1.record_pb2 import Record, WorkerEntry
-from kvlink_sidecar import limits
-from kvlink_sidecar.gossip import members, protocol
+from kvlink_sidecar.core import limits
+from kvlink_sidecar.core.gossip import members, protocol
 from rig.records import gpu_node
 from rig.simulator import Simulator, cluster_of
 

@@ -13,8 +13,8 @@ from kvlink_proto.v1.lease_pb2 import (
     Notice,
     Report,
 )
-from kvlink_sidecar import leases
-from kvlink_sidecar.leases import GRACE, Ledger, Release
+from kvlink_sidecar.core import ledger as module
+from kvlink_sidecar.core.ledger import GRACE, Ledger, Release
 
 KEY = ("P", "lease")
 LEASE = Lease(lease_id="lease", request_id="request")
@@ -100,19 +100,19 @@ def test_a_release_that_the_scheduler_missed_comes_again_with_its_replay():
 
 
 def test_notices_for_unknown_leases_are_kept_within_bounds(monkeypatch):
-    monkeypatch.setattr(leases, "MAX_EARLY_NOTICES", 1)
+    monkeypatch.setattr(module, "MAX_EARLY_NOTICES", 1)
     crowded, aged = Ledger(), Ledger()
     for ledger in (crowded, aged):
         ledger.on_notice(report(OUTCOME_DONE), 0)
     crowded.on_notice(Notice(prefiller="P", lease_id="another"), 0)
-    aged.take_due(leases.EARLY_NOTICE_TTL)
+    aged.take_due(module.EARLY_NOTICE_TTL)
     for ledger in (crowded, aged):
         ledger.on_held("P", LEASE, 100)
         assert ledger.take_due(100) == []
 
 
 def test_a_late_notice_does_not_crowd_out_an_early_one(monkeypatch):
-    monkeypatch.setattr(leases, "MAX_EARLY_NOTICES", 1)
+    monkeypatch.setattr(module, "MAX_EARLY_NOTICES", 1)
     ledger = Ledger()
     ledger.on_notice(report(OUTCOME_DONE), 0)
     ledger.on_freed("P", "another")

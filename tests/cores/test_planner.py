@@ -7,8 +7,8 @@ from kvlink_proto.v1.engine_pb2 import (
     LinkReport,
     Lookup,
 )
-from kvlink_sidecar.directory import Directory
-from kvlink_sidecar.links import (
+from kvlink_sidecar.core.directory import Directory
+from kvlink_sidecar.core.planner import (
     FIRST_RETRY,
     IDLE_AFTER,
     PROBE_INTERVAL,

@@ -3,8 +3,8 @@ import re
 import pytest
 
 from kvlink_connector.settings import read_settings
-from kvlink_sidecar import config
 from kvlink_sidecar.address import Address
+from kvlink_sidecar.daemon import config
 from kvlink_sidecar.errors import StartupError
 from rig.processes import ROOT
 

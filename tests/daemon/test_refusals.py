@@ -17,7 +17,7 @@ from kvlink_proto.v1.engine_pb2 import (
 )
 from kvlink_proto.v1.peer_pb2 import Digest, Gossip, GossipRequest, GossipResponse, Hello, Update
 from kvlink_proto.v1.record_pb2 import Record, WorkerEntry
-from kvlink_sidecar import limits
+from kvlink_sidecar.core import limits
 from rig.fleet import Fleet
 from rig.records import engine
 from rig.waiting import wait_equal, wait_for

@@ -145,8 +145,8 @@ def test_a_ca_is_replaced_with_no_restart_and_the_old_one_is_then_refused(fleet,
 def test_a_connection_does_not_outlive_the_trust_in_its_certificate(fleet, ca):
     # The same daemon, with connections that last 2 s in place of ten minutes.
     (fleet.folder / "kvlink-sidecar").write_text(
-        f"#!{sys.executable}\nfrom kvlink_sidecar import daemon, main\n"
-        "daemon.MAX_CONNECTION_AGE = 2\nmain.main()"
+        f"#!{sys.executable}\nfrom kvlink_sidecar import main\n"
+        "from kvlink_sidecar.daemon import process\nprocess.MAX_CONNECTION_AGE = 2\nmain.main()"
     )
     (fleet.folder / "kvlink-sidecar").chmod(0o755)
     a = fleet.sidecar("a", "--tls-dir", ca.issue("a"), bin_dir=fleet.folder)

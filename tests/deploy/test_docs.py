@@ -6,9 +6,10 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvlink_connector.settings import Settings
-from kvlink_sidecar import config, values
+from kvlink_sidecar import values
 from kvlink_sidecar.cli.main import main
-from kvlink_sidecar.refusals import Refusals
+from kvlink_sidecar.daemon import config
+from kvlink_sidecar.observe.refusals import Refusals
 from rig.certificates import Authority
 from rig.processes import ROOT, http
 

@@ -14,8 +14,8 @@ from kvlink_proto.v1.record_pb2 import (
     Record,
     WorkerEntry,
 )
-from kvlink_sidecar.directory import Directory
-from kvlink_sidecar.gossip.members import Member
+from kvlink_sidecar.core.directory import Directory
+from kvlink_sidecar.core.gossip.members import Member
 
 PRODUCER = {"role": ROLE_KV_PRODUCER, "serves": True}
 CONSUMER = {"role": ROLE_KV_CONSUMER, "reads": True}

@@ -14,9 +14,9 @@ from kvlink_proto.v1.admin_pb2 import NODE_STATE_DEAD, NodeState
 from kvlink_proto.v1.peer_pb2 import Gossip
 from kvlink_proto.v1.record_pb2 import Record
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
-from kvlink_sidecar.gossip.actions import Close, Complain, Dial, Send
-from kvlink_sidecar.gossip.protocol import TICK, Protocol
-from kvlink_sidecar.limits import MAX_PEER_MESSAGE_BYTES
+from kvlink_sidecar.core.gossip.actions import Close, Complain, Dial, Send
+from kvlink_sidecar.core.gossip.protocol import TICK, Protocol
+from kvlink_sidecar.core.limits import MAX_PEER_MESSAGE_BYTES
 
 EPOCH = 1_800_000_000
 RETRANSMISSION = 0.2

@@ -3,7 +3,7 @@
 from kvlink_proto.metrics import LEASE_RELEASES, READS
 from kvlink_proto.v1 import admin_pb2 as admin
 from kvlink_proto.v1.admin_pb2_grpc import AdminServiceServicer
-from kvlink_sidecar import listings
+from kvlink_sidecar.observe import listings
 from kvlink_sidecar.rpc.doctor import Doctor
 from kvlink_sidecar.rpc.runtime import Runtime
 from kvlink_sidecar.rpc.survey import NO_LINKS, Survey

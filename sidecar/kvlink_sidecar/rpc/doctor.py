@@ -8,11 +8,11 @@ from datetime import UTC, datetime, timedelta
 
 from kvlink_proto.v1.admin_pb2 import Finding
 from kvlink_proto.v1.peer_pb2 import InspectRequest
-from kvlink_sidecar import findings, listings
-from kvlink_sidecar.config import Settings
-from kvlink_sidecar.findings import advice, fault
+from kvlink_sidecar.daemon.config import Settings
 from kvlink_sidecar.node import Node
-from kvlink_sidecar.refusals import Refusals
+from kvlink_sidecar.observe import findings, listings
+from kvlink_sidecar.observe.findings import advice, fault
+from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.rpc.peer_client import Unreachable, WrongCluster
 from kvlink_sidecar.rpc.peers import Peers, resolve
 from kvlink_sidecar.rpc.survey import NO_LINKS, TIMEOUT, Survey

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 import grpc
 
 from kvlink_proto.v1.peer_pb2 import Gossip, GossipRequest
-from kvlink_sidecar.gossip.actions import Dial
-from kvlink_sidecar.gossip.protocol import Protocol
+from kvlink_sidecar.core.gossip.actions import Dial
+from kvlink_sidecar.core.gossip.protocol import Protocol
 from kvlink_sidecar.rpc.peer_client import Unreachable
 from kvlink_sidecar.rpc.peers import Peers
 

@@ -12,7 +12,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
-from kvlink_sidecar.refusals import RefusalError, Refusals
+from kvlink_sidecar.observe.refusals import RefusalError, Refusals
 from kvlink_sidecar.text import printable
 
 Context = grpc.aio.ServicerContext[Any, Any]

@@ -18,7 +18,7 @@ from kvlink_proto.v1.peer_pb2 import (
     NotifyResponse,
 )
 from kvlink_proto.v1.peer_pb2_grpc import PeerServiceServicer
-from kvlink_sidecar.gossip.admission import wrong_cluster
+from kvlink_sidecar.core.gossip.admission import wrong_cluster
 from kvlink_sidecar.rpc.guard import Context
 from kvlink_sidecar.rpc.peer_client import CLUSTER_KEY
 from kvlink_sidecar.rpc.runtime import Runtime

@@ -11,8 +11,8 @@ import grpc
 from kvlink_proto.channels import CHANNEL_OPTIONS
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
 from kvlink_sidecar.address import Address
-from kvlink_sidecar.config import Settings
-from kvlink_sidecar.refusals import Refusals
+from kvlink_sidecar.daemon.config import Settings
+from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.rpc.peer_client import PeerClient, Unreachable
 from kvlink_sidecar.tls import SERVER_NAME
 from kvlink_sidecar.tls.credentials import Credentials

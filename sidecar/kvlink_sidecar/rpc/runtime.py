@@ -8,13 +8,13 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, assert_never
 
 from kvlink_proto.v1.engine_pb2 import AttachResponse
-from kvlink_sidecar import directory
 from kvlink_sidecar.address import Address
-from kvlink_sidecar.gossip.actions import Close, Complain, Dial, Send
-from kvlink_sidecar.gossip.protocol import TICK
-from kvlink_sidecar.links import Fetch, Order
+from kvlink_sidecar.core import directory
+from kvlink_sidecar.core.gossip.actions import Close, Complain, Dial, Send
+from kvlink_sidecar.core.gossip.protocol import TICK
+from kvlink_sidecar.core.planner import Fetch, Order
 from kvlink_sidecar.node import Action, Forward, Node, Tell, WarmUp
-from kvlink_sidecar.refusals import Refusals
+from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.rpc.courier import Courier
 from kvlink_sidecar.rpc.gossip_streams import GossipStreams
 from kvlink_sidecar.rpc.payloads import Payloads

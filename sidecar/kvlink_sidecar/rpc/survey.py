@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from kvlink_proto.v1.admin_pb2 import ListLinksResponse
 from kvlink_proto.v1.peer_pb2 import InspectRequest, InspectResponse
-from kvlink_sidecar import listings
 from kvlink_sidecar.node import Node
+from kvlink_sidecar.observe import listings
 from kvlink_sidecar.rpc.peer_client import Unreachable
 from kvlink_sidecar.rpc.peers import Peers
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from kvlink_proto.v1.peer_pb2 import Accusation, Gossip
 from kvlink_proto.v1.record_pb2 import Record
-from kvlink_sidecar.limits import PAGE_BYTES
+from kvlink_sidecar.core.limits import PAGE_BYTES
 
 
 def pages(news: Iterable[Record | Accusation]) -> Iterator[Gossip]:

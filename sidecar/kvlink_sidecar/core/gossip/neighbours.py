@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from kvlink_proto.v1.record_pb2 import Record
-from kvlink_sidecar.gossip.members import Members, age
-from kvlink_sidecar.gossip.rings import RINGS
+from kvlink_sidecar.core.gossip.members import Members, age
+from kvlink_sidecar.core.gossip.rings import RINGS
 
 # How many unreached members a node looks past, on each ring.
 MAX_STAND_INS = 3

@@ -8,7 +8,7 @@ from typing import Any
 from kvlink_proto.pairing import meant_to_pair, obstacle
 from kvlink_proto.v1.admin_pb2 import EngineState
 from kvlink_proto.v1.record_pb2 import AgentState, EngineEntry, Record
-from kvlink_sidecar.gossip.members import Member
+from kvlink_sidecar.core.gossip.members import Member
 
 RETIRED = AgentState.AGENT_STATE_RETIRED
 

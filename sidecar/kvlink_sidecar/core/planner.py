@@ -24,8 +24,8 @@ from kvlink_proto.v1.engine_pb2 import (
     Refusal,
 )
 from kvlink_proto.v1.record_pb2 import Profile, Role
-from kvlink_sidecar.directory import Directory, Engine
-from kvlink_sidecar.gossip.rings import hash64
+from kvlink_sidecar.core.directory import Directory, Engine
+from kvlink_sidecar.core.gossip.rings import hash64
 
 # How often a link is probed while no sidecar vouches for its engine, and while one does. A sidecar
 # cannot see that a worker is frozen, or that the data path is cut.

@@ -20,16 +20,17 @@ from kvlink_proto.v1.engine_pb2 import AgentSettings
 from kvlink_proto.v1.engine_pb2_grpc import add_EngineServiceServicer_to_server
 from kvlink_proto.v1.peer_pb2_grpc import add_PeerServiceServicer_to_server
 from kvlink_proto.v1.record_pb2 import Record
-from kvlink_sidecar import listeners, listings
 from kvlink_sidecar.address import Address
-from kvlink_sidecar.agents import Agents
-from kvlink_sidecar.config import Settings
-from kvlink_sidecar.gossip.protocol import Protocol
-from kvlink_sidecar.limits import MAX_PEER_MESSAGE_BYTES
-from kvlink_sidecar.metrics import MetricsServer, SecurityCollector
+from kvlink_sidecar.core.agents import Agents
+from kvlink_sidecar.core.gossip.protocol import Protocol
+from kvlink_sidecar.core.limits import MAX_PEER_MESSAGE_BYTES
+from kvlink_sidecar.daemon import listeners
+from kvlink_sidecar.daemon.config import Settings
+from kvlink_sidecar.daemon.notify import keep_informed, notify
 from kvlink_sidecar.node import Node
-from kvlink_sidecar.notify import keep_informed, notify
-from kvlink_sidecar.refusals import Refusals
+from kvlink_sidecar.observe import listings
+from kvlink_sidecar.observe.metrics import MetricsServer, SecurityCollector
+from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.rpc.admin_service import AdminService
 from kvlink_sidecar.rpc.doctor import Doctor
 from kvlink_sidecar.rpc.engine_service import EngineService

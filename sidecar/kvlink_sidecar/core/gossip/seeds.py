@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from random import Random
 
-from kvlink_sidecar.gossip.members import Members
+from kvlink_sidecar.core.gossip.members import Members
 
 DIALS_AT_ONCE = 3
 RETRY_WHILE_ALONE = 0.5

@@ -13,13 +13,13 @@ from kvlink_proto.v1.peer_pb2 import Accusation, Digest, Gossip, Hello, Ping, Re
 from kvlink_proto.v1.record_pb2 import EngineEntry, Record, WorkerEntry
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
 from kvlink_proto.versions import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION
-from kvlink_sidecar.gossip.actions import Action, Close, Complain, Dial, Send
-from kvlink_sidecar.gossip.admission import check_hello, check_record
-from kvlink_sidecar.gossip.members import Member, Members, age, stamp_of
-from kvlink_sidecar.gossip.neighbours import Neighbours
-from kvlink_sidecar.gossip.pages import pages
-from kvlink_sidecar.gossip.seeds import Seeds
-from kvlink_sidecar.refusals import RefusalError
+from kvlink_sidecar.core.gossip.actions import Action, Close, Complain, Dial, Send
+from kvlink_sidecar.core.gossip.admission import check_hello, check_record
+from kvlink_sidecar.core.gossip.members import Member, Members, age, stamp_of
+from kvlink_sidecar.core.gossip.neighbours import Neighbours
+from kvlink_sidecar.core.gossip.pages import pages
+from kvlink_sidecar.core.gossip.seeds import Seeds
+from kvlink_sidecar.observe.refusals import RefusalError
 
 TICK = 0.2
 PING_INTERVAL = 1.0

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS, meant_to_pair, obstacle, same_weights
 from kvlink_proto.v1.admin_pb2 import EngineState, Finding, LinkInfo, Severity
 from kvlink_proto.v1.engine_pb2 import LinkState
-from kvlink_sidecar.directory import Engine
+from kvlink_sidecar.core.directory import Engine
 from kvlink_sidecar.node import Node
 
 EXPIRY_WINDOW = 600.0

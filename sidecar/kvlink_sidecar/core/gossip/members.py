@@ -12,11 +12,11 @@ from kvlink_proto.v1.admin_pb2 import NodeState
 from kvlink_proto.v1.peer_pb2 import Accusation, Stamp
 from kvlink_proto.v1.record_pb2 import Record
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
-from kvlink_sidecar.gossip.admission import check_record
-from kvlink_sidecar.gossip.rings import Rings, hash64
-from kvlink_sidecar.gossip.suspicion import CONFIRMATIONS, Suspicion
-from kvlink_sidecar.limits import MAX_MEMBERS
-from kvlink_sidecar.refusals import RefusalError
+from kvlink_sidecar.core.gossip.admission import check_record
+from kvlink_sidecar.core.gossip.rings import Rings, hash64
+from kvlink_sidecar.core.gossip.suspicion import CONFIRMATIONS, Suspicion
+from kvlink_sidecar.core.limits import MAX_MEMBERS
+from kvlink_sidecar.observe.refusals import RefusalError
 
 FORGET_AFTER = 3600.0
 # Of this many forgotten dead the address is kept, for a partition that outlasts FORGET_AFTER.

@@ -21,11 +21,11 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from kvlink_proto.metrics import BUCKETS, ENGINE_METRICS
-from kvlink_sidecar import listings
 from kvlink_sidecar.address import Address
-from kvlink_sidecar.listeners import cannot_listen
+from kvlink_sidecar.daemon.listeners import cannot_listen
 from kvlink_sidecar.node import Node
-from kvlink_sidecar.refusals import Refusals
+from kvlink_sidecar.observe import listings
+from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.tls.credentials import Credentials
 
 LOOP_TIMEOUT = 2.0

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from kvlink_proto import word
 from kvlink_proto.v1.admin_pb2 import EngineState, NodeState
-from kvlink_sidecar.directory import Engine
-from kvlink_sidecar.gossip.members import Member
+from kvlink_sidecar.core.directory import Engine
+from kvlink_sidecar.core.gossip.members import Member
 
 _Told = dict[str, tuple[str, str]]  # The subject and the state in the last line about each key.
 

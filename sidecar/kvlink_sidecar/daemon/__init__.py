@@ -1,0 +1,1 @@
+"""The process: its settings, its sockets and its word with systemd."""

@@ -1,0 +1,1 @@
+"""What a sidecar shows of itself: listings, findings, metrics and its log."""
