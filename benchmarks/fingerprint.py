@@ -59,7 +59,7 @@ def read_whole(path):
 
 
 def measure(folder, kind, size, tensors, files):
-    from kvlink_connector import checkpoint, kv_settings
+    from kvlink_connector.seam import checkpoint, kv_settings
     from rig.weightless import build_config
 
     write_sparse(model.write_config(folder), kind, size, tensors, files)

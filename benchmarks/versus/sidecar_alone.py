@@ -10,9 +10,9 @@ from contextlib import ExitStack
 import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from kvlink_connector.client import SidecarClient
-from kvlink_connector.messages import Attempt
-from kvlink_connector.params import Ticket
+from kvlink_connector.sidecar.client import SidecarClient
+from kvlink_connector.wire.messages import Attempt
+from kvlink_connector.wire.params import Ticket
 from kvlink_proto.channels import socket_channel
 from kvlink_proto.v1.engine_pb2 import LINK_STATE_CLOSED, Event, Lease, LinkReport, Lookup
 from kvlink_proto.v1.lease_pb2 import CAUSE_READ, OUTCOME_DONE

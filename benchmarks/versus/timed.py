@@ -193,7 +193,7 @@ class Engine(weightless.Engine):
         self._arrivals.append(arrival)
 
     def _links_ready(self):
-        from kvlink_connector.links import READY
+        from kvlink_connector.links.thread import READY
 
         return sum(report.state == READY for report in self.workers[0]._links.reports())
 

@@ -11,8 +11,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import (
     NixlPullConnector,
 )
 
-from kvlink_connector.rank_messages import Published, WorkerNews
 from kvlink_connector.scheduler import Scheduler
+from kvlink_connector.seam.rank_messages import Published, WorkerNews
 from kvlink_connector.settings import read_settings
 from kvlink_connector.worker import Worker
 

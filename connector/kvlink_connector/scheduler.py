@@ -7,19 +7,19 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from kvlink_connector.absent_media import AbsentMedia
-from kvlink_connector.adapters import Adapters
-from kvlink_connector.admission import Admission
-from kvlink_connector.claims import Claims
-from kvlink_connector.client import SidecarClient
-from kvlink_connector.engine_seam import SeamScheduler
-from kvlink_connector.leases import Leases
+from kvlink_connector.decode.claims import Claims
+from kvlink_connector.decode.scheduler import Admission
+from kvlink_connector.identity.absent_media import AbsentMedia
+from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.logs import log
-from kvlink_connector.messages import StepOrders
-from kvlink_connector.offers import Offers
-from kvlink_connector.rank_messages import Published
+from kvlink_connector.prefill.leases import Leases
+from kvlink_connector.prefill.scheduler import Offers
+from kvlink_connector.seam.rank_messages import Published
+from kvlink_connector.seam.scheduler import SeamScheduler
 from kvlink_connector.settings import Settings
-from kvlink_connector.side_channel import Listener
+from kvlink_connector.sidecar.client import SidecarClient
+from kvlink_connector.stock.side_channel import Listener
+from kvlink_connector.wire.messages import StepOrders
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS
 from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, SchedulerState
 from kvlink_proto.v1.record_pb2 import EngineEntry, Profile, Rank

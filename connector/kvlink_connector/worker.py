@@ -14,14 +14,21 @@ from vllm.distributed.parallel_state import (
     get_tensor_model_parallel_rank,
 )
 
-from kvlink_connector.agent import Agent
-from kvlink_connector.client import SidecarClient, SidecarUnavailable
-from kvlink_connector.describe import profile_of
-from kvlink_connector.fence import FenceReader, FenceTable, RemoteTable, Transfer
-from kvlink_connector.holds import Holds
-from kvlink_connector.links import Link, Links, RankPayloads, Remote
+from kvlink_connector.decode.worker import Reads
+from kvlink_connector.links.thread import Link, Links, RankPayloads, Remote
 from kvlink_connector.logs import log
-from kvlink_connector.messages import (
+from kvlink_connector.nixl.agent import Agent
+from kvlink_connector.prefill.holds import Holds
+from kvlink_connector.seam.describe import profile_of
+from kvlink_connector.seam.rank_messages import Published, WorkerNews
+from kvlink_connector.seam.weight_watch import watch_weights
+from kvlink_connector.seam.worker import Renewal, SeamWorker
+from kvlink_connector.settings import Settings
+from kvlink_connector.sidecar.client import SidecarClient, SidecarUnavailable
+from kvlink_connector.stock.params import is_stock
+from kvlink_connector.stock.side_channel import Dialler
+from kvlink_connector.wire.fence import FenceReader, FenceTable, RemoteTable, Transfer
+from kvlink_connector.wire.messages import (
     Attempt,
     Done,
     Payload,
@@ -31,13 +38,6 @@ from kvlink_connector.messages import (
     read_notification,
     read_stock_notification,
 )
-from kvlink_connector.rank_messages import Published, WorkerNews
-from kvlink_connector.reads import Reads
-from kvlink_connector.seam import Renewal, SeamWorker
-from kvlink_connector.settings import Settings
-from kvlink_connector.side_channel import Dialler
-from kvlink_connector.stock_params import is_stock
-from kvlink_connector.weight_watch import watch_weights
 from kvlink_proto import payload_hash
 from kvlink_proto.pairing import obstacle
 from kvlink_proto.v1.engine_pb2 import (

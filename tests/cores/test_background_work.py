@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvlink_connector import pacing, sweeper, warmer
+from kvlink_connector.links import pacing, sweeper, warmer
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
-from kvlink_connector.claims import LINGER, Claims
-from kvlink_connector.params import Ticket
-from kvlink_connector.tally import Tally
+from kvlink_connector.decode.claims import LINGER, Claims
+from kvlink_connector.sidecar.tally import Tally
+from kvlink_connector.wire.params import Ticket
 from kvlink_proto.v1.engine_pb2 import Lease
 from kvlink_proto.v1.lease_pb2 import CAUSE_ABORTED
 from kvlink_sidecar.core.ledger import GRACE, Ledger, Release

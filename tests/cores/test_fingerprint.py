@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from kvlink_connector.fingerprint import fingerprint, sample_files, sample_tensor
-from kvlink_connector.weights import Weights
+from kvlink_connector.identity.fingerprint import fingerprint, sample_files, sample_tensor
+from kvlink_connector.identity.weights import Weights
 from rig.checkpoints import arrays, write_shards
 
 

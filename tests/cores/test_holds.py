@@ -2,10 +2,10 @@ import ctypes
 
 import pytest
 
-from kvlink_connector.fence import FenceReader, FenceTable, RemoteTable
-from kvlink_connector.holds import Holds
-from kvlink_connector.messages import Done, StepOrders, read_notification
-from kvlink_connector.params import Grant, Ticket, seal
+from kvlink_connector.prefill.holds import Holds
+from kvlink_connector.wire.fence import FenceReader, FenceTable, RemoteTable
+from kvlink_connector.wire.messages import Done, StepOrders, read_notification
+from kvlink_connector.wire.params import Grant, Ticket, seal
 
 GRANT = Grant("lease", 3, b"sixteen bytes...")
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvlink_connector import params as kv_params
-from kvlink_connector.params import Content, Grant, Refused
+from kvlink_connector.wire import params as kv_params
+from kvlink_connector.wire.params import Content, Grant, Refused
 
 CONTENT = Content([1, 2, 3])
 GOOD = kv_params.issue(

@@ -5,11 +5,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from kvlink_connector import reads as module
-from kvlink_connector.links import READY
-from kvlink_connector.messages import Attempt
-from kvlink_connector.params import Ticket
-from kvlink_connector.reads import FENCE_SPIN, IDLE_SPIN, YOUNG, Reads
+from kvlink_connector.decode import worker as module
+from kvlink_connector.decode.worker import FENCE_SPIN, IDLE_SPIN, YOUNG, Reads
+from kvlink_connector.links.thread import READY
+from kvlink_connector.wire.messages import Attempt
+from kvlink_connector.wire.params import Ticket
 
 TICK = 0.0001
 

@@ -17,7 +17,7 @@ useradd --groups kvlink member
 useradd outsider
 ATTACH='
 from types import SimpleNamespace
-from kvlink_connector.client import SidecarClient
+from kvlink_connector.sidecar.client import SidecarClient
 party = SimpleNamespace(whole_state=list, reminders=list, on_order=print)
 client = SidecarClient("/run/kvlink/sidecar.sock", party)
 client.attach(5)

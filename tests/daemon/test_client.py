@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from kvlink_connector import client
+from kvlink_connector.sidecar import client
 from kvlink_proto.channels import socket_channel
 from kvlink_proto.v1.engine_pb2 import AttachRequest, AttachResponse, Event, Lease, SchedulerState
 from kvlink_proto.v1.engine_pb2_grpc import (

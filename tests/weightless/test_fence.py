@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from kvlink_connector import params as kv_params
+from kvlink_connector.wire import params as kv_params
 from rig import calls
 from rig.connector_config import PREFILL
 from rig.engines import assert_computed, assert_failed_load, assert_loaded

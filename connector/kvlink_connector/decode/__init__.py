@@ -1,0 +1,1 @@
+"""The side that reads a request's blocks."""

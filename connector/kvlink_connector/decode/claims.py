@@ -1,0 +1,165 @@
+"""A decoder's claims on leases, as its scheduler sees them."""
+
+import itertools
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from kvlink_connector.sidecar.client import Deferred
+from kvlink_connector.sidecar.tally import Tally
+from kvlink_connector.stock.params import StockPeer
+from kvlink_connector.wire.messages import Attempt
+from kvlink_connector.wire.params import Ticket
+from kvlink_proto.metrics import READS, UNFENCED_READS
+from kvlink_proto.v1.engine_pb2 import Event
+from kvlink_proto.v1.lease_pb2 import Outcome
+
+MAX_SPENT = 8192
+# How long a shared lease waits for more siblings. Nothing says how many there will be.
+LINGER = 0.25
+
+
+@dataclass
+class _Claim:
+    attempt: Attempt
+    dispatched: bool = False
+    stale: bool = False
+    aborted: bool = False
+
+
+class Claims:
+    """`open_claims` and what is deferred run on the client's threads; the rest on the engine's."""
+
+    def __init__(self, defer: Callable[[Deferred], None], tally: Tally) -> None:
+        self.decoder = ""
+        self._defer = defer
+        self._tally = tally
+        self._numbers = itertools.count()
+        self._claims: dict[str, _Claim] = {}  # By request id.
+        self._siblings: dict[str, str] = {}  # Each one's lease id. The next three go by that.
+        self._claimed: Counter[str] = Counter()
+        self._lingering: dict[str, tuple[Attempt, float | None]] = {}
+        self._spent: OrderedDict[str, None] = OrderedDict()
+        self._rejected: list[Attempt] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._claims)
+
+    def claim(
+        self,
+        request_id: str,
+        ticket: Ticket,
+        engine_id: str,
+        has_adapter: bool = False,
+        shared: bool = False,
+    ) -> bool:
+        """Returns whether this request is to load the lease.
+
+        Siblings (`n` > 1) share one set of params. The first loads, and the others then find the
+        prompt in the local prefix cache, but for its last block. Where they cannot compute that,
+        the lease is `shared`: each loads it, and it is given back after the last.
+        """
+        if ticket.lease in self._claimed and not shared:
+            self._siblings[request_id] = ticket.lease
+            return False
+        if ticket.lease in self._spent:
+            self._tally.count(READS, "stale")
+            return False
+        by_name = has_adapter and not ticket.text_digest
+        attempt = replace(self._attempt(ticket, engine_id), adapter_by_name=by_name, shared=shared)
+        self._claims[request_id] = _Claim(attempt)
+        self._claimed[ticket.lease] += 1
+        # A report needs no claim before it, so a read that is over by then saves this one.
+        self._defer(lambda: Event(notice=attempt.claim()) if request_id in self._claims else None)
+        return True
+
+    def decline(self, ticket: Ticket, outcome: Outcome.ValueType) -> None:
+        """Gives up a lease that was never claimed. Another request's claim on it stands."""
+        if ticket.fenced:
+            self._report(self._attempt(ticket, ""), outcome)
+        elif outcome == Outcome.OUTCOME_REJECTED and ticket.lease not in self._claimed:
+            # In any other case a retry may come, and nothing would catch its read of freed blocks.
+            self._rejected.append(self._attempt(ticket, StockPeer.of(ticket.incarnation).engine_id))
+
+    def take_rejected(self) -> list[Attempt]:
+        rejected, self._rejected = self._rejected, []
+        return rejected
+
+    @property
+    def lingering(self) -> bool:
+        return bool(self._lingering)
+
+    def take_shared(self, now: float) -> list[Attempt]:
+        """The shared leases that have been read, and that no sibling has come for since."""
+        over = []
+        for lease, (attempt, until) in list(self._lingering.items()):
+            if until is None:
+                self._lingering[lease] = attempt, now + LINGER
+            elif now >= until and lease not in self._claimed:
+                del self._lingering[lease]
+                self._spend(lease)
+                over.append(attempt)
+        return over
+
+    def will_load(self, request_id: str) -> bool:
+        return request_id in self._claims and not self._claims[request_id].dispatched
+
+    def waits_for_sibling(self, request_id: str) -> bool:
+        return self._siblings.get(request_id) in self._claimed
+
+    def dispatch(self, request_id: str, loads: bool) -> Attempt:
+        """From here on the workers report. With nothing to load, they do so at once."""
+        claim = self._claims[request_id]
+        claim.dispatched = True
+        if not loads:
+            self._end(request_id, spent=True)
+        return claim.attempt
+
+    def on_stale(self, request_id: str) -> None:
+        if claim := self._claims.get(request_id):
+            claim.stale = True
+
+    def on_loaded(self, request_id: str, failed: bool) -> None:
+        if claim := self._claims.get(request_id):
+            if not claim.aborted:
+                self._tally.count(READS, "stale" if claim.stale else "failed" if failed else "ok")
+                if not failed and not claim.attempt.ticket.fenced:
+                    self._tally.count(UNFENCED_READS, "decoder")
+            self._end(request_id, spent=not failed and not claim.aborted)
+
+    def on_finished(self, request_id: str, aborted: bool) -> None:
+        self._siblings.pop(request_id, None)
+        if self.will_load(request_id):
+            self._report(self._end(request_id, spent=False), Outcome.OUTCOME_ABORTED)
+        elif aborted and (claim := self._claims.get(request_id)):
+            claim.aborted = True  # The workers report it, and their reads end in `on_loaded`.
+
+    def waiting_prefillers(self) -> dict[str, str]:
+        waiting = (claim.attempt for claim in self._claims.values() if not claim.dispatched)
+        return {attempt.ticket.incarnation: attempt.engine_id for attempt in waiting}
+
+    def open_claims(self) -> list[Event]:
+        return [Event(notice=claim.attempt.claim()) for claim in self._claims.copy().values()]
+
+    def _attempt(self, ticket: Ticket, engine_id: str) -> Attempt:
+        return Attempt(ticket, engine_id, self.decoder, next(self._numbers))
+
+    def _report(self, attempt: Attempt, outcome: Outcome.ValueType) -> None:
+        self._defer(lambda: Event(notice=attempt.report(outcome)))
+
+    def _end(self, request_id: str, spent: bool) -> Attempt:
+        attempt = self._claims.pop(request_id).attempt
+        lease = attempt.ticket.lease
+        self._claimed[lease] -= 1
+        if not self._claimed[lease]:
+            del self._claimed[lease]
+        if spent and attempt.shared:
+            self._lingering[lease] = attempt, None
+        elif spent:
+            self._spend(lease)
+        return attempt
+
+    def _spend(self, lease: str) -> None:
+        self._spent[lease] = None
+        if len(self._spent) > MAX_SPENT:
+            self._spent.popitem(last=False)

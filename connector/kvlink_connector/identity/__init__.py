@@ -1,0 +1,1 @@
+"""What decides KV besides the tokens: weights, adapters and media."""

@@ -1,0 +1,1 @@
+"""The side that holds a request's blocks for a reader."""

@@ -1,0 +1,126 @@
+"""A prefiller's leases, as its scheduler sees them."""
+
+import secrets
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from kvlink_connector.sidecar.client import Deferred
+from kvlink_connector.sidecar.tally import Tally
+from kvlink_connector.wire.fence import TOKEN_BYTES
+from kvlink_connector.wire.messages import StepOrders
+from kvlink_connector.wire.params import Grant
+from kvlink_proto import word
+from kvlink_proto.metrics import LEASE_RELEASES, UNFENCED_READS
+from kvlink_proto.v1.engine_pb2 import Event, Lease, Release
+from kvlink_proto.v1.lease_pb2 import Cause
+
+
+@dataclass
+class _Held:
+    request_id: str
+    cause: Cause.ValueType = Cause.CAUSE_UNSPECIFIED
+    unfenced: bool = False
+
+
+class Leases:
+    """`on_release` and `held` are for the client's threads; the rest is for the engine's."""
+
+    def __init__(self, slots: int, defer: Callable[[Deferred], None], tally: Tally) -> None:
+        self._defer = defer
+        self._tally = tally
+        self._free_slots = list(range(slots))
+        self._grants: dict[str, Grant | None] = {}  # By request id. None where no slot was free.
+        self._held: dict[str, _Held] = {}  # By lease id.
+        self._revoked: list[str] = []
+        self._void: set[str] = set()  # Request ids, as is the next.
+        self._begun_anew: list[str] = []
+        self._releases: deque[Release] = deque()
+
+    def grant_of(self, request_id: str) -> Grant | None:
+        return self._grants.get(request_id)
+
+    def hold(self, request_id: str, grant: Grant) -> None:
+        self._held[grant.lease_id] = _Held(request_id)
+        self._defer(lambda: Event(held=_lease(grant.lease_id, request_id)))
+
+    def revoke(self, request_id: str) -> None:
+        """The request has ended, and holds no blocks."""
+        if request_id in self._grants:
+            self._take_back(request_id)
+            self._revoked.append(request_id)
+
+    def void(self, request_ids: Iterable[str] | None = None) -> None:
+        """What these requests, or all, have computed so far must not be read."""
+        self._void.update(
+            self._grants if request_ids is None else self._grants.keys() & request_ids
+        )
+
+    def is_void(self, request_id: str) -> bool:
+        return request_id in self._void
+
+    def begin_anew(self, request_id: str) -> None:
+        """The request has no KV yet, so a token that a sleep has cleared can be written again."""
+        if request_id in self._void:
+            self._void.remove(request_id)
+            self._begun_anew.append(request_id)
+
+    def release_all(self) -> None:
+        for lease_id in self._held:
+            self.on_release(Release(lease_id=lease_id, cause=Cause.CAUSE_ABORTED))
+
+    def on_release(self, release: Release) -> None:
+        self._releases.append(release)
+
+    def on_expired(self, request_id: str) -> None:
+        if (grant := self.grant_of(request_id)) and (held := self._held.get(grant.lease_id)):
+            held.cause = held.cause or Cause.CAUSE_EXPIRED
+
+    def on_read_by_stock(self, request_id: str) -> None:
+        if (grant := self.grant_of(request_id)) and (held := self._held.get(grant.lease_id)):
+            held.unfenced = True
+
+    def on_freed(self, request_id: str) -> None:
+        """Every rank has cleared the token and reported."""
+        if (grant := self._take_back(request_id)) and (
+            held := self._held.pop(grant.lease_id, None)
+        ):
+            # With no other cause, NIXL's notification outran the ledger.
+            self._tally.count(
+                LEASE_RELEASES, word(Cause.DESCRIPTOR, held.cause or Cause.CAUSE_READ)
+            )
+            if held.unfenced:
+                self._tally.count(UNFENCED_READS, "prefiller")
+            self._defer(lambda: Event(freed=grant.lease_id))
+
+    def fill(self, orders: StepOrders, scheduled: Iterable[str]) -> None:
+        """Tokens go out with a request's first step, as a decoder may read right after its last."""
+        orders.revoked, self._revoked = self._revoked, []
+        for request_id in scheduled:
+            if self.grant_of(request_id) is None:
+                self._grants[request_id] = None
+                if self._free_slots:
+                    token = secrets.token_bytes(TOKEN_BYTES)
+                    grant = Grant(secrets.token_hex(16), self._free_slots.pop(), token)
+                    self._grants[request_id] = orders.granted[request_id] = grant
+        while self._begun_anew:
+            if again := self.grant_of(request_id := self._begun_anew.pop()):
+                orders.granted[request_id] = again
+        while self._releases:
+            release = self._releases.popleft()
+            if held := self._held.get(release.lease_id):
+                held.cause = held.cause or release.cause
+                orders.released.append(held.request_id)
+
+    def held(self) -> list[Lease]:
+        return [_lease(lease_id, held.request_id) for lease_id, held in self._held.copy().items()]
+
+    def _take_back(self, request_id: str) -> Grant | None:
+        self._void.discard(request_id)
+        if grant := self._grants.pop(request_id, None):
+            self._free_slots.append(grant.slot)
+        return grant
+
+
+def _lease(lease_id: str, request_id: str) -> Lease:
+    return Lease(lease_id=lease_id, request_id=request_id.encode(errors="replace").decode())

@@ -1,0 +1,23 @@
+"""Every private name of vLLM's that KVLink uses, and the reading of vLLM's objects."""
+
+from kvlink_connector.seam.worker import (
+    POLL,
+    SUPPORTED,
+    Ranks,
+    Renewal,
+    SeamWorker,
+    UnsupportedVllm,
+    check_hooks,
+    check_parallelism,
+)
+
+__all__ = [
+    "POLL",
+    "SUPPORTED",
+    "Ranks",
+    "Renewal",
+    "SeamWorker",
+    "UnsupportedVllm",
+    "check_hooks",
+    "check_parallelism",
+]

@@ -1,0 +1,83 @@
+"""Reads vLLM's public objects into KVLink's terms."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import vllm
+
+from kvlink_connector.seam import kv_settings
+from kvlink_connector.seam import model as model_seam
+from kvlink_connector.wire.params import Content
+from kvlink_proto.v1.record_pb2 import Profile, Role
+
+
+def content_of(request: Any, token_count: int, adapter: str = "") -> Content:
+    embeddings = b""
+    if request.prompt_embeds is not None:
+        rows = request.prompt_embeds[:token_count].cpu().contiguous()
+        hashed = hashlib.sha256(rows.view(torch.uint8).numpy().data)
+        hashed.update(bytes((request.prompt_is_token_ids or [])[:token_count]))
+        embeddings = hashed.digest()
+    return Content(
+        token_ids=_first_tokens(request, token_count),
+        lora=request.lora_request.lora_name if request.lora_request else None,
+        cache_salt=request.cache_salt,
+        media=tuple(
+            (item.identifier, int(item.mm_position.offset), int(item.mm_position.length))
+            for item in request.mm_features
+            if item.mm_position.offset < token_count
+        ),
+        embeddings=embeddings,
+        adapter=adapter,
+        media_end=max((end for _, end in media_spans(request)), default=0),
+        position_delta=getattr(request, "mrope_position_delta", None) or 0,
+    )
+
+
+def media_spans(request: Any) -> list[tuple[int, int]]:
+    places = (item.mm_position for item in request.mm_features)
+    return [(int(place.offset), int(place.offset + place.length)) for place in places]
+
+
+def profile_of(vllm_config: Any, pool: str, compatibility_hash: str, backend: str) -> Profile:
+    """All of it but the weights, which can change."""
+    transfer, model = vllm_config.kv_transfer_config, vllm_config.model_config
+    both_ways = bool(transfer.get_from_extra_config("bidirectional_kv_xfer", False))
+    traits = {
+        "attention_backend": backend,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "kv_cache_dtype": str(vllm_config.cache_config.cache_dtype),
+        "vllm_version": vllm.__version__,
+    }
+    layout_hash = model_seam.layout_hash(vllm_config, backend)
+    if backend == "CPU_ATTN":
+        # vLLM would pair two block sizes here, and the text would be wrong.
+        traits["block_size"] = str(vllm_config.cache_config.block_size)
+        compatibility_hash += f"/{traits['block_size']}"
+        layout_hash += f"/{traits['block_size']}"
+    return Profile(
+        pool=pool,
+        role=Role.Value(f"ROLE_{transfer.kv_role.upper()}"),
+        reads=transfer.is_kv_consumer or both_ways,
+        serves=transfer.is_kv_producer or both_ways,
+        model=model.model,
+        # As connectors with no fingerprint give it, or they would not pair with this one.
+        revision=getattr(model.hf_config, "_commit_hash", None) or model.revision or "",
+        traits=traits,
+        compatibility_hash=compatibility_hash,
+        lenient=not transfer.get_from_extra_config("enforce_handshake_compat", True),
+        load_failure_policy=transfer.kv_load_failure_policy,
+        layout_hash=layout_hash,
+        settings=kv_settings.of_engine(vllm_config),
+        config=kv_settings.of_model(model),
+        quantization=model.quantization or "",
+    )
+
+
+def _first_tokens(request: Any, count: int) -> Sequence[int]:
+    """From 0.34 vLLM keeps them in an array, whose own slice would make an object of each."""
+    tokens: Sequence[int] = getattr(request, "prefill_token_ids", request.all_token_ids)
+    return array.__getitem__(tokens, slice(count)) if isinstance(tokens, array) else tokens[:count]

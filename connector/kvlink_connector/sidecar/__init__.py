@@ -1,0 +1,1 @@
+"""A process's word with its node's sidecar."""

@@ -1,0 +1,1 @@
+"""All that a fleet with stock engines needs."""

@@ -1,0 +1,166 @@
+"""vLLM's own ZMQ side channel, for fleets in which some engines run the stock connector."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from itertools import product
+from typing import Any
+
+import msgspec
+import zmq
+
+from kvlink_connector.logs import RateLimitedWarnings
+from kvlink_connector.stock.params import StockPeer
+from kvlink_connector.wire.messages import Payload
+from kvlink_proto.v1.engine_pb2 import Connect, Lookup, RankPayload
+
+QUERY = b"get_meta_msg"
+# A key in our answers that stock ignores. It keeps our own decoders from reading us unfenced.
+MARK = "kvlink"
+MAX_QUERY_BYTES = 1024
+MAX_ANSWER_BYTES = 2 << 20
+MAX_DIALS = 64
+POLL_MS = 100
+
+
+@contextlib.contextmanager
+def _socket(kind: int, host: str, limit: int) -> Iterator["zmq.Socket[bytes]"]:
+    with zmq.Context() as context, context.socket(kind) as socket:
+        socket.linger, socket.maxmsgsize, socket.ipv6 = 0, limit, ":" in host
+        yield socket
+
+
+def _endpoint(host: str, port: int) -> str:
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
+class Listener:
+    """Gives stock decoders our payloads. It must run in the scheduler, whose clock they ask for."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self._answers: dict[tuple[int, int], bytes] = {}
+        self._warnings = RateLimitedWarnings()
+        self._stopping = threading.Event()
+        with contextlib.ExitStack() as stack:
+            self._socket = stack.enter_context(_socket(zmq.ROUTER, host, MAX_QUERY_BYTES))
+            try:
+                self._socket.bind(_endpoint(host, port))
+            except zmq.ZMQError as error:
+                raise OSError(
+                    f"cannot listen for stock decoders on {_endpoint(host, port)}: "
+                    f"{zmq.strerror(error.errno or 0)}. Set VLLM_NIXL_SIDE_CHANNEL_HOST and _PORT"
+                ) from None
+            self._close = stack.pop_all().close
+        self._thread = threading.Thread(target=self._run, name="kvlink-side-channel", daemon=True)
+        self._thread.start()
+
+    def serve(self, payloads: Mapping[tuple[int, int], bytes]) -> None:
+        self._answers = {
+            ranks: msgspec.msgpack.encode(msgspec.msgpack.decode(payload) | {MARK: True})
+            for ranks, payload in payloads.items()
+        }
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+        self._close()
+
+    def _run(self) -> None:
+        while not self._stopping.is_set():
+            if self._socket.poll(POLL_MS):
+                caller, *_, query = self._socket.recv_multipart()
+                clock = msgspec.msgpack.encode(time.perf_counter())
+                self._socket.send_multipart([caller, b"", self._answer(query), clock])
+
+    def _answer(self, query: bytes) -> bytes:
+        try:
+            word, pp_rank, tp_rank = msgspec.msgpack.decode(query, type=tuple[bytes, int, int])
+            if word == QUERY:
+                return self._answers[pp_rank, tp_rank]
+        except (msgspec.DecodeError, KeyError):
+            pass
+        self._warnings.warn("junk", "KVLink: the side channel cannot answer %r", query[:64])
+        return b""  # The caller then fails at once.
+
+
+class Dialler:
+    """Fetches from each stock prefiller on its own thread, so a silent one delays no other."""
+
+    def __init__(
+        self, on_fetched: Callable[[Connect], None], on_failed: Callable[[str, str], None]
+    ) -> None:
+        self._on_fetched = on_fetched
+        self._on_failed = on_failed
+        self._dials: dict[str, threading.Thread] = {}
+        self._stopping = threading.Event()
+
+    def dial(self, lookup: Lookup) -> None:
+        """Calls must not overlap. Past MAX_DIALS a lookup just runs out."""
+        self._dials = {key: thread for key, thread in self._dials.items() if thread.is_alive()}
+        if lookup.incarnation not in self._dials and len(self._dials) < MAX_DIALS:
+            thread = threading.Thread(
+                target=self._run, args=[lookup], name="kvlink-dial", daemon=True
+            )
+            self._dials[lookup.incarnation] = thread
+            thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        for thread in list(self._dials.values()):
+            thread.join()
+
+    def _run(self, lookup: Lookup) -> None:
+        peer, started = StockPeer.of(lookup.incarnation), time.monotonic()
+        try:
+            payloads = self._fetch(peer, started + lookup.timeout_seconds)
+        except Exception as error:  # Anything may answer at an address that a request names.
+            where = _endpoint(peer.host, peer.port)
+            self._on_failed(lookup.incarnation, f"no handshake with {where}: {error}")
+            return
+        self._on_fetched(
+            Connect(
+                engine_id=peer.engine_id,
+                incarnation=lookup.incarnation,
+                payloads=payloads,
+                on_request=True,
+                lookup_seconds=time.monotonic() - started,
+            )
+        )
+
+    def _fetch(self, peer: StockPeer, deadline: float) -> list[RankPayload]:
+        payloads = []
+        with _socket(zmq.REQ, peer.host, MAX_ANSWER_BYTES) as socket:
+            socket.connect(_endpoint(peer.host, peer.port))
+            for pp_rank, tp_rank in product(range(peer.pp_size), range(peer.tp_size)):
+                socket.send(msgspec.msgpack.encode((QUERY, pp_rank, tp_rank)))
+                while not socket.poll(POLL_MS):
+                    if self._stopping.is_set() or time.monotonic() >= deadline:
+                        raise TimeoutError("it does not answer")
+                answer, clock = socket.recv_multipart()
+                # The clock was read before the answer came, so leases seem to end late by the
+                # time that it took to get here: far less than vLLM's margin.
+                offset = msgspec.msgpack.decode(clock, type=float) - time.perf_counter()
+                payload = msgspec.msgpack.encode(_wrap(peer, answer, offset))
+                payloads.append(RankPayload(pp_rank=pp_rank, tp_rank=tp_rank, payload=payload))
+        return payloads
+
+
+def _wrap(peer: StockPeer, answer: bytes, clock_offset: float) -> Payload:
+    """With no fence table to probe, a probe reads the first bytes of the KV cache."""
+    outer: dict[str, Any] = msgspec.msgpack.decode(answer, type=dict)
+    if MARK in outer:
+        raise ValueError(f"it runs KVLink, so its params must keep their {MARK!r} key")
+    metadata = msgspec.msgpack.decode(outer["agent_metadata_bytes"])
+    if metadata["engine_id"] != peer.engine_id:
+        raise ValueError(f"it is engine {metadata['engine_id']!r}, not {peer.engine_id!r}")
+    return Payload(
+        vllm=answer,
+        dcp_size=peer.dcp_size,
+        fence_address=metadata["kv_caches_base_addr"][0],
+        fence_slots=0,
+        family=f"stock {peer.engine_id}",
+        memory=metadata["region_mem_types"][0],
+        device=metadata["device_id"],
+        clock_offset=clock_offset,
+    )

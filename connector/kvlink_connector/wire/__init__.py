@@ -1,0 +1,1 @@
+"""What passes between engines, and between a scheduler and its workers."""

@@ -1,0 +1,103 @@
+"""The fence: proof, read from the prefiller's memory, that a lease's blocks were held.
+
+A rank's table has a lease's token for as long as that rank has not reported the blocks free, and
+vLLM frees them only when every rank has. So one token, read after the data, covers the whole read.
+"""
+
+import ctypes
+import hmac
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from kvlink_connector.wire.params import Ticket, seal
+
+TOKEN_BYTES = 16
+_CLEARED = bytes(TOKEN_BYTES)
+_CELLS_A_PAGE = 256
+
+
+class Transfer(Protocol):
+    def done(self) -> bool:
+        """Raises ConnectionError if the transfer has failed."""
+
+    def abandon(self) -> None:
+        """Stops watching. The bytes may still land."""
+
+
+class HostMemory(Protocol):
+    """What the fence needs of an agent."""
+
+    def register_host(self, buffer: Any) -> int:
+        """Keeps the buffer registered until shutdown, and returns its address."""
+
+    def read_host(self, table: "RemoteTable", offset: int, target: int, length: int) -> Transfer:
+        """Raises ConnectionError if the READ cannot be posted."""
+
+
+@dataclass(frozen=True)
+class RemoteTable:
+    agent: str
+    address: int
+    slots: int
+    memory: str = "DRAM"
+    device: int = 0
+
+
+class FenceTable:
+    """A prefiller rank's tokens, one slot for each KV block."""
+
+    def __init__(self, memory: HostMemory, slots: int) -> None:
+        self.slots = slots
+        buffer = ctypes.create_string_buffer(slots * TOKEN_BYTES)
+        self._bytes = memoryview(buffer).cast("B")
+        self.address = memory.register_host(buffer)
+
+    def write(self, slot: int, token: bytes) -> None:
+        self._bytes[slot * TOKEN_BYTES : (slot + 1) * TOKEN_BYTES] = token
+
+    def clear(self, slot: int) -> None:
+        self.write(slot, _CLEARED)
+
+
+@dataclass(frozen=True)
+class Check:
+    transfer: Transfer
+    cell: int
+    ticket: Ticket
+
+
+class FenceReader:
+    """Reads tokens into scratch cells. Only `probe` is safe off the engine's thread."""
+
+    def __init__(self, memory: HostMemory) -> None:
+        self._memory = memory
+        self._free_cells: list[int] = []
+        # Probes share a cell that is never looked at, so one that lands late does no harm.
+        self._sink = self._take_cell()
+
+    def probe(self, table: RemoteTable) -> Transfer:
+        return self._memory.read_host(table, 0, self._sink, TOKEN_BYTES)
+
+    def start(self, table: RemoteTable, ticket: Ticket) -> Check:
+        """The caller has checked that the table has the ticket's slot."""
+        offset, cell = int(ticket.slot) * TOKEN_BYTES, self._take_cell()
+        ctypes.memmove(cell, _CLEARED, TOKEN_BYTES)
+        return Check(self._memory.read_host(table, offset, cell, TOKEN_BYTES), cell, ticket)
+
+    def verdict(self, check: Check) -> bool | None:
+        """None while the READ is in flight. Only a cell whose READ has landed is used again."""
+        if not check.transfer.done():
+            return None
+        token = ctypes.string_at(check.cell, TOKEN_BYTES)
+        self._free_cells.append(check.cell)
+        # Anyone can compute a seal under the token of a cleared slot.
+        return token != _CLEARED and hmac.compare_digest(
+            seal(token, check.ticket.digest), check.ticket.seal
+        )
+
+    def _take_cell(self) -> int:
+        if not self._free_cells:
+            size = _CELLS_A_PAGE * TOKEN_BYTES
+            page = self._memory.register_host(ctypes.create_string_buffer(size))
+            self._free_cells = list(range(page, page + size, TOKEN_BYTES))
+        return self._free_cells.pop()
