@@ -186,7 +186,9 @@ class Event(google.protobuf.message.Message):
     @property
     def totals(self) -> global___Totals: ...
     @property
-    def probe_time(self) -> global___ProbeTime: ...
+    def probe_time(self) -> global___ProbeTime:
+        """Only older connectors send it. Newer ones report the link again."""
+
     def __init__(
         self,
         *,
@@ -527,17 +529,45 @@ class Release(google.protobuf.message.Message):
 
     LEASE_ID_FIELD_NUMBER: builtins.int
     CAUSE_FIELD_NUMBER: builtins.int
+    HEARD_FIELD_NUMBER: builtins.int
     lease_id: builtins.str
     cause: kvlink_proto.v1.lease_pb2.Cause.ValueType
+    @property
+    def heard(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AttemptName]:
+        """The attempts that the ledger knew of. Unless the lease has been read, it stays held for any
+        other attempt that has claimed it over NIXL. With none listed it is freed in any case.
+        """
+
     def __init__(
         self,
         *,
         lease_id: builtins.str = ...,
         cause: kvlink_proto.v1.lease_pb2.Cause.ValueType = ...,
+        heard: collections.abc.Iterable[global___AttemptName] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "lease_id", b"lease_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "heard", b"heard", "lease_id", b"lease_id"]) -> None: ...
 
 global___Release = Release
+
+@typing.final
+class AttemptName(google.protobuf.message.Message):
+    """One decoder's try at loading a lease."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DECODER_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    decoder: builtins.str
+    attempt: builtins.int
+    def __init__(
+        self,
+        *,
+        decoder: builtins.str = ...,
+        attempt: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "decoder", b"decoder"]) -> None: ...
+
+global___AttemptName = AttemptName
 
 @typing.final
 class Totals(google.protobuf.message.Message):
