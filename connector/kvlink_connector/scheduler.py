@@ -94,6 +94,8 @@ class Scheduler(SeamScheduler):
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         super().update_state_after_alloc(request, blocks, num_external_tokens)
+        if self.read_is_queued(request.request_id):
+            self._claims.commit(request.request_id)
         if not request.num_computed_tokens:
             self._leases.begin_anew(request.request_id)
 

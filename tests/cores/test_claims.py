@@ -35,6 +35,17 @@ def test_an_abort_before_the_claim_has_left_still_frees_the_lease():
     assert ledger.take_due(GRACE) == [Release(("P", "lease"), CAUSE_ABORTED)]
 
 
+def test_an_abort_after_vllm_has_queued_the_read_leaves_it_to_the_workers():
+    claims, notices = claimed()
+    claims.commit("request")
+    claims.on_finished("request", aborted=True)
+    attempt = claims.dispatch("request", loads=True)
+    assert notices() == [attempt.claim()]
+    claims.on_loaded("request", failed=False)
+    assert not claims
+    assert claims.claim("retry", TICKET, "prefiller")
+
+
 def test_a_shared_lease_is_given_back_a_while_after_its_last_reader():
     claims = Claims(lambda _: None, Tally())
 

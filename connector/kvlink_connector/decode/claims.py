@@ -22,7 +22,7 @@ LINGER = 0.25
 @dataclass
 class _Claim:
     attempt: Attempt
-    dispatched: bool = False
+    committed: bool = False
     stale: bool = False
     aborted: bool = False
 
@@ -102,18 +102,18 @@ class Claims:
         return over
 
     def will_load(self, request_id: str) -> bool:
-        return request_id in self._claims and not self._claims[request_id].dispatched
+        return request_id in self._claims and not self._claims[request_id].committed
 
     def waits_for_sibling(self, request_id: str) -> bool:
         return self._siblings.get(request_id) in self._claimed
 
+    def commit(self, request_id: str) -> None:
+        """vLLM will send the workers this read even after an abort, so it is theirs to report."""
+        self._claims[request_id].committed = True
+
     def dispatch(self, request_id: str, loads: bool) -> Attempt:
-        """From here on the workers report. With nothing to load, they do so at once."""
-        claim = self._claims[request_id]
-        claim.dispatched = True
-        if not loads:
-            self._end(request_id, spent=True)
-        return claim.attempt
+        """With nothing to load, the workers report at once."""
+        return self._claims[request_id].attempt if loads else self._end(request_id, spent=True)
 
     def on_stale(self, request_id: str) -> None:
         if claim := self._claims.get(request_id):
@@ -135,7 +135,7 @@ class Claims:
             claim.aborted = True  # The workers report it, and their reads end in `on_loaded`.
 
     def waiting_prefillers(self) -> dict[str, str]:
-        waiting = (claim.attempt for claim in self._claims.values() if not claim.dispatched)
+        waiting = (claim.attempt for claim in self._claims.values() if not claim.committed)
         return {attempt.ticket.incarnation: attempt.engine_id for attempt in waiting}
 
     def open_claims(self) -> list[Event]:

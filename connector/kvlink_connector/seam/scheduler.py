@@ -19,6 +19,13 @@ from kvlink_connector.seam.worker import require
 
 # A method that each worker is given, for the scheduler to call on all of them.
 ASK = "kvlink_publication"
+_ATTRIBUTES = (
+    "_bounded_replay",
+    "_has_mamba",
+    "_is_hma_required",
+    "_reqs_need_recv",
+    "_truncate_request_for_prefill",
+)
 
 
 def owner(kind: type) -> Any:
@@ -51,8 +58,7 @@ class SeamScheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         from vllm.v1.engine.core import EngineCore
 
         super().__init__(vllm_config, engine_id, kv_cache_config)
-        names = "_bounded_replay", "_has_mamba", "_is_hma_required", "_truncate_request_for_prefill"
-        require(self, "NIXL scheduler", *names)
+        require(self, "NIXL scheduler", *_ATTRIBUTES)
         # Such a cache is right for one count of tokens, and not for any fewer.
         self.keeps_state: bool = self._has_mamba or self._bounded_replay
         self.drops_old_blocks: bool = self._is_hma_required
@@ -95,6 +101,10 @@ class SeamScheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
     def end_with_error(self, request_id: str) -> None:
         """After this step, by vLLM's own way to fail a request whose media it cannot encode."""
         self._vllm_scheduler.encoder_cache_mismatch_reqs.add(request_id)
+
+    def read_is_queued(self, request_id: str) -> bool:
+        """Whether the next step's metadata will have it."""
+        return request_id in self._reqs_need_recv
 
     def stock_count(self, request: Any, cached: int) -> int:
         """How many tokens vLLM's own connector would load."""
