@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from kvlink_connector.links.warmer import START_AFTER
+from kvlink_connector.nixl.warmer import START_AFTER
 from rig import calls
 from rig.certificates import Authority
 from rig.fleet import Fleet

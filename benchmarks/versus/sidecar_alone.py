@@ -11,8 +11,8 @@ import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvlink_connector.sidecar.client import SidecarClient
-from kvlink_connector.wire.messages import Attempt
-from kvlink_connector.wire.params import Ticket
+from kvlink_connector.wire.params import Ticket, Ticketed
+from kvlink_connector.wire.source import Attempt, Peer
 from kvlink_proto.channels import socket_channel
 from kvlink_proto.v1.engine_pb2 import LINK_STATE_CLOSED, Event, Lease, LinkReport, Lookup
 from kvlink_proto.v1.lease_pb2 import CAUSE_READ, OUTCOME_DONE
@@ -95,10 +95,13 @@ def completions(bench):
 
         def begin(number):
             held.add(lease := f"{number:032x}")
-            attempt = Attempt(Ticket("P", "", lease, "", "", ""), "P", "D", number)
+            ticket = Ticket("P", "", lease, "", "", "")
+            attempt = Attempt(
+                Ticketed(peer=Peer("P", "P"), lease=lease, ticket=ticket), "D", number
+            )
             prefiller.defer(lambda: Event(held=Lease(lease_id=lease, request_id=lease)))
-            decoder.defer(lambda: Event(notice=attempt.claim()))
-            worker.defer(lambda: Event(notice=attempt.report(OUTCOME_DONE)))
+            decoder.defer(attempt.claim)
+            worker.defer(lambda: attempt.report(OUTCOME_DONE))
 
         def complete_for(seconds):
             started, count = time.monotonic(), 0

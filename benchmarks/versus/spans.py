@@ -9,8 +9,8 @@ PARTS = {
     "vLLM's scheduler": ["scheduler.schedule", "scheduler.update_from_output"],
     "Posting READs and renewals": ["worker.start_load_kv"],
     "Polling for the data": ["worker.get_transfer_results"],
-    "Fence and seal": ["worker._reads.confirm"],
-    "Completion": ["worker._reads.finish"],
+    "Fence and seal": ["worker._decode.confirm"],
+    "Completion": ["worker._decode.finish"],
 }
 
 _switches = []  # When the thread took up which part.

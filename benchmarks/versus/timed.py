@@ -193,9 +193,10 @@ class Engine(weightless.Engine):
         self._arrivals.append(arrival)
 
     def _links_ready(self):
-        from kvlink_connector.links.thread import READY
+        from kvlink_connector.links.table import READY
 
-        return sum(report.state == READY for report in self.workers[0]._links.reports())
+        with self.workers[0]._links.table(wake=False) as table:
+            return sum(report.state == READY for report in table.whole_state())
 
     def _submit(self, offers):
         for seed, tokens, params in offers:

@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvlink_connector.links import pacing, sweeper, warmer
+from kvlink_connector.links import pacing
+from kvlink_connector.nixl import sweeper, warmer
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 import ctypes
 
 import pytest
-
 from kvlink_connector.prefill.holds import Holds
+
 from kvlink_connector.wire.fence import FenceReader, FenceTable, RemoteTable
 from kvlink_connector.wire.messages import Done, StepOrders, read_notification
 from kvlink_connector.wire.params import Grant, Ticket, seal

@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvlink_connector.wire import params as kv_params
-from kvlink_connector.wire.params import Content, Grant, Refused
+from kvlink_connector.wire.digest import Content, Proof, seal
+from kvlink_connector.wire.fence import Grant
+from kvlink_connector.wire.params import Refused
 
 CONTENT = Content([1, 2, 3])
 GOOD = kv_params.issue(
@@ -36,18 +38,20 @@ json_values = st.recursive(
 )
 
 
+def checked(params, content=CONTENT):
+    return kv_params.read_ticket(params).checked(kv_params.read_offer(params), lambda: content)
+
+
 def admit(params, content=CONTENT):
-    ticket, offer = kv_params.read_ticket(params), kv_params.read_offer(params)
-    kv_params.check_digest(offer, ticket, content)
-    return kv_params.for_vllm(params, offer, ticket)
+    return kv_params.for_vllm(params, kv_params.read_offer(params), checked(params, content))
 
 
 def test_what_routers_do_to_params_does_no_harm():
     routed = json.loads(json.dumps(GOOD, sort_keys=True), parse_int=float)
     routed |= {"remote_host": "rewritten", "router_key": "kept"}
-    checked = admit(routed)
-    assert json.dumps(checked["remote_block_ids"]) == "[[4, 5]]"
-    assert checked == admit(GOOD) | {"router_key": "kept"}
+    admitted = admit(routed)
+    assert json.dumps(admitted["remote_block_ids"]) == "[[4, 5]]"
+    assert admitted == admit(GOOD) | {"router_key": "kept"}
 
 
 def test_vllm_gets_no_address_and_the_router_no_token():
@@ -80,10 +84,10 @@ def test_the_digest_does_not_depend_on_how_a_release_stores_tokens(typecode):
 @given(st.sampled_from(sorted(kv_params.LOAD_KEYS - {"do_remote_prefill"})), json_values)
 def test_a_changed_key_is_refused_or_changes_nothing(key, value):
     try:
-        checked = admit(GOOD | {key: value})
+        admitted = admit(GOOD | {key: value})
     except Refused:
         return
-    assert checked == admit(GOOD)
+    assert admitted == admit(GOOD)
 
 
 @given(st.sampled_from(["incarnation", "lease", "slot", "digest"]), json_values | st.just("c" * 32))
@@ -144,11 +148,8 @@ def test_a_changed_ticket_for_media_is_refused(key, value):
 
 def test_the_fence_gets_the_seal_of_the_digest_that_was_checked():
     params = issued(RICH)
-    offer, ticket = kv_params.read_offer(params), kv_params.read_ticket(params)
-    checked = kv_params.check_digest(offer, ticket, BLIND)
-    assert (checked.digest, checked.seal) == (
-        ticket.text_digest,
-        kv_params.seal(b"token", ticket.text_digest),
-    )
-    del params["kvlink"]["text_seal"]
-    assert kv_params.check_digest(offer, kv_params.read_ticket(params), RICH).seal == ticket.seal
+    ticket = params["kvlink"]
+    text = ticket["text_digest"]
+    assert checked(params, BLIND).proof == Proof(7, text, seal(b"token", text))
+    del ticket["text_seal"]
+    assert checked(params, RICH).proof == Proof(7, ticket["digest"], ticket["seal"])

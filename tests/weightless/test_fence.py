@@ -3,6 +3,8 @@ import socket
 import pytest
 
 from kvlink_connector.wire import params as kv_params
+from kvlink_connector.wire.digest import Content
+from kvlink_connector.wire.fence import Grant
 from rig import calls
 from rig.connector_config import PREFILL
 from rig.engines import assert_computed, assert_failed_load, assert_loaded
@@ -142,8 +144,8 @@ def test_no_address_in_params_is_dialled(weightless, nodes, policy):
         params = prefiller.prefill(prompt(1)) | {"remote_host": "127.0.0.1", "remote_port": port}
         of_stock = {key: value for key, value in params.items() if key != "kvlink"}
         assert_computed(decoder.run(prompt(2), of_stock), prompt(2))
-        grant = kv_params.Grant("a" * 32, 0, b"a guess")
-        content, node = kv_params.Content(prompt(3)), f"127.0.0.1:{port}"
+        grant = Grant("a" * 32, 0, b"a guess")
+        content, node = Content(prompt(3)), f"127.0.0.1:{port}"
         unknown = kv_params.issue(params, content, grant, "b" * 32, node)
         assert_failed_load(decoder.run(prompt(3), unknown), prompt(3), policy)
         assert_loaded(decoder.run(prompt(1), params), prompt(1))
@@ -206,13 +208,13 @@ def test_forged_params_with_a_matching_digest_fail_the_load(weightless, nodes, f
     prefiller = weightless.prefiller(node_p)
     decoder = weightless.decoder(node_d, extra={"policy": "recompute"})
     own, victim = prefiller.prefill(prompt(1)), prefiller.prefill(prompt(2))
-    ticket = kv_params.read_ticket(victim)
+    ticket = kv_params.read_ticket(victim).ticket
     blocks = victim["remote_block_ids"] if forgery != "too few blocks" else [[1]]
     slot = int(ticket.slot) if forgery != "no such slot" else 10**8
     forged = kv_params.issue(
         own | {"remote_block_ids": blocks},
-        kv_params.Content(prompt(1)),
-        kv_params.Grant(own["kvlink"]["lease"], slot, token=b"a guess"),
+        Content(prompt(1)),
+        Grant(own["kvlink"]["lease"], slot, token=b"a guess"),
         ticket.incarnation,
         ticket.node,
     )

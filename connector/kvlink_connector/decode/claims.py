@@ -3,13 +3,12 @@
 import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from kvlink_connector.sidecar.client import Deferred
 from kvlink_connector.sidecar.tally import Tally
-from kvlink_connector.stock.params import StockPeer
-from kvlink_connector.wire.messages import Attempt
-from kvlink_connector.wire.params import Ticket
+from kvlink_connector.wire.messages import Renew, StepOrders
+from kvlink_connector.wire.source import Attempt, Peer, Source
 from kvlink_proto.metrics import READS, UNFENCED_READS
 from kvlink_proto.v1.engine_pb2 import Event
 from kvlink_proto.v1.lease_pb2 import Outcome
@@ -17,6 +16,9 @@ from kvlink_proto.v1.lease_pb2 import Outcome
 MAX_SPENT = 8192
 # How long a shared lease waits for more siblings. Nothing says how many there will be.
 LINGER = 0.25
+# Well within the grace that a ledger gives a retry, since this is all that a prefiller hears of a
+# claim while this node's sidecar is away.
+RENEW_EVERY = 0.5
 
 
 @dataclass
@@ -41,68 +43,60 @@ class Claims:
         self._lingering: dict[str, tuple[Attempt, float | None]] = {}
         self._spent: OrderedDict[str, None] = OrderedDict()
         self._rejected: list[Attempt] = []
+        self._new: list[_Claim] = []
+        self._renewal_due = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._claims)
 
-    def claim(
-        self,
-        request_id: str,
-        ticket: Ticket,
-        engine_id: str,
-        has_adapter: bool = False,
-        shared: bool = False,
-    ) -> bool:
+    def claim(self, request_id: str, source: Source, shared: bool = False) -> bool:
         """Returns whether this request is to load the lease.
 
         Siblings (`n` > 1) share one set of params. The first loads, and the others then find the
         prompt in the local prefix cache, but for its last block. Where they cannot compute that,
         the lease is `shared`: each loads it, and it is given back after the last.
         """
-        if ticket.lease in self._claimed and not shared:
-            self._siblings[request_id] = ticket.lease
+        if source.lease in self._claimed and not shared:
+            self._siblings[request_id] = source.lease
             return False
-        if ticket.lease in self._spent:
+        if source.lease in self._spent:
             self._tally.count(READS, "stale")
             return False
-        by_name = has_adapter and not ticket.text_digest
-        attempt = replace(self._attempt(ticket, engine_id), adapter_by_name=by_name, shared=shared)
+        attempt = self._attempt(source, shared)
         self._claims[request_id] = _Claim(attempt)
-        self._claimed[ticket.lease] += 1
+        self._new.append(self._claims[request_id])
+        self._claimed[source.lease] += 1
         # A report needs no claim before it, so a read that is over by then saves this one.
-        self._defer(lambda: Event(notice=attempt.claim()) if request_id in self._claims else None)
+        self._defer(lambda: attempt.claim() if request_id in self._claims else None)
         return True
 
-    def decline(self, ticket: Ticket, outcome: Outcome.ValueType) -> None:
+    def decline(self, source: Source, outcome: Outcome.ValueType) -> None:
         """Gives up a lease that was never claimed. Another request's claim on it stands."""
-        if ticket.fenced:
-            self._report(self._attempt(ticket, ""), outcome)
-        elif outcome == Outcome.OUTCOME_REJECTED and ticket.lease not in self._claimed:
+        if source.proof:
+            self._report(self._attempt(source), outcome)
+        elif outcome == Outcome.OUTCOME_REJECTED and source.lease not in self._claimed:
             # In any other case a retry may come, and nothing would catch its read of freed blocks.
-            self._rejected.append(self._attempt(ticket, StockPeer.of(ticket.incarnation).engine_id))
+            self._rejected.append(self._attempt(source))
 
-    def take_rejected(self) -> list[Attempt]:
-        rejected, self._rejected = self._rejected, []
-        return rejected
+    def fill(self, orders: StepOrders, now: float) -> None:
+        orders.rejected, self._rejected = self._rejected, []
+        orders.shared = self._take_shared(now)
+        due, self._new = [claim for claim in self._new if not claim.committed], []
+        if self._claims and now >= self._renewal_due:
+            due, self._renewal_due = list(self._claims.values()), now + RENEW_EVERY
+        for attempt in (claim.attempt for claim in due if not claim.aborted):
+            if attempt.source.proof:  # vLLM renews the others, since it judges their expiry.
+                renewal = orders.renewals.setdefault(attempt.source.peer.key, Renew([]))
+                renewal.lease_ids.append(attempt.source.lease)
+                renewal.claimants.append((attempt.decoder, attempt.number))
 
     @property
     def lingering(self) -> bool:
         return bool(self._lingering)
 
-    def take_shared(self, now: float) -> list[Attempt]:
-        """The shared leases that have been read, and that no sibling has come for since."""
-        over = []
-        for lease, (attempt, until) in list(self._lingering.items()):
-            if until is None:
-                self._lingering[lease] = attempt, now + LINGER
-            elif now >= until and lease not in self._claimed:
-                del self._lingering[lease]
-                self._spend(lease)
-                over.append(attempt)
-        return over
-
-    def will_load(self, request_id: str) -> bool:
-        return request_id in self._claims and not self._claims[request_id].committed
+    def to_load(self, request_id: str) -> Source | None:
+        claim = self._claims.get(request_id)
+        return claim.attempt.source if claim and not claim.committed else None
 
     def waits_for_sibling(self, request_id: str) -> bool:
         return self._siblings.get(request_id) in self._claimed
@@ -123,33 +117,45 @@ class Claims:
         if claim := self._claims.get(request_id):
             if not claim.aborted:
                 self._tally.count(READS, "stale" if claim.stale else "failed" if failed else "ok")
-                if not failed and not claim.attempt.ticket.fenced:
+                if not failed and not claim.attempt.source.proof:
                     self._tally.count(UNFENCED_READS, "decoder")
             self._end(request_id, spent=not failed and not claim.aborted)
 
     def on_finished(self, request_id: str, aborted: bool) -> None:
         self._siblings.pop(request_id, None)
-        if self.will_load(request_id):
-            self._report(self._end(request_id, spent=False), Outcome.OUTCOME_ABORTED)
-        elif aborted and (claim := self._claims.get(request_id)):
-            claim.aborted = True  # The workers report it, and their reads end in `on_loaded`.
+        if claim := self._claims.get(request_id):
+            claim.aborted = aborted or not claim.committed
+            if not claim.committed:  # Or else the workers report it, and it ends in `on_loaded`.
+                self._report(self._end(request_id, spent=False), Outcome.OUTCOME_ABORTED)
 
-    def waiting_prefillers(self) -> dict[str, str]:
-        waiting = (claim.attempt for claim in self._claims.values() if not claim.committed)
-        return {attempt.ticket.incarnation: attempt.engine_id for attempt in waiting}
+    def waiting_prefillers(self) -> set[Peer]:
+        return {claim.attempt.source.peer for claim in self._claims.values() if not claim.committed}
 
     def open_claims(self) -> list[Event]:
-        return [Event(notice=claim.attempt.claim()) for claim in self._claims.copy().values()]
+        events = (claim.attempt.claim() for claim in self._claims.copy().values())
+        return [event for event in events if event]
 
-    def _attempt(self, ticket: Ticket, engine_id: str) -> Attempt:
-        return Attempt(ticket, engine_id, self.decoder, next(self._numbers))
+    def _attempt(self, source: Source, shared: bool = False) -> Attempt:
+        return Attempt(source, self.decoder, next(self._numbers), shared)
 
     def _report(self, attempt: Attempt, outcome: Outcome.ValueType) -> None:
-        self._defer(lambda: Event(notice=attempt.report(outcome)))
+        self._defer(lambda: attempt.report(outcome))
+
+    def _take_shared(self, now: float) -> list[Attempt]:
+        """The shared leases that have been read, and that no sibling has come for since."""
+        over = []
+        for lease, (attempt, until) in list(self._lingering.items()):
+            if until is None:
+                self._lingering[lease] = attempt, now + LINGER
+            elif now >= until and lease not in self._claimed:
+                del self._lingering[lease]
+                self._spend(lease)
+                over.append(attempt)
+        return over
 
     def _end(self, request_id: str, spent: bool) -> Attempt:
         attempt = self._claims.pop(request_id).attempt
-        lease = attempt.ticket.lease
+        lease = attempt.source.lease
         self._claimed[lease] -= 1
         if not self._claimed[lease]:
             del self._claimed[lease]

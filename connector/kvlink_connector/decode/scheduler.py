@@ -1,5 +1,6 @@
-"""Decides what a request may load: it checks the params, and claims their lease."""
+"""A decoder's scheduler: it checks a request's params, claims their lease, and orders the read."""
 
+import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,27 +9,32 @@ from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.seam.describe import content_of
-from kvlink_connector.seam.scheduler import SeamScheduler, skips_loads
+from kvlink_connector.seam.scheduler import SeamScheduler, skips_loads, without_marks
 from kvlink_connector.sidecar.tally import Tally
-from kvlink_connector.stock.params import is_stock, read_stock
+from kvlink_connector.stock import Stock
 from kvlink_connector.wire import params as kv_params
-from kvlink_connector.wire.params import Refused, Ticket
+from kvlink_connector.wire.digest import Content
+from kvlink_connector.wire.messages import StepOrders
+from kvlink_connector.wire.params import Refused
+from kvlink_connector.wire.source import Source
 from kvlink_proto.metrics import READS
 from kvlink_proto.v1.lease_pb2 import Outcome
 
 
 @dataclass
-class Admission:
+class DecodeScheduler:
+    claims: Claims
     _vllm: SeamScheduler
-    _claims: Claims
     _adapters: Adapters
     _absent: AbsentMedia
+    _stock: Stock
     _tally: Tally
-    _stock_peers: bool
+    _computed: bool = False
     _warnings: RateLimitedWarnings = field(default_factory=RateLimitedWarnings)
 
-    def admit(self, request: Any, given: dict[str, Any]) -> dict[str, Any]:
+    def admit(self, request: Any) -> dict[str, Any]:
         """The params that vLLM may see. Without the keys for a load, it computes the prompt."""
+        given = without_marks(request.kv_transfer_params)
         request.kv_transfer_params = local = kv_params.without_load(given)
         if not kv_params.wants_load(given):
             # Params can be lost on the way: vLLM's beam search, for one, passes none on.
@@ -36,16 +42,13 @@ class Admission:
             if role == "kv_consumer" and not request.mm_features:
                 self._absent.note(request)
             return local
-        ticket = None
+        source = None
         try:
-            if self._stock_peers and kv_params.KEY not in given:
-                ticket, lease_terms = read_stock(given, kv_params.read_offer(given))
-            else:
-                ticket, lease_terms = kv_params.read_ticket(given), {}
+            source = self._stock.read_params(given) or kv_params.read_ticket(given)
             if request.abort_immediately:  # The API turned it down, and only wants the lease gone.
-                self._claims.decline(ticket, Outcome.OUTCOME_REJECTED)
+                self.claims.decline(source, Outcome.OUTCOME_REJECTED)
                 return local
-            engine_id, ticket, checked = self._check(request, given, ticket)
+            source = self._check(request, given, source)
         except Refused as refusal:
             self._tally.count(READS, "refused")
             self._warnings.warn(
@@ -54,30 +57,25 @@ class Admission:
                 request.request_id,
                 refusal,
             )
-            if ticket is not None:
-                self._claims.decline(ticket, Outcome.OUTCOME_FAILED)
-            self._absent.note(request, stated_end=int(ticket.media_end) if ticket else 0)
+            if source is not None:
+                self.claims.decline(source, Outcome.OUTCOME_FAILED)
+            self._absent.note(request, stated_end=(source and source.media_end) or 0)
             _drop_position_delta(request)
             return local
-        if not ticket.fenced or (int(ticket.media_end) and not request.mm_features):
-            self._absent.note(request, ticket.lease, int(ticket.media_end), ticket.media_digest)
+        if source.media_end is None or (source.media_end and not request.mm_features):
+            self._absent.note(request, source.lease, source.media_end or 0, source.media_digest)
         else:
             _drop_position_delta(request)
-        loads = self._claims.claim(
-            request.request_id,
-            ticket,
-            engine_id,
-            has_adapter=request.lora_request is not None,
-            shared=bool(self._absent.end_of(request.request_id)),
-        )
-        return checked | lease_terms if loads else local
+        shared = bool(self._absent.end_of(request.request_id))
+        loads = self.claims.claim(request.request_id, source, shared)
+        return request.kv_transfer_params if loads else local
 
     def tokens_to_load(self, request: Any, cached: int) -> int | None:
         """None keeps the request out of this step."""
-        if self._claims.waits_for_sibling(request.request_id):
+        if self.claims.waits_for_sibling(request.request_id):
             return None
-        will_load = self._claims.will_load(request.request_id)
-        count = self._loadable(request, cached) if will_load else 0
+        source = self.claims.to_load(request.request_id)
+        count = self._loadable(request, source, cached) if source else 0
         if self._would_compute_absent_media(request, cached, count):
             self._warnings.warn(
                 "absent media",
@@ -88,16 +86,29 @@ class Admission:
             return None
         return count
 
-    def _check(
-        self, request: Any, given: dict[str, Any], ticket: Ticket
-    ) -> tuple[str, Ticket, dict[str, Any]]:
+    def fill(self, orders: StepOrders, meta: Any, computing: bool) -> None:
+        for request_id, read in meta.reqs_to_recv.items():
+            orders.attempts[request_id] = self.claims.dispatch(request_id, read.awaiting_kvs)
+        self.claims.fill(orders, time.monotonic())
+        if meta.heartbeat_by_engine:  # Renewals need a link too.
+            orders.needed = self.claims.waiting_prefillers()
+        # Data-parallel engines step together, so one that waits would hold up the rest.
+        alone = self._vllm.vllm_config.parallel_config.data_parallel_size == 1
+        # The step before counts too, since with async scheduling it may still be running.
+        orders.only_loading = bool(self.claims) and alone and not (computing or self._computed)
+        self._computed = computing
+
+    def _check(self, request: Any, given: dict[str, Any], source: Source) -> Source:
+        """Also gives the request the params for its load."""
         offer = kv_params.read_offer(given)
         held = offer.remote_num_tokens
-        if ticket.fenced:
+
+        def describe() -> Content:
             content = content_of(request, held, self._adapters.identity(request.lora_request))
-            content = replace(content, position_delta=kv_params.read_position_delta(given))
-            ticket = kv_params.check_digest(offer, ticket, content)
-        if ticket.incarnation == self._claims.decoder:
+            return replace(content, position_delta=kv_params.read_position_delta(given))
+
+        source = source.checked(offer, describe)
+        if source.peer.key == self.claims.decoder:
             raise Refused("own", "this engine made them itself")
         if not given.get("do_remote_prefill") and not (
             given.get("do_remote_decode") and self._vllm.is_bidirectional_kv_xfer_enabled
@@ -105,14 +116,14 @@ class Admission:
             raise Refused("direction", "they name blocks without do_remote_prefill")
         if given.get("do_remote_decode"):  # Now, or the count below would be of the longer prompt.
             self._vllm.truncate_for_prefill(request)
-        checked = request.kv_transfer_params | kv_params.for_vllm(given, offer, ticket)
-        request.kv_transfer_params = checked
+        for_load = kv_params.for_vllm(given, offer, source)
+        request.kv_transfer_params = request.kv_transfer_params | for_load
         # vLLM pairs blocks from the end of each list, so any other count would shift them.
-        if (loaded := self._loadable(request, 0)) not in (0, held):
+        if (loaded := self._loadable(request, source, 0)) not in (0, held):
             raise Refused("length", f"they hold {held} tokens, and vLLM would load {loaded}")
-        return offer.remote_engine_id, ticket, checked
+        return source
 
-    def _loadable(self, request: Any, computed: int) -> int:
+    def _loadable(self, request: Any, source: Source, computed: int) -> int:
         """All that is held, where vLLM would stop short by its own count of speculative tokens.
 
         The digest has shown that the KV is right for those tokens, and only drafts can suffer.
@@ -120,11 +131,7 @@ class Admission:
         params = request.kv_transfer_params
         held: int = params["remote_num_tokens"]
         room = len(request.prompt_token_ids or ()) - self._vllm.keeps_state
-        if (
-            params["do_remote_prefill"]
-            and not is_stock(params["remote_engine_id"])
-            and held <= room
-        ):
+        if params["do_remote_prefill"] and source.proof and held <= room:
             return max(0, held - computed)
         return self._vllm.stock_count(request, computed)
 

@@ -3,13 +3,12 @@
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvlink_connector.sidecar.client import Deferred
 from kvlink_connector.sidecar.tally import Tally
-from kvlink_connector.wire.fence import TOKEN_BYTES
-from kvlink_connector.wire.messages import StepOrders
-from kvlink_connector.wire.params import Grant
+from kvlink_connector.wire.fence import TOKEN_BYTES, Grant
+from kvlink_connector.wire.messages import Claimant, News, StepOrders
 from kvlink_proto import word
 from kvlink_proto.metrics import LEASE_RELEASES, UNFENCED_READS
 from kvlink_proto.v1.engine_pb2 import Event, Lease, Release
@@ -21,6 +20,12 @@ class _Held:
     request_id: str
     cause: Cause.ValueType = Cause.CAUSE_UNSPECIFIED
     unfenced: bool = False
+    claimants: set[Claimant] = field(default_factory=set)  # Those heard of over NIXL.
+
+    def outlives(self, release: Release) -> bool:
+        """A ledger cannot know of a retry that waits on a decoder whose sidecar is away."""
+        heard = {(name.decoder, name.attempt) for name in release.heard}
+        return release.cause != Cause.CAUSE_READ and bool(heard and self.claimants - heard)
 
 
 class Leases:
@@ -72,13 +77,14 @@ class Leases:
     def on_release(self, release: Release) -> None:
         self._releases.append(release)
 
-    def on_expired(self, request_id: str) -> None:
-        if (grant := self.grant_of(request_id)) and (held := self._held.get(grant.lease_id)):
+    def on_news(self, news: News) -> None:
+        for held in self._held_for(news.expired):
             held.cause = held.cause or Cause.CAUSE_EXPIRED
-
-    def on_read_by_stock(self, request_id: str) -> None:
-        if (grant := self.grant_of(request_id)) and (held := self._held.get(grant.lease_id)):
+        for held in self._held_for(news.read_unfenced):
             held.unfenced = True
+        for lease_id, claimant in news.claimed:
+            if lease_id in self._held:
+                self._held[lease_id].claimants.add(claimant)
 
     def on_freed(self, request_id: str) -> None:
         """Every rank has cleared the token and reported."""
@@ -108,12 +114,16 @@ class Leases:
                 orders.granted[request_id] = again
         while self._releases:
             release = self._releases.popleft()
-            if held := self._held.get(release.lease_id):
+            if (held := self._held.get(release.lease_id)) and not held.outlives(release):
                 held.cause = held.cause or release.cause
                 orders.released.append(held.request_id)
 
     def held(self) -> list[Lease]:
         return [_lease(lease_id, held.request_id) for lease_id, held in self._held.copy().items()]
+
+    def _held_for(self, request_ids: Iterable[str]) -> list[_Held]:
+        grants = filter(None, map(self.grant_of, request_ids))
+        return [self._held[grant.lease_id] for grant in grants if grant.lease_id in self._held]
 
     def _take_back(self, request_id: str) -> Grant | None:
         self._void.discard(request_id)

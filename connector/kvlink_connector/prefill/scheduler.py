@@ -1,4 +1,4 @@
-"""Decides which of a finished request's KV is offered, and writes the params for it."""
+"""A prefiller's scheduler: which of a finished request's KV it offers, and the params for it."""
 
 import secrets
 from dataclasses import dataclass, field, replace
@@ -15,14 +15,15 @@ from kvlink_connector.wire.fence import TOKEN_BYTES
 
 
 @dataclass
-class Offers:
+class PrefillScheduler:
+    leases: Leases
     _vllm: SeamScheduler
-    _leases: Leases
     _adapters: Adapters
     _absent: AbsentMedia
+    serves: bool = False
     _warnings: RateLimitedWarnings = field(default_factory=RateLimitedWarnings)
 
-    def make(
+    def offer(
         self, request: Any, block_ids: Any, incarnation: str, node: str
     ) -> dict[str, Any] | None:
         """The params for a finished request's blocks, which are then held."""
@@ -31,8 +32,8 @@ class Offers:
         request_id = request.request_id
         # The scheduler reports the claim's end, so vLLM need not send the workers an empty read.
         request.kv_transfer_params["do_remote_prefill"] = False
-        grant, held = self._leases.grant_of(request_id), self._final_tokens(request)
-        if grant and self._leases.is_void(request_id):
+        grant, held = self.leases.grant_of(request_id), self._final_tokens(request)
+        if grant and self.leases.is_void(request_id):
             # Its load must fail. With no params at all, a decoder might compute what it cannot.
             grant = replace(grant, token=secrets.token_bytes(TOKEN_BYTES))
             self._vllm.cache.evict_blocks({block for group in block_ids for block in group})
@@ -41,13 +42,25 @@ class Offers:
         # Blocks that cannot be fenced are not offered.
         holds, params = self._vllm.stock_offer(request, block_ids if grant and held else ())
         if not (grant and holds):
-            self._leases.revoke(request_id)
+            self.leases.revoke(request_id)
             return None
-        self._leases.hold(request_id, grant)
+        self.leases.hold(request_id, grant)
         params["remote_num_tokens"] = held
         content = content_of(request, held, self._adapters.identity(request.lora_request))
         content = self._absent.restore(request_id, content)
         return kv_params.issue(params, content, grant, incarnation, node)
+
+    def drop_replaced_adapters(self) -> None:
+        if names := self._adapters.take_replaced():
+            self.evict_prefix_cache()
+            requests = self._vllm.requests()
+            users = (r for r in requests if r.lora_request and r.lora_request.name in names)
+            self.leases.void(request.request_id for request in users)
+
+    def evict_prefix_cache(self) -> None:
+        """vLLM leaves that to the operator, and we would offer old KV under the new identity."""
+        if self.serves:
+            self._vllm.cache.evict_blocks(set(range(self._vllm.cache.block_pool.num_gpu_blocks)))
 
     def _final_tokens(self, request: Any) -> int:
         """How many tokens' KV can be offered. vLLM's count includes drafts and steps in flight."""
@@ -60,7 +73,7 @@ class Offers:
         else:
             window_has_moved_on = computed - request.num_in_flight_tokens > final
             usable = not (self._vllm.drops_old_blocks and window_has_moved_on)
-        if not usable and self._leases.grant_of(request.request_id):
+        if not usable and self.leases.grant_of(request.request_id):
             self._warnings.warn(
                 "unsettled",
                 "KVLink: offering no KV of request %r: drafts or async scheduling have taken "

@@ -1,17 +1,60 @@
 """Reads vLLM's public objects into KVLink's terms."""
 
+import copy
 import hashlib
 from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import vllm
+from vllm.distributed import parallel_state
 
 from kvlink_connector.seam import kv_settings
 from kvlink_connector.seam import model as model_seam
-from kvlink_connector.wire.params import Content
+from kvlink_connector.wire.digest import Content
+from kvlink_proto.v1.engine_pb2 import AgentSettings
 from kvlink_proto.v1.record_pb2 import Profile, Role
+
+VLLM_DEFAULT_THREADS = 4
+
+
+class Place(NamedTuple):
+    """A worker's place in its engine."""
+
+    pp_rank: int
+    tp_rank: int  # It counts on through the ranks of prefill context parallelism.
+    rank: int
+    ranks: int
+
+
+def place_of(parallel: Any) -> Place:
+    tp_rank = parallel_state.get_tensor_model_parallel_rank()
+    if parallel.prefill_context_parallel_size > 1:
+        tp_rank += parallel_state.get_pcp_group().rank_in_group * parallel.tensor_parallel_size
+    pp_rank = parallel_state.get_pp_group().rank_in_group
+    stage = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
+    return Place(
+        pp_rank, tp_rank, pp_rank * stage + tp_rank, parallel.pipeline_parallel_size * stage
+    )
+
+
+def with_defaults(vllm_config: Any, assigned: AgentSettings) -> Any:
+    """A copy of the config with the sidecar's settings where the engine has none of its own."""
+    defaults: dict[str, Any] = {}
+    if assigned.backends:
+        defaults["backends"] = list(assigned.backends)
+    if assigned.HasField("threads"):
+        defaults["num_threads"] = assigned.threads
+    vllm_config = copy.copy(vllm_config)
+    transfer = vllm_config.kv_transfer_config = copy.copy(vllm_config.kv_transfer_config)
+    transfer.kv_connector_extra_config = defaults | transfer.kv_connector_extra_config
+    return vllm_config
+
+
+def threads_of(vllm_config: Any) -> int:
+    transfer = vllm_config.kv_transfer_config
+    return int(transfer.get_from_extra_config("num_threads", VLLM_DEFAULT_THREADS))
 
 
 def content_of(request: Any, token_count: int, adapter: str = "") -> Content:

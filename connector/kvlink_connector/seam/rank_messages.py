@@ -1,11 +1,13 @@
 """What each rank tells its scheduler, in the classes that vLLM carries between them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
     KVConnectorWorkerMetadata,
 )
+
+from kvlink_connector.wire.messages import News
 
 
 @dataclass
@@ -20,15 +22,7 @@ class Published(KVConnectorHandshakeMetadata):  # type: ignore[misc]
 
 @dataclass
 class WorkerNews(KVConnectorWorkerMetadata):  # type: ignore[misc]
-    """Why requests ended, where vLLM's own results do not say."""
-
-    stale: set[str] = field(default_factory=set)
-    expired: set[str] = field(default_factory=set)
-    read_by_stock: set[str] = field(default_factory=set)
-    unlisted: bool = False  # A rank has a payload that the scheduler has not taken.
-
-    def __bool__(self) -> bool:
-        return bool(self.stale or self.expired or self.read_by_stock or self.unlisted)
+    news: News
 
     def aggregate(self, other: "WorkerNews") -> "WorkerNews":
-        return WorkerNews(*(ours | vars(other)[name] for name, ours in vars(self).items()))
+        return WorkerNews(self.news | other.news)

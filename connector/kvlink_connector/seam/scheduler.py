@@ -119,6 +119,13 @@ class SeamScheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._truncate_request_for_prefill(request)
 
 
+def without_marks(params: object) -> dict[str, Any]:
+    """A client's params, less the notes that vLLM leaves for itself in them."""
+    marks = "_p_side_truncated", "_remote_blocks_processed"
+    given = params if isinstance(params, dict) else {}
+    return {key: value for key, value in given.items() if key not in marks}
+
+
 def skips_loads(request: Any) -> bool:
     """For prompt logprobs, vLLM computes a prompt whatever the connector says."""
     if hasattr(request, "skip_reading_external_kv"):  # From 0.34.

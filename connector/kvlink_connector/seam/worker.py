@@ -187,7 +187,7 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
         payloads: Mapping[Ranks, bytes],
         dcp_size: int,
         clock_offset: float | None,
-        compatible: bool,
+        compatible: bool = False,
     ) -> tuple[dict[Ranks, str], int]:
         """Returns the agents loaded, and how many of this engine's ranks load each of them.
 

@@ -53,7 +53,7 @@ class SidecarClient:
     def __init__(self, socket: str, party: Party) -> None:
         self.tally = Tally()
         self.node = ""
-        self._socket = socket
+        self.socket = socket
         self._party = party
         self._session = secrets.token_hex(6)
         self._queue: deque[Event | Deferred] = deque(maxlen=MAX_QUEUED)
@@ -72,14 +72,14 @@ class SidecarClient:
         if self._channel is not None:
             self.resend_state()
             return
-        self._channel = socket_channel(self._socket)
+        self._channel = socket_channel(self.socket)
         self._thread.start()
         if not self._answered.wait(timeout) or not self.node:
             self.close()
             raise SidecarUnavailable(
-                f"the sidecar at {self._socket} refused this engine: {self._refusal}"
+                f"the sidecar at {self.socket} refused this engine: {self._refusal}"
                 if self._refusal
-                else f"no sidecar answered at {self._socket} within {timeout:g} s: start it with "
+                else f"no sidecar answered at {self.socket} within {timeout:g} s: start it with "
                 "`systemctl start kvlink-sidecar`, check that this user is in the socket's group, "
                 "or set kvlink_socket"
             )
@@ -157,7 +157,7 @@ class SidecarClient:
             self._refusal = str(error.details())
             self._answered.set()
         elif not self._closing.is_set():
-            log.warning("KVLink: lost the sidecar at %s; existing links go on", self._socket)
+            log.warning("KVLink: lost the sidecar at %s; existing links go on", self.socket)
 
     def _pressed(self) -> bool:
         return self._urgent or self._resend_state or self._closing.is_set()

@@ -3,17 +3,18 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
 
 import msgspec
 import zmq
 
+from kvlink_connector.links.thread import Links
 from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.stock.params import StockPeer
 from kvlink_connector.wire.messages import Payload
-from kvlink_proto.v1.engine_pb2 import Connect, Lookup, RankPayload
+from kvlink_proto.v1.engine_pb2 import Connect, RankPayload
 
 QUERY = b"get_meta_msg"
 # A key in our answers that stock ignores. It keeps our own decoders from reading us unfenced.
@@ -87,22 +88,22 @@ class Listener:
 class Dialler:
     """Fetches from each stock prefiller on its own thread, so a silent one delays no other."""
 
-    def __init__(
-        self, on_fetched: Callable[[Connect], None], on_failed: Callable[[str, str], None]
-    ) -> None:
-        self._on_fetched = on_fetched
-        self._on_failed = on_failed
-        self._dials: dict[str, threading.Thread] = {}
+    def __init__(self) -> None:
+        self._dials: dict[StockPeer, threading.Thread] = {}
+        self._deadlines: dict[threading.Thread, float] = {}
         self._stopping = threading.Event()
 
-    def dial(self, lookup: Lookup) -> None:
+    def dial(self, peer: StockPeer, deadline: float, links: Links) -> None:
         """Calls must not overlap. Past MAX_DIALS a lookup just runs out."""
-        self._dials = {key: thread for key, thread in self._dials.items() if thread.is_alive()}
-        if lookup.incarnation not in self._dials and len(self._dials) < MAX_DIALS:
+        for ended in [each for each, thread in self._dials.items() if not thread.is_alive()]:
+            del self._deadlines[self._dials.pop(ended)]
+        if thread := self._dials.get(peer):
+            self._deadlines[thread] = deadline
+        elif len(self._dials) < MAX_DIALS:
             thread = threading.Thread(
-                target=self._run, args=[lookup], name="kvlink-dial", daemon=True
+                target=self._run, args=[peer, links], name="kvlink-dial", daemon=True
             )
-            self._dials[lookup.incarnation] = thread
+            self._dials[peer], self._deadlines[thread] = thread, deadline
             thread.start()
 
     def stop(self) -> None:
@@ -110,31 +111,26 @@ class Dialler:
         for thread in list(self._dials.values()):
             thread.join()
 
-    def _run(self, lookup: Lookup) -> None:
-        peer, started = StockPeer.of(lookup.incarnation), time.monotonic()
+    def _run(self, peer: StockPeer, links: Links) -> None:
+        order = Connect(engine_id=peer.engine_id, incarnation=peer.key, on_request=True)
+        started = time.monotonic()
         try:
-            payloads = self._fetch(peer, started + lookup.timeout_seconds)
+            order.payloads.extend(self._fetch(peer))
         except Exception as error:  # Anything may answer at an address that a request names.
             where = _endpoint(peer.host, peer.port)
-            self._on_failed(lookup.incarnation, f"no handshake with {where}: {error}")
+            links.on_refusal(peer.key, f"no handshake with {where}: {error}")
             return
-        self._on_fetched(
-            Connect(
-                engine_id=peer.engine_id,
-                incarnation=lookup.incarnation,
-                payloads=payloads,
-                on_request=True,
-                lookup_seconds=time.monotonic() - started,
-            )
-        )
+        order.lookup_seconds = time.monotonic() - started
+        links.on_connect(order)
 
-    def _fetch(self, peer: StockPeer, deadline: float) -> list[RankPayload]:
+    def _fetch(self, peer: StockPeer) -> list[RankPayload]:
         payloads = []
         with _socket(zmq.REQ, peer.host, MAX_ANSWER_BYTES) as socket:
             socket.connect(_endpoint(peer.host, peer.port))
             for pp_rank, tp_rank in product(range(peer.pp_size), range(peer.tp_size)):
                 socket.send(msgspec.msgpack.encode((QUERY, pp_rank, tp_rank)))
                 while not socket.poll(POLL_MS):
+                    deadline = self._deadlines[threading.current_thread()]
                     if self._stopping.is_set() or time.monotonic() >= deadline:
                         raise TimeoutError("it does not answer")
                 answer, clock = socket.recv_multipart()

@@ -6,10 +6,11 @@ vLLM frees them only when every rank has. So one token, read after the data, cov
 
 import ctypes
 import hmac
+from collections import deque
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from kvlink_connector.wire.params import Ticket, seal
+from kvlink_connector.wire.digest import Proof, seal
 
 TOKEN_BYTES = 16
 _CLEARED = bytes(TOKEN_BYTES)
@@ -43,6 +44,15 @@ class RemoteTable:
     device: int = 0
 
 
+@dataclass(frozen=True)
+class Grant:
+    """A request's place in the fence table."""
+
+    lease_id: str
+    slot: int
+    token: bytes
+
+
 class FenceTable:
     """A prefiller rank's tokens, one slot for each KV block."""
 
@@ -63,41 +73,52 @@ class FenceTable:
 class Check:
     transfer: Transfer
     cell: int
-    ticket: Ticket
+    proof: Proof
 
 
 class FenceReader:
-    """Reads tokens into scratch cells. Only `probe` is safe off the engine's thread."""
+    """Reads tokens into scratch cells."""
 
     def __init__(self, memory: HostMemory) -> None:
         self._memory = memory
         self._free_cells: list[int] = []
-        # Probes share a cell that is never looked at, so one that lands late does no harm.
-        self._sink = self._take_cell()
+        self._doubtful_cells: deque[int] = deque()
+        self._add_page()
 
-    def probe(self, table: RemoteTable) -> Transfer:
-        return self._memory.read_host(table, 0, self._sink, TOKEN_BYTES)
-
-    def start(self, table: RemoteTable, ticket: Ticket) -> Check:
-        """The caller has checked that the table has the ticket's slot."""
-        offset, cell = int(ticket.slot) * TOKEN_BYTES, self._take_cell()
+    def start(self, table: RemoteTable, proof: Proof) -> Check:
+        """The caller has checked that the table has the proof's slot."""
+        if not self._free_cells:
+            self._add_page()
+        offset, cell = proof.slot * TOKEN_BYTES, self._free_cells.pop()
         ctypes.memmove(cell, _CLEARED, TOKEN_BYTES)
-        return Check(self._memory.read_host(table, offset, cell, TOKEN_BYTES), cell, ticket)
+        try:
+            return Check(self._memory.read_host(table, offset, cell, TOKEN_BYTES), cell, proof)
+        except ConnectionError:
+            self._doubt(cell)
+            raise
 
     def verdict(self, check: Check) -> bool | None:
-        """None while the READ is in flight. Only a cell whose READ has landed is used again."""
+        """None while the READ is in flight. A check that gets no verdict must be abandoned."""
         if not check.transfer.done():
             return None
         token = ctypes.string_at(check.cell, TOKEN_BYTES)
         self._free_cells.append(check.cell)
         # Anyone can compute a seal under the token of a cleared slot.
         return token != _CLEARED and hmac.compare_digest(
-            seal(token, check.ticket.digest), check.ticket.seal
+            seal(token, check.proof.digest), check.proof.seal
         )
 
-    def _take_cell(self) -> int:
-        if not self._free_cells:
-            size = _CELLS_A_PAGE * TOKEN_BYTES
-            page = self._memory.register_host(ctypes.create_string_buffer(size))
-            self._free_cells = list(range(page, page + size, TOKEN_BYTES))
-        return self._free_cells.pop()
+    def abandon(self, check: Check) -> None:
+        check.transfer.abandon()
+        self._doubt(check.cell)
+
+    def _doubt(self, cell: int) -> None:
+        """Its bytes may yet land, so it rests long. They could only fail another lease's check."""
+        self._doubtful_cells.append(cell)
+        if len(self._doubtful_cells) > _CELLS_A_PAGE:
+            self._free_cells.append(self._doubtful_cells.popleft())
+
+    def _add_page(self) -> None:
+        size = _CELLS_A_PAGE * TOKEN_BYTES
+        page = self._memory.register_host(ctypes.create_string_buffer(size))
+        self._free_cells += range(page, page + size, TOKEN_BYTES)

@@ -1,45 +1,14 @@
 """What KVLink adds to the traffic between a scheduler and its workers, and between workers."""
 
-import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from kvlink_connector.wire.fence import RemoteTable
-from kvlink_connector.wire.params import Grant, Ticket
-from kvlink_proto.v1.lease_pb2 import Notice, Outcome, Report
+from kvlink_connector.wire.fence import Grant, RemoteTable
+from kvlink_connector.wire.source import Attempt, Peer
 
-
-@dataclass(frozen=True)
-class Attempt:
-    """One decoder's try at loading one lease."""
-
-    ticket: Ticket
-    engine_id: str  # The prefiller's.
-    decoder: str  # The decoder's incarnation.
-    number: int
-    adapter_by_name: bool = False  # Its ticket does not say which adapter has that name.
-    shared: bool = False  # After a good read it is for the scheduler to give the lease back.
-
-    def claim(self) -> Notice:
-        return Notice(
-            prefiller=self.ticket.incarnation,
-            node_hint=self.ticket.node,
-            lease_id=self.ticket.lease,
-            decoder=self.decoder,
-            attempt=self.number,
-        )
-
-    def report(self, outcome: Outcome.ValueType, rank: int = 0, readers: int = 1) -> Notice:
-        notice = self.claim()
-        notice.report.CopyFrom(Report(outcome=outcome, rank=rank, readers=readers))
-        return notice
-
-    def done(self, senders: int) -> bytes:
-        """The NIXL notification, in the form that the prefiller reads."""
-        if not self.ticket.fenced:
-            return f"{self.ticket.lease}:{senders}".encode()
-        return msgspec.msgpack.encode(Done(self.ticket.lease, self.decoder, self.number, senders))
+Claimant = tuple[str, int]  # A decoder's incarnation, and the number of its attempt.
+UNFENCED = "unfenced"  # In place of the incarnation of a decoder that checks no fence.
 
 
 @dataclass
@@ -50,9 +19,10 @@ class StepOrders:
     granted: dict[str, Grant] = field(default_factory=dict)
     released: list[str] = field(default_factory=list)
     attempts: dict[str, Attempt] = field(default_factory=dict)
-    # The prefillers that waiting requests will read from: engine ids by incarnation.
-    needed: dict[str, str] = field(default_factory=dict)
-    # Stock prefillers' leases that nobody will read. Only a worker can tell them so.
+    # The prefillers that queued requests will read from.
+    needed: set[Peer] = field(default_factory=set)
+    renewals: dict[str, "Renew"] = field(default_factory=dict)  # By the prefiller's key.
+    # Leases that nobody will read, and that no ledger keeps. Only a worker can give them back.
     rejected: list[Attempt] = field(default_factory=list)
     # Shared leases that every sibling has read.
     shared: list[Attempt] = field(default_factory=list)
@@ -61,6 +31,28 @@ class StepOrders:
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
+
+
+@dataclass
+class News:
+    """From ranks to their scheduler, by request id: what vLLM's own results do not say."""
+
+    stale: set[str] = field(default_factory=set)
+    expired: set[str] = field(default_factory=set)
+    read_unfenced: set[str] = field(default_factory=set)
+    claimed: set[tuple[str, Claimant]] = field(default_factory=set)  # With a lease id instead.
+    unlisted: bool = False  # A rank has a payload that the scheduler has not taken.
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    def __or__(self, other: "News") -> "News":
+        return News(*(ours | vars(other)[name] for name, ours in vars(self).items()))
+
+    def take(self) -> "News":
+        taken = replace(self)
+        vars(self).update(vars(News()))
+        return taken
 
 
 class Payload(msgspec.Struct, frozen=True):
@@ -96,19 +88,7 @@ class Renew(msgspec.Struct, frozen=True, tag="renew", array_like=True):
     """A NIXL notification: requests still wait for these leases."""
 
     lease_ids: list[str]
-
-
-@dataclass(frozen=True)
-class StockDone:
-    """A stock decoder's notification: this sender has read a request's blocks."""
-
-    request_id: str
-    senders: int
-
-
-@dataclass(frozen=True)
-class StockRenew:
-    request_ids: list[str]
+    claimants: list[Claimant] = []  # One for each. Older decoders name none.
 
 
 _NOTIFICATIONS = msgspec.msgpack.Decoder(Done | Renew)
@@ -120,11 +100,3 @@ def read_notification(raw: bytes) -> Done | Renew | None:
     except (msgspec.DecodeError, UnicodeError):
         return None
     return notification
-
-
-def read_stock_notification(raw: bytes) -> StockDone | StockRenew | None:
-    text = raw.decode(errors="replace")
-    if text.startswith("HB:"):
-        return StockRenew(text[3:].split(","))
-    match = re.fullmatch(r"(.*):([1-9][0-9]{0,5})", text, re.DOTALL)
-    return StockDone(match[1], int(match[2])) if match else None

@@ -1,23 +1,27 @@
-"""The one reader and writer of `kv_transfer_params`, with the digest and the seal.
+"""The one reader and writer of `kv_transfer_params`.
 
-Params pass through routers and can come from clients, so nothing in them is trusted. The digest
-binds them to one prompt. The seal binds the digest to the lease's token, which only a reader of
-the prefiller's memory can learn.
-
-A prompt with media or an adapter gets a second, *text* digest and seal. That one knows the adapter
-by its fingerprint, and holds the media as one hash, so a decoder without them can check the rest.
-The first pair stays for decoders that know no other.
+Params pass through routers and can come from clients, so nothing in them is trusted.
 """
 
-import hashlib
-import hmac
-from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec.structs import replace
+
+from kvlink_connector.wire.digest import (
+    Content,
+    Proof,
+    media_digest,
+    seal,
+    text_digest,
+    whole_digest,
+)
+from kvlink_connector.wire.fence import Grant
+from kvlink_connector.wire.messages import Done
+from kvlink_connector.wire.source import Name, Offer, Peer, Source
+from kvlink_proto.v1.engine_pb2 import Event
+from kvlink_proto.v1.lease_pb2 import Notice
 
 KEY = "kvlink"
 # From 0.35: how far a prompt's M-RoPE positions trail its tokens, for a decoder with no media.
@@ -27,32 +31,21 @@ LOAD_KEYS = frozenset(
     {
         KEY,
         "do_remote_prefill",
-        "remote_block_ids",
         "remote_block_size",
         "remote_blocks_expiry_time",
-        "remote_engine_id",
         "remote_host",
         "remote_lease_extension",
-        "remote_num_tokens",
         "remote_port",
         "remote_registration_generation",
         "remote_request_id",
-        "tp_size",
-        "dcp_size",
-        "pp_size",
-        "_p_side_truncated",
-        "_remote_blocks_processed",
+        *Offer.__struct_fields__,
     }
 )
 
 _T = TypeVar("_T")
 Hex16 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Hex32 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
-Name = Annotated[str, msgspec.Meta(max_length=1024, pattern=r"\A[^\ud800-\udfff]*\Z")]
 Digits = Annotated[str, msgspec.Meta(pattern=r"\A[0-9]{1,9}\Z")]
-Index = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
-Size = Annotated[int, msgspec.Meta(ge=1, le=4096)]
-BlockList = Annotated[list[Index], msgspec.Meta(max_length=1 << 20)]
 
 
 class Refused(Exception):
@@ -77,45 +70,36 @@ class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
     media_digest: Hex32 = ""
     media_end: Digits = "0"  # Where the last of the media ends, in tokens.
 
-    @property
-    def fenced(self) -> bool:
-        """False for the stand-in that a stock prefiller's params get."""
-        return bool(self.seal)
 
+@dataclass(frozen=True, kw_only=True)
+class Ticketed(Source):
+    """A KVLink prefiller's lease."""
 
-class Offer(msgspec.Struct, frozen=True):
-    """The keys of vLLM's that say which KV is held, and where."""
+    ticket: Ticket
 
-    remote_engine_id: Name
-    remote_block_ids: Annotated[list[BlockList], msgspec.Meta(min_length=1, max_length=1024)]
-    remote_num_tokens: Index
-    tp_size: Size
-    dcp_size: Size = 1
-    pp_size: Size = 1
+    def checked(self, offer: Offer, describe: Callable[[], Content]) -> Source:
+        ticket, content = self.ticket, describe()
+        lease = offer, ticket.incarnation, ticket.lease, ticket.slot
+        peer = Peer(offer.remote_engine_id, ticket.incarnation)
+        if not (ticket.text_digest and ticket.text_seal):
+            if whole_digest(lease, content) != ticket.digest:
+                raise Refused("digest", "they were altered, or made for another prompt")
+            # Nothing vouches for the rest of the ticket.
+            return replace(self, peer=peer, media_end=0, adapter_by_name=content.lora is not None)
+        if text_digest(lease, content, ticket.media_digest, ticket.media_end) != ticket.text_digest:
+            raise Refused("digest", "they were altered, or made for another prompt or adapter")
+        if content.media_end and media_digest(content) != ticket.media_digest:
+            raise Refused("media", "they were made for another prompt, with other media")
+        proof = Proof(int(ticket.slot), ticket.text_digest, ticket.text_seal)
+        return replace(self, peer=peer, proof=proof, media_digest=ticket.media_digest)
 
+    def claim(self, decoder: str, attempt: int) -> Event:
+        notice = Notice(prefiller=self.peer.key, node_hint=self.ticket.node, lease_id=self.lease)
+        notice.decoder, notice.attempt = decoder, attempt
+        return Event(notice=notice)
 
-@dataclass(frozen=True)
-class Content:
-    """All that decides the KV of a request's first tokens."""
-
-    token_ids: Sequence[int]
-    lora: str | None = None
-    cache_salt: str | None = None
-    media: tuple[tuple[str, int, int], ...] = ()  # Identifier, offset and length.
-    embeddings: bytes = b""
-    adapter: str = ""  # The fingerprint of `lora`.
-    media_end: int = 0  # Also of media that lie past these tokens.
-    absent_media: str = ""  # The digest of media that this engine was not given.
-    position_delta: int = 0
-
-
-@dataclass(frozen=True)
-class Grant:
-    """A request's place in the fence table."""
-
-    lease_id: str
-    slot: int
-    token: bytes
+    def done(self, decoder: str, attempt: int, senders: int) -> bytes:
+        return msgspec.msgpack.encode(Done(self.lease, decoder, attempt, senders))
 
 
 def wants_load(params: dict[str, Any]) -> bool:
@@ -132,96 +116,63 @@ def issue(
 ) -> dict[str, Any]:
     """The prefiller's params, with a ticket added."""
     offer = Offer(**{name: params[name] for name in Offer.__struct_fields__})
-    digest = _digest(offer, content, incarnation, grant.lease_id, str(grant.slot))
+    lease = offer, incarnation, grant.lease_id, str(grant.slot)
+    digest = whole_digest(lease, content)
     ticket = Ticket(
         incarnation, node, grant.lease_id, str(grant.slot), digest, seal(grant.token, digest)
     )
     if content.lora is not None or content.media_end:
-        media = {"media_digest": _media_digest(content), "media_end": str(content.media_end)}
-        text = _text_digest(offer, replace(ticket, **media), content)
-        ticket = replace(ticket, **media, text_digest=text, text_seal=seal(grant.token, text))
+        media, end = media_digest(content), str(content.media_end)
+        text = text_digest(lease, content, media, end)
+        pair = {"text_digest": text, "text_seal": seal(grant.token, text)}
+        ticket = msgspec.structs.replace(ticket, **pair, media_digest=media, media_end=end)
     return {**params, KEY: msgspec.to_builtins(ticket)}
 
 
-def read_ticket(params: dict[str, Any]) -> Ticket:
+def read_ticket(params: dict[str, Any]) -> Ticketed:
     if KEY not in params:
         raise Refused(
             "foreign", f"they have no {KEY!r} key: for a stock prefiller, set kvlink_stock_peers"
         )
-    return _convert(params[KEY], Ticket, f"their {KEY!r} key is", strict=True)
+    ticket = convert(params[KEY], Ticket, f"their {KEY!r} key is", strict=True)
+    return Ticketed(
+        ticket=ticket,
+        peer=Peer("", ticket.incarnation),
+        lease=ticket.lease,
+        proof=Proof(int(ticket.slot), ticket.digest, ticket.seal),
+        media_end=int(ticket.media_end),
+    )
 
 
 def read_offer(params: dict[str, Any]) -> Offer:
-    return _convert(params, Offer, "they are")
+    return convert(params, Offer)
 
 
 def read_position_delta(params: dict[str, Any]) -> int:
-    return _convert(params.get(POSITION_DELTA) or 0, int, f"their {POSITION_DELTA!r} is")
+    return convert(params.get(POSITION_DELTA) or 0, int, f"their {POSITION_DELTA!r} is")
 
 
-def check_digest(offer: Offer, ticket: Ticket, content: Content) -> Ticket:
-    """Returns the ticket with the digest that was checked, and its seal, for the fence."""
-    if not (ticket.text_digest and ticket.text_seal):
-        if _digest(offer, content, ticket.incarnation, ticket.lease, ticket.slot) != ticket.digest:
-            raise Refused("digest", "they were altered, or made for another prompt")
-        return replace(ticket, text_digest="", media_end="0")  # Nothing vouches for those.
-    if _text_digest(offer, ticket, content) != ticket.text_digest:
-        raise Refused("digest", "they were altered, or made for another prompt or adapter")
-    if content.media_end and _media_digest(content) != ticket.media_digest:
-        raise Refused("media", "they were made for another prompt, with other media")
-    return replace(ticket, digest=ticket.text_digest, seal=ticket.text_seal)
+def for_vllm(params: dict[str, Any], offer: Offer, source: Source) -> dict[str, Any]:
+    """Params that make vLLM load from this source, rebuilt from checked values.
 
-
-def for_vllm(params: dict[str, Any], offer: Offer, ticket: Ticket) -> dict[str, Any]:
-    """Params that make vLLM load from this incarnation, rebuilt from checked values.
-
-    vLLM knows the prefiller by its incarnation, so two lives of one engine id never share a link.
-    It gets no expiry time, since the fence needs no clock, and no address that it could dial.
+    vLLM knows the prefiller by its key, so two lives of one engine id never share a link. It gets
+    no address that it could dial.
     """
     return {
         **without_load(params),
         **msgspec.structs.asdict(offer),
+        **source.terms,
         "do_remote_prefill": bool(params.get("do_remote_prefill")),
-        "remote_engine_id": ticket.incarnation,
-        "remote_request_id": ticket.lease,
+        "remote_engine_id": source.peer.key,
+        "remote_request_id": source.lease,
         "remote_host": "",
         "remote_port": 0,
     }
 
 
-def seal(token: bytes, digest: str) -> str:
-    return hmac.digest(token, digest.encode(), "sha256").hex()
-
-
-def _convert(value: object, kind: type[_T], subject: str, strict: bool = False) -> _T:
+def convert(value: object, kind: type[_T], subject: str = "they are", strict: bool = False) -> _T:
     """Unless it is strict, it takes 7.0 for 7."""
     try:
         return msgspec.convert(value, kind, strict=strict)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise Refused("malformed", f"{subject} malformed: {error}") from None
-
-
-def _digest(offer: Offer, content: Content, incarnation: str, lease_id: str, slot: str) -> str:
-    extras = (content.lora, content.cache_salt, content.media)
-    return _hash((offer, incarnation, lease_id, slot), content, extras)
-
-
-def _text_digest(offer: Offer, ticket: Ticket, content: Content) -> str:
-    media = (ticket.media_digest, ticket.media_end, content.position_delta)
-    extras = ("text", content.adapter, content.cache_salt, media)
-    return _hash((offer, ticket.incarnation, ticket.lease, ticket.slot), content, extras)
-
-
-def _media_digest(content: Content) -> str:
-    return content.absent_media or hashlib.sha256(ascii(content.media).encode()).hexdigest()
-
-
-def _hash(lease: tuple[object, ...], content: Content, extras: tuple[object, ...]) -> str:
-    tokens: bytes | str
-    try:
-        tokens = array("i", content.token_ids).tobytes()
-    except OverflowError:  # With no tokenizer, 0.32 lets any number through.
-        tokens = ascii(list(content.token_ids))
-    # `ascii` takes any text that a client can send, also lone surrogates.
-    covered = (*lease, tokens, ascii(extras), content.embeddings)
-    return hashlib.sha256(msgspec.msgpack.encode(covered)).hexdigest()

@@ -1,0 +1,320 @@
+"""One worker's links, and the requests that wait for them. It has no clock, lock or NIXL.
+
+It is told what has happened, and is asked what there is to load, probe, unload and say.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from kvlink_connector.sidecar.tally import Tally
+from kvlink_connector.wire.fence import RemoteTable
+from kvlink_connector.wire.source import Peer
+from kvlink_proto.metrics import HANDSHAKE_DURATION, HANDSHAKES
+from kvlink_proto.v1.engine_pb2 import Event, LinkReport, LinkState
+
+STALL_AFTER = 2.0
+LONGEST_PATIENCE = 30.0
+SLOWNESS_FADES = 0.9  # With each read.
+# A slow load is not a lost engine, so a wait may run this much longer while its link is made.
+LOAD_ALLOWANCE = 30.0
+
+CONNECTING = LinkState.LINK_STATE_CONNECTING
+READY = LinkState.LINK_STATE_READY
+STALLED = LinkState.LINK_STATE_STALLED
+FAILED = LinkState.LINK_STATE_FAILED
+CLOSING = LinkState.LINK_STATE_CLOSING
+CLOSED = LinkState.LINK_STATE_CLOSED
+
+
+class On(Enum):
+    ANSWER = auto()  # To a probe.
+    SILENCE = auto()
+    ERROR = auto()
+    RETRY = auto()
+    CLOSE = auto()
+    UNLOADED = auto()
+
+
+# Whatever is not listed leaves a link as it is.
+TRANSITIONS = {
+    CONNECTING: {On.ANSWER: READY, On.SILENCE: STALLED, On.ERROR: FAILED, On.CLOSE: CLOSING},
+    READY: {On.SILENCE: STALLED, On.ERROR: FAILED, On.CLOSE: CLOSING},
+    STALLED: {On.ANSWER: READY, On.ERROR: FAILED, On.CLOSE: CLOSING},
+    FAILED: {On.RETRY: CONNECTING, On.CLOSE: CLOSING},
+    # Its last reads go on, and need to know whether the prefiller is still there.
+    CLOSING: {On.ANSWER: CLOSING, On.SILENCE: CLOSING, On.ERROR: CLOSING, On.UNLOADED: CLOSED},
+}
+
+RankPayloads = Mapping[tuple[int, int], bytes]
+
+
+@dataclass(frozen=True)
+class Remote:
+    """A prefiller's agents, once loaded."""
+
+    tables: list[RemoteTable]  # One for each rank.
+    senders: int  # How many ranks of this engine notify each of them.
+    has_fingerprints: bool = False  # Of its weights, and of adapters in its tickets.
+
+
+@dataclass(eq=False)
+class Link:
+    engine_id: str
+    key: str
+    payloads: RankPayloads  # Kept, to load again while the sidecar is away.
+    family: str = ""  # NIXL can hold only one link of a family at a time.
+    state: LinkState.ValueType = CONNECTING
+    reason: str = ""  # Why the prefiller is thought to be away.
+    trigger: str | None = None  # Set until a handshake's result is counted.
+    remote: Remote | None = None
+    pins: int = 0
+    used: bool = False
+    probe_wanted: bool = False
+    probing_since: float | None = None
+    probe_seconds: float = 0.0
+    probe_is_news: bool = False
+    last_read: float = 0.0
+    slowest_read: float = 0.0
+
+    @property
+    def patience(self) -> float:
+        """How long a small READ may take. It queues behind the large ones."""
+        return min(max(STALL_AFTER, 2 * self.slowest_read), LONGEST_PATIENCE)
+
+    def report(self) -> LinkReport:
+        return LinkReport(
+            engine_id=self.engine_id,
+            incarnation=self.key,
+            state=self.state,
+            reason=self.reason,
+            probe_seconds=self.probe_seconds,
+        )
+
+
+@dataclass(eq=False)
+class Wait:
+    peer: Peer
+    deadline: float
+    over: bool = False
+    error: str = ""  # With none, the link was ready.
+
+
+@dataclass(frozen=True)
+class LookUp:
+    peer: Peer
+    deadline: float
+
+
+class LinkTable:
+    def __init__(self, timeout: float, tally: Tally) -> None:
+        self.outbox: list[LinkReport | LookUp] = []
+        self.asleep = False
+        self._timeout = timeout
+        self._tally = tally
+        self._links: dict[str, Link] = {}
+        self._waits: dict[str, list[Wait]] = {}
+
+    # From requests.
+
+    def pin(self, key: str) -> Link | None:
+        """A ready link, which stays loaded until it is unpinned."""
+        link = self._links.get(key)
+        if link is None or link.state != READY:
+            return None
+        link.pins += 1
+        link.used = True
+        return link
+
+    def unpin(self, link: Link) -> None:
+        link.pins -= 1
+
+    def on_read(self, link: Link, seconds: float, now: float) -> None:
+        link.last_read = now
+        link.slowest_read = max(seconds, link.slowest_read * SLOWNESS_FADES)
+
+    def wait_for(self, peer: Peer, since: float) -> Wait:
+        wait = Wait(peer, since + self._timeout)
+        link = self._links.get(peer.key)
+        if link is not None and link.state == READY:
+            wait.over = True
+        else:
+            self._waits.setdefault(peer.key, []).append(wait)
+            self._pursue(peer.key)
+        return wait
+
+    def is_awaited(self, key: str) -> bool:
+        return key in self._waits
+
+    # From the sidecar.
+
+    def on_connect(self, offered: Link, trigger: str, lookup_seconds: float) -> None:
+        if self.asleep:
+            return
+        link = self._links.setdefault(offered.key, offered)
+        if link is not offered and (link.state != FAILED or link.remote):
+            self.outbox.append(link.report())
+            return
+        for relative in self._relatives(link):  # From before the prefiller slept.
+            self._apply(relative, On.CLOSE, relative.reason)
+        self._tally.observe(HANDSHAKE_DURATION, lookup_seconds, "lookup")
+        link.trigger = trigger
+        if link is offered:
+            self.outbox.append(link.report())
+        self._apply(link, On.RETRY)
+
+    def want_probe(self, key: str) -> None:
+        link = self._links.get(key)
+        if link and link.remote and link.state != FAILED and link.probing_since is None:
+            link.probe_wanted = True
+
+    def on_close(self, key: str) -> None:
+        link = self._links.setdefault(key, Link("", key, {}))  # The sidecar awaits a report.
+        self._apply(link, On.CLOSE, link.reason)
+
+    def on_refusal(self, key: str, reason: str) -> None:
+        link = self._links.get(key)
+        if key in self._waits and (link is None or link.state == CLOSING):
+            self._tally.count(HANDSHAKES, "request", "error")
+            self._end_waits(key, reason)
+
+    def sleep(self) -> None:
+        """Closes every link, and takes no new one until `asleep` is cleared."""
+        self.asleep = True
+        for key in self._links:
+            self.on_close(key)
+
+    # The work, and its results.
+
+    def next_load(self) -> Link | None:
+        """One that a request waits for goes first."""
+        unloaded = [k for k in self._links.values() if k.state == CONNECTING and not k.remote]
+        if not unloaded:
+            return None
+        families = Counter(link.family for link in self._links.values() if link.family)
+        free = (link for link in unloaded if families[link.family] <= 1)
+        return max(free, key=lambda link: link.key in self._waits, default=None)
+
+    def on_loaded(self, link: Link, remote: Remote, seconds: float) -> None:
+        self._tally.observe(HANDSHAKE_DURATION, seconds, "load")
+        link.remote, link.probe_wanted = remote, True
+
+    def take_probes(self, now: float) -> list[Link]:
+        wanted = [link for link in self._links.values() if link.probe_wanted]
+        for link in wanted:
+            link.probe_wanted, link.probing_since = False, now
+        return wanted
+
+    def on_answer(self, link: Link, now: float) -> bool:
+        """Returns whether that completed the handshake."""
+        assert link.probing_since is not None
+        link.probe_seconds, link.probing_since = now - link.probing_since, None
+        link.probe_is_news = link.state == READY
+        self._apply(link, On.ANSWER)
+        if link.state != READY:
+            return False
+        self._end_waits(link.key, "")
+        if link.trigger:
+            self._tally.observe(HANDSHAKE_DURATION, link.probe_seconds, "probe")
+        return self._count_handshake(link, "ok")
+
+    def on_error(self, link: Link, reason: str) -> None:
+        link.probing_since = None
+        self._count_handshake(link, "error")
+        self._apply(link, On.ERROR, reason)
+        if link.state == FAILED:
+            self._end_waits(link.key, reason)
+
+    def to_unload(self) -> list[Link]:
+        return [
+            link
+            for link in self._links.values()
+            if not link.pins and (link.state == CLOSING or (link.state == FAILED and link.remote))
+        ]
+
+    def on_unloaded(self, link: Link) -> None:
+        link.remote, link.probe_wanted, link.probing_since = None, False, None
+        self._apply(link, On.UNLOADED)
+        if link.state == CLOSED:
+            del self._links[link.key]
+        if link.key in self._waits:
+            self._pursue(link.key)
+
+    def find_silent(self, now: float) -> None:
+        for link in self._links.values():
+            # A read that ends is an answer too.
+            if link.probing_since is not None and (
+                now >= max(link.probing_since, link.last_read) + link.patience
+            ):
+                self._apply(link, On.SILENCE, "the prefiller does not answer a probe")
+
+    def expire_waits(self, now: float) -> None:
+        for key in list(self._waits):
+            link = self._links.get(key)
+            in_hand = link is not None and link.state == CONNECTING and not self._relatives(link)
+            cutoff = now - LOAD_ALLOWANCE if in_hand else now
+            reason = (link and link.reason) or (
+                f"the {'link was not made' if link else 'engine was not found'} "
+                f"within {self._timeout:g} s"
+            )
+            self._end_waits(key, reason, cutoff)
+            if link is None and key not in self._waits:
+                self._tally.count(HANDSHAKES, "request", "error")
+
+    @property
+    def has_waits(self) -> bool:
+        return bool(self._waits)
+
+    # For the sidecar.
+
+    def whole_state(self) -> list[LinkReport]:
+        """For a sidecar that knows nothing. Its lookups follow in the outbox."""
+        for key in self._waits.keys() - self._links.keys():
+            self._pursue(key)
+        return [link.report() for link in self._links.values()]
+
+    def take_news(self) -> list[Event]:
+        news = []
+        for link in self._links.values():
+            if link.used:
+                news.append(Event(used=link.key))
+            if link.probe_is_news:
+                news.append(Event(link=link.report()))
+            link.used = link.probe_is_news = False
+        return news
+
+    def _apply(self, link: Link, event: On, reason: str = "") -> None:
+        state = TRANSITIONS[link.state].get(event)
+        if state is not None and (state, reason) != (link.state, link.reason):
+            link.state, link.reason = state, reason
+            self.outbox.append(link.report())
+
+    def _pursue(self, key: str) -> None:
+        """Does what can be done now to get a link that is awaited."""
+        last = max(self._waits[key], key=lambda wait: wait.deadline)
+        link = self._links.get(key)
+        if link is None:
+            self.outbox.append(LookUp(last.peer, last.deadline))
+        elif link.state == FAILED and not last.peer.names_one_life:
+            self._apply(link, On.CLOSE, link.reason)
+        elif link.state == FAILED and not link.remote:
+            link.trigger = "request"
+            self._apply(link, On.RETRY)
+
+    def _end_waits(self, key: str, error: str, cutoff: float = float("inf")) -> None:
+        for wait in self._waits.pop(key, ()):
+            if wait.deadline <= cutoff:
+                wait.error, wait.over = error, True
+            else:
+                self._waits.setdefault(key, []).append(wait)
+
+    def _relatives(self, link: Link) -> list[Link]:
+        links = self._links.values() if link.family else ()
+        return [other for other in links if other.family == link.family and other is not link]
+
+    def _count_handshake(self, link: Link, result: str) -> bool:
+        trigger, link.trigger = link.trigger, None
+        if trigger:
+            self._tally.count(HANDSHAKES, trigger, result)
+        return bool(trigger)

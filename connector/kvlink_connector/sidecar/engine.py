@@ -1,0 +1,76 @@
+"""How a scheduler lists its engine: one incarnation for each set of its ranks' payloads."""
+
+import hashlib
+import threading
+from collections.abc import Mapping
+
+from kvlink_connector.logs import log
+from kvlink_connector.seam.rank_messages import Published
+from kvlink_connector.sidecar.client import SidecarClient
+from kvlink_proto.pairing import UNKNOWN_WEIGHTS
+from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, Lease, SchedulerState
+from kvlink_proto.v1.record_pb2 import EngineEntry, Profile, Rank
+
+# For decoders whose sidecar was away when an incarnation ended.
+FORMER_LISTED = 8
+
+ByRanks = Mapping[tuple[int, int], Published]
+
+
+class EngineListing:
+    def __init__(self, engine_id: str, client: SidecarClient, startup_timeout: float) -> None:
+        self.entry = EngineEntry(engine_id=engine_id)
+        self.ranks: ByRanks = {}
+        self._client = client
+        self._timeout = startup_timeout
+        self._draining = False
+        self._started = threading.Event()
+
+    @property
+    def weights_differ(self) -> bool:
+        return len({Profile.FromString(rank.profile).weights for rank in self.ranks.values()}) > 1
+
+    def next_entry(self, by_ranks: ByRanks) -> EngineEntry | None:
+        """None if the payloads are as listed."""
+        ranks = [
+            Rank(pp_rank=pp_rank, tp_rank=tp_rank, payload_hash=published.payload_hash)
+            for (pp_rank, tp_rank), published in sorted(by_ranks.items())
+        ]
+        incarnation = hashlib.sha256(b"".join(r.payload_hash for r in ranks)).hexdigest()[:32]
+        if incarnation == self.entry.incarnation:
+            return None
+        former = [self.entry.incarnation, *self.entry.replaces] if self.ranks else []
+        self.ranks = by_ranks
+        profile = Profile.FromString(by_ranks[0, 0].profile)
+        if self.weights_differ:
+            log.warning("KVLink: no KV will cross, as this engine's ranks have different weights")
+            profile.weights, profile.weights_name = UNKNOWN_WEIGHTS, ""
+        return EngineEntry(
+            engine_id=self.entry.engine_id,
+            incarnation=incarnation,
+            profile=profile,
+            ranks=ranks,
+            replaces=former[:FORMER_LISTED],
+        )
+
+    def attach(self) -> None:
+        """Waits for the engine's links. vLLM comes here again after a sleep."""
+        self._started.clear()
+        self._client.attach(self._timeout)
+        if not self._started.wait(self._timeout):
+            log.warning("KVLink: starting with links still connecting after %g s", self._timeout)
+            self._started.set()
+
+    def state(self, leases: list[Lease]) -> Event:
+        state = SchedulerState(engine=self.entry, leases=leases)
+        state.engine.draining = self._draining
+        if not self._started.is_set():
+            state.warm_up_seconds = self._timeout
+        return Event(scheduler=state)
+
+    def on_order(self, order: AttachResponse) -> None:
+        if order.HasField("drain"):
+            self._draining = order.drain
+            self._client.resend_state()
+        elif order.warm and order.warm == self.entry.incarnation:
+            self._started.set()
