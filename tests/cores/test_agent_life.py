@@ -22,8 +22,8 @@ from kvlink_sidecar.core import totals
 from kvlink_sidecar.core.agents import RETIRED_FOR, Agents
 from kvlink_sidecar.core.gossip.protocol import Protocol
 from kvlink_sidecar.core.limits import MAX_RECORD_BYTES
+from kvlink_sidecar.errors import RefusalError
 from kvlink_sidecar.node import Node
-from kvlink_sidecar.observe.refusals import RefusalError
 from rig.records import engine
 
 

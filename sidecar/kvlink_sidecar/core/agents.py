@@ -9,7 +9,7 @@ from kvlink_proto.v1.engine_pb2 import AgentSettings, Assignment, WorkerState
 from kvlink_proto.v1.record_pb2 import AgentState, EngineEntry, WorkerEntry
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
 from kvlink_sidecar.core.limits import MAX_PAYLOAD_BYTES, MAX_RECORD_BYTES
-from kvlink_sidecar.observe.refusals import RefusalError
+from kvlink_sidecar.errors import RefusalError
 
 # The record shows a retirement this long. A reader that misses it finds out by probing.
 RETIRED_FOR = 60.0

@@ -1,4 +1,4 @@
-"""Input that is turned away: one exception for it, and one place that counts and logs it."""
+"""Counts and logs the input that is turned away."""
 
 import logging
 import time
@@ -6,16 +6,9 @@ from collections import Counter
 
 from kvlink_proto import word
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
+from kvlink_sidecar.errors import MAX_REASON_LENGTH
 
 log = logging.getLogger(__name__)
-
-MAX_REASON_LENGTH = 500  # A reason may quote a peer.
-
-
-class RefusalError(Exception):
-    def __init__(self, cause: RefusalCause.ValueType, reason: str) -> None:
-        self.cause, self.reason = cause, reason[:MAX_REASON_LENGTH]
-        super().__init__(self.reason)
 
 
 class Refusals:

@@ -12,7 +12,7 @@ from kvlink_proto.v1.engine_pb2 import AttachRequest, AttachResponse
 from kvlink_proto.v1.engine_pb2_grpc import EngineServiceServicer
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
 from kvlink_sidecar.core.limits import PAGE_BYTES
-from kvlink_sidecar.observe.refusals import RefusalError
+from kvlink_sidecar.errors import RefusalError
 from kvlink_sidecar.rpc.guard import Context
 from kvlink_sidecar.rpc.runtime import Runtime
 

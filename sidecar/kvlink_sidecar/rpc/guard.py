@@ -12,7 +12,8 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
-from kvlink_sidecar.observe.refusals import RefusalError, Refusals
+from kvlink_sidecar.errors import RefusalError
+from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.text import printable
 
 Context = grpc.aio.ServicerContext[Any, Any]

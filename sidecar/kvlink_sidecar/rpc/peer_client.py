@@ -8,7 +8,8 @@ import grpc
 
 from kvlink_proto.v1 import peer_pb2 as peer
 from kvlink_sidecar.core.limits import MAX_PEER_MESSAGE_BYTES
-from kvlink_sidecar.observe.refusals import RefusalError, Refusals
+from kvlink_sidecar.errors import RefusalError
+from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.rpc.guard import decode
 
 CLUSTER_KEY = "kvlink-cluster-bin"

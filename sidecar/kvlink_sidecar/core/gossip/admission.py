@@ -8,7 +8,7 @@ from kvlink_proto.v1.peer_pb2 import Gossip
 from kvlink_proto.v1.record_pb2 import Record
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
 from kvlink_sidecar.core.limits import MAX_NAME_BYTES, MAX_RECORD_BYTES
-from kvlink_sidecar.observe.refusals import RefusalError
+from kvlink_sidecar.errors import RefusalError
 
 # A node must be able to outbid any record under its name, within 64 bits.
 MAX_GENERATION = 1 << 63

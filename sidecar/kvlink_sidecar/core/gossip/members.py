@@ -16,7 +16,7 @@ from kvlink_sidecar.core.gossip.admission import check_record
 from kvlink_sidecar.core.gossip.rings import Rings, hash64
 from kvlink_sidecar.core.gossip.suspicion import CONFIRMATIONS, Suspicion
 from kvlink_sidecar.core.limits import MAX_MEMBERS
-from kvlink_sidecar.observe.refusals import RefusalError
+from kvlink_sidecar.errors import RefusalError
 
 FORGET_AFTER = 3600.0
 # Of this many forgotten dead the address is kept, for a partition that outlasts FORGET_AFTER.

@@ -19,7 +19,7 @@ from kvlink_sidecar.core.gossip.members import Member, Members, age, stamp_of
 from kvlink_sidecar.core.gossip.neighbours import Neighbours
 from kvlink_sidecar.core.gossip.pages import pages
 from kvlink_sidecar.core.gossip.seeds import Seeds
-from kvlink_sidecar.observe.refusals import RefusalError
+from kvlink_sidecar.errors import RefusalError
 
 TICK = 0.2
 PING_INTERVAL = 1.0
