@@ -16,7 +16,7 @@ PROTOC = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 unexport PYTHONDONTWRITEBYTECODE
 
 .SECONDARY: $(RELEASES)
-.PHONY: demo releases test test-gpu lint bench proto check-proto
+.PHONY: demo releases test test-fast mutants test-gpu lint bench proto check-proto
 
 demo: $(DEMO_ENV)/.done
 	@exec $(DEMO_ENV)/bin/python scripts/demo.py
@@ -30,6 +30,9 @@ else
 	$(PYTEST) tests/serve
 endif
 
+test-fast: .venv-fast/.done
+	.venv-fast/bin/pytest $(or $(ARGS),tests/cores -n 2 --dist worksteal)
+
 releases: $(RELEASES)
 
 test-gpu: .venv-gpu/.done
@@ -40,6 +43,7 @@ lint: .venv/.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+	$(BIN)/lint-imports --no-cache
 
 bench: .venv/.done $(RELEASES)
 	PYTHONPATH=tests:benchmarks $(BIN)/python -m versus $(ARGS)
@@ -65,6 +69,12 @@ check-proto: .venv-protoc/.done
 	@$(BIN)/python scripts/install_cpu_vllm.py
 	@echo "  KVLink"
 	@$(BIN)/pip install -qq --no-compile --no-warn-conflicts -e '.[dev]'
+	@touch $@
+
+.venv-fast/.done: pyproject.toml
+	@echo "Setting up .venv-fast, without vLLM (under a minute, once)"
+	@$(PYTHON) -m venv .venv-fast
+	@.venv-fast/bin/pip install -qq --no-compile -e '.[test]'
 	@touch $@
 
 .venv-gpu/.done: pyproject.toml
