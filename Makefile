@@ -33,6 +33,9 @@ endif
 test-fast: .venv-fast/.done
 	.venv-fast/bin/pytest $(or $(ARGS),tests/cores -n 2 --dist worksteal)
 
+mutants: .venv-fast/.done
+	.venv-fast/bin/python scripts/mutants.py $(ARGS)
+
 releases: $(RELEASES)
 
 test-gpu: .venv-gpu/.done
@@ -74,7 +77,7 @@ check-proto: .venv-protoc/.done
 .venv-fast/.done: pyproject.toml
 	@echo "Setting up .venv-fast, without vLLM (under a minute, once)"
 	@$(PYTHON) -m venv .venv-fast
-	@.venv-fast/bin/pip install -qq --no-compile -e '.[test]'
+	@.venv-fast/bin/pip install -qq --no-compile -e '.[test,mutants]'
 	@touch $@
 
 .venv-gpu/.done: pyproject.toml

@@ -3,7 +3,7 @@ import functools
 import os
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 pytest.register_assert_rewrite("rig")
 
@@ -13,6 +13,8 @@ from rig.fleet import Fleet, fork_server  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# A mutant needs no smallest example.
+settings.register_profile("mutants", settings.default, phases=[Phase.explicit, Phase.generate])
 
 
 @pytest.hookimpl(wrapper=True)

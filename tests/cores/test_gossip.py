@@ -13,12 +13,14 @@ from rig.search import search
 from rig.simulator import Simulator, cluster_of
 
 
+@pytest.mark.slow
 def test_a_change_reaches_a_hundred_nodes_by_push_alone():
     simulator, _ = cluster_of(100)
     simulator.publish("n7", *gpu_node("n7"))
     assert simulator.run_until(simulator.converged, step=0.001) < 0.02
 
 
+@pytest.mark.slow
 def test_idle_traffic_of_a_node_does_not_grow_with_the_cluster():
     def bytes_a_node(size):
         simulator, _ = cluster_of(size)
@@ -30,6 +32,7 @@ def test_idle_traffic_of_a_node_does_not_grow_with_the_cluster():
 
 
 @pytest.mark.parametrize(("fate", "seconds"), [("kill", 4.5), ("vanish", 12)])
+@pytest.mark.slow
 def test_the_loss_of_a_tenth_is_known_everywhere_and_costs_no_other(fate, seconds):
     simulator, names = cluster_of(100)
     for name in names[::10]:
@@ -94,6 +97,7 @@ def test_a_node_is_joined_once_it_knows_the_cluster_or_has_tried_its_seeds():
     assert lonely.joined
 
 
+@pytest.mark.slow
 def test_loss_and_delay_get_no_node_declared_dead():
     simulator, _ = cluster_of(20, jitter=0.05, loss=0.05)
     simulator.run(120)
@@ -127,16 +131,19 @@ def test_a_newer_node_joins_only_if_it_still_speaks_our_version(monkeypatch, old
     assert (refusal in simulator.complaints) != joins
 
 
+@pytest.mark.slow
 def test_random_faults_always_end_in_convergence():
     search(range(60))
 
 
+@pytest.mark.slow
 def test_the_search_finds_a_protocol_that_does_not_repair(monkeypatch):
     monkeypatch.setattr(protocol.Protocol, "_on_ping", lambda *_: None)
     with pytest.raises(AssertionError, match=r"seed \d+ fails; replay it with"):
         search(range(1000))
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_its_run_exactly_in_another_process():
     code = "from rig.search import Trial; s = Trial(5).play(); print(s.sent_bytes, s.verdicts)"
 
@@ -149,6 +156,7 @@ def test_a_seed_repeats_its_run_exactly_in_another_process():
     assert run("2") == first
 
 
+@pytest.mark.slow
 def test_a_cold_start_through_one_name_for_all_nodes_converges():
     simulator, names = Simulator(), [f"n{number}" for number in range(50)]
     for name in names:

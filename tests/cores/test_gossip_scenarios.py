@@ -118,6 +118,7 @@ def test_a_partition_that_outlasts_the_memory_of_the_dead_heals_with_no_seed():
 
 
 @pytest.mark.parametrize("size_of_one_side", [1, 5, 10])
+@pytest.mark.slow
 def test_on_healing_neither_side_kills_the_others_nodes(size_of_one_side):
     simulator, names = cluster_of(20)
     side, rest = names[:size_of_one_side], names[size_of_one_side:]
@@ -156,6 +157,7 @@ def test_one_way_reachability_gets_no_node_declared_dead(size):
     simulator.run_until(simulator.converged, 5)
 
 
+@pytest.mark.slow
 def test_a_node_that_cannot_be_dialled_lives_and_is_accused_ever_more_rarely():
     simulator, _ = cluster_of(12)
     simulator.wall("walled")
@@ -196,6 +198,7 @@ def test_an_old_record_that_arrives_after_a_newer_one_changes_nothing():
     assert [record.workers[0].agent_name for record in seen] == ["old", "new"]
 
 
+@pytest.mark.slow
 def test_churn_does_not_grow_a_digest():
     simulator, _ = cluster_of(4)
     for number in range(150):
@@ -210,6 +213,7 @@ def test_churn_does_not_grow_a_digest():
     assert max(digests) == 5
 
 
+@pytest.mark.slow
 def test_the_largest_cluster_and_records_fit_the_message_limit():
     simulator = Simulator()
     known = simulator.start("n0").core.members
