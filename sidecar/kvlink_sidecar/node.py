@@ -162,7 +162,9 @@ class Node:
         if changed := self.directory.update(changes):
             self.planner.on_engines(changed)
             self.ledger.on_retired(frozenset(self.directory.retired), now)
-            self._actions += map(Tell, self._news.of_engines(changed, self.directory.engines))
+            engines = self.directory.engines
+            self.ledger.on_running({i for i in changed if i in engines and engines[i].vouched_for})
+            self._actions += map(Tell, self._news.of_engines(changed, engines))
             self._replan = True
 
     def _on_worker(self, session: str, state: WorkerState, now: float) -> None:

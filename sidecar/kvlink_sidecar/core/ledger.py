@@ -3,10 +3,14 @@
 A lease is released when every reader of one attempt is done. An attempt that ends in any other
 way starts a grace, in which a router's retry can claim the lease. Suspicion releases nothing:
 vLLM's own expiry is the last resort.
+
+A decoder's retirement only suspends its attempts, since a broken stream retires a live process.
+A lease stays here until its scheduler says that it is free, which may be long after a release.
 """
 
+import itertools
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from kvlink_proto.v1.engine_pb2 import Lease
@@ -44,7 +48,12 @@ class Release:
 @dataclass(slots=True)
 class _Attempt:
     outcomes: dict[int, Outcome.ValueType] = field(default_factory=dict)  # By rank.
-    ended: bool = False
+    ended: bool = False  # All its readers have reported.
+    orphaned: bool = False  # Its decoder was retired, and has not come back.
+
+    @property
+    def live(self) -> bool:
+        return not self.ended and not self.orphaned
 
 
 @dataclass(slots=True)
@@ -57,7 +66,13 @@ class _Entry:
 
     @property
     def claimed(self) -> bool:
-        return not all(attempt.ended for attempt in self.attempts.values())
+        return any(attempt.live for attempt in self.attempts.values())
+
+    def resume(self, attempt: _Attempt) -> None:
+        """A live attempt ends any grace."""
+        attempt.orphaned = False
+        if attempt.live and self.cause != CAUSE_READ:
+            self.release_at = None
 
 
 class Ledger:
@@ -103,11 +118,14 @@ class Ledger:
         attempt = entry.attempts.setdefault(name, _Attempt())
         if attempt.ended or entry.cause == CAUSE_READ:
             return
-        entry.release_at = None  # A live attempt ends any grace.
+        if notice.decoder not in self._retired:
+            entry.resume(attempt)
         if notice.HasField("report"):
             attempt.outcomes.setdefault(notice.report.rank, notice.report.outcome)
             if len(attempt.outcomes) >= notice.report.readers:
-                self._end(key, entry, attempt, *_verdict(set(attempt.outcomes.values())), now)
+                attempt.ended = True
+                cause, grace = _verdict(set(attempt.outcomes.values()))
+                self._release_unless_claimed(key, entry, cause, now + grace)
         self._end_orphans(key, entry, now)  # Word of a decoder's exit can outrun its notices.
 
     def on_retired(self, retired: frozenset[str], now: float) -> None:
@@ -115,6 +133,13 @@ class Ledger:
         news, self._retired = retired - self._retired, retired
         for key, entry in self._held.items() if news else ():
             self._end_orphans(key, entry, now)
+
+    def on_running(self, decoders: Container[str]) -> None:
+        """Takes incarnations that are known to be whole, which may have been retired before."""
+        for entry in itertools.chain(self._held.values(), self._early.values()):
+            for (decoder, _), attempt in entry.attempts.items():
+                if decoder in decoders:
+                    entry.resume(attempt)
 
     def take_due(self, now: float) -> list[Release]:
         while self._early and now - next(iter(self._early.values())).created >= EARLY_NOTICE_TTL:
@@ -140,21 +165,15 @@ class Ledger:
 
     def _end_orphans(self, key: Key, entry: _Entry, now: float) -> None:
         for (decoder, _), attempt in entry.attempts.items():
-            if decoder in self._retired and not attempt.ended and entry.cause != CAUSE_READ:
-                self._end(key, entry, attempt, CAUSE_DECODER_GONE, GRACE, now)
+            if decoder in self._retired and attempt.live and entry.cause != CAUSE_READ:
+                attempt.orphaned = True
+                self._release_unless_claimed(key, entry, CAUSE_DECODER_GONE, now + GRACE)
 
-    def _end(
-        self,
-        key: Key,
-        entry: _Entry,
-        attempt: _Attempt,
-        cause: Cause.ValueType,
-        grace: float,
-        now: float,
+    def _release_unless_claimed(
+        self, key: Key, entry: _Entry, cause: Cause.ValueType, at: float
     ) -> None:
-        attempt.ended = True
         if cause == CAUSE_READ or not entry.claimed:
-            entry.cause, entry.release_at = cause, now + grace
+            entry.cause, entry.release_at = cause, at
             if key in self._held:
                 self._pending.add(key)
 

@@ -1,0 +1,90 @@
+"""Leases, through all the cores of a node."""
+
+import pytest
+
+from kvlink_proto.v1.admin_pb2 import LEASE_STATE_CLAIMED, LEASE_STATE_HELD
+from kvlink_proto.v1.engine_pb2 import Lease
+from kvlink_proto.v1.lease_pb2 import (
+    CAUSE_DECODER_GONE,
+    CAUSE_READ,
+    OUTCOME_DONE,
+    Notice,
+    Report,
+)
+from kvlink_sidecar.core.agents import RETIRED_FOR
+from kvlink_sidecar.core.ledger import GRACE
+from kvlink_sidecar.observe import listings
+from rig.nodes import Host
+from rig.records import CONSUMER
+
+LEASE = Lease(lease_id="lease", request_id="request")
+
+
+def notice(outcome=None, decoder="D", attempt=7):
+    report = outcome and Report(outcome=outcome, readers=1)
+    return Notice(prefiller="P", lease_id="lease", decoder=decoder, attempt=attempt, report=report)
+
+
+@pytest.fixture
+def host():
+    """A prefiller whose one lease a decoder on the same node has claimed."""
+    host = Host()
+    host.start("P")
+    host.start("D", CONSUMER)
+    host.node.advance(0)
+    host.tell("P scheduler", held=LEASE)
+    host.tell("D scheduler", notice=notice())
+    return host
+
+
+def causes(host, now):
+    return [release.cause for _, release in host.orders("release", now)]
+
+
+def states(host):
+    return [row.state for row in listings.leases(host.node)]
+
+
+def lose_stream(host, session, now):
+    host.node.on_exit(session, now)
+    assert causes(host, now) == []
+
+
+@pytest.mark.parametrize("process", ["scheduler", "worker"])
+def test_a_decoder_that_is_back_within_the_grace_keeps_its_leases(host, process):
+    lose_stream(host, f"D {process}", 10)
+    back = 10 + GRACE / 2
+    host.start("D", CONSUMER, back)
+    host.tell("D scheduler", back, notice=notice())  # This outruns the news of its return.
+    assert causes(host, back) == causes(host, 1000) == []
+    assert states(host) == [LEASE_STATE_CLAIMED]
+    host.tell("D worker", 1000, notice=notice(OUTCOME_DONE))
+    assert causes(host, 1000) == [CAUSE_READ]
+
+
+def test_a_decoder_that_came_back_and_then_exits_loses_its_leases(host):
+    lose_stream(host, "D scheduler", 10)
+    host.start("D", CONSUMER, 11)
+    assert causes(host, 11) == []
+    lose_stream(host, "D scheduler", 20)
+    assert causes(host, 20 + GRACE) == [CAUSE_DECODER_GONE]
+
+
+def test_a_read_counts_also_while_its_decoder_is_retired(host):
+    lose_stream(host, "D scheduler", 10)
+    host.tell("D worker", 11, notice=notice(OUTCOME_DONE))
+    assert causes(host, 11) == [CAUSE_READ]
+
+
+def test_a_retired_decoders_claims_do_not_prolong_the_grace(host):
+    lose_stream(host, "D worker", 10)
+    host.tell("D scheduler", 11, notice=notice())
+    assert causes(host, 10 + GRACE) == [CAUSE_DECODER_GONE]
+
+
+@pytest.mark.parametrize("process", ["scheduler", "worker"])
+def test_a_retirement_that_is_no_longer_shown_is_not_a_return(host, process):
+    lose_stream(host, f"D {process}", 10)
+    host.node.tick(10 + RETIRED_FOR)
+    assert causes(host, 10 + RETIRED_FOR) == [CAUSE_DECODER_GONE]
+    assert states(host) == [LEASE_STATE_HELD]
