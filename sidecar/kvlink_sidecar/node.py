@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from kvlink_proto import payload_hash
-from kvlink_proto.v1 import engine_pb2
-from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, SchedulerState, WorkerState
+from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, Release, SchedulerState, WorkerState
 from kvlink_proto.v1.lease_pb2 import Notice
 from kvlink_sidecar.core.agents import Agents
 from kvlink_sidecar.core.directory import Directory
@@ -123,7 +122,9 @@ class Node:
             sessions = {incarnation: s for s, incarnation in self._incarnations.items()}
             for release in releases:
                 prefiller, lease_id = release.key
-                order = engine_pb2.Release(lease_id=lease_id, cause=release.cause)
+                order = Release(lease_id=lease_id, cause=release.cause)
+                for decoder, attempt in self.ledger.attempts(release.key):
+                    order.heard.add(decoder=decoder, attempt=attempt)
                 actions.append(Order(sessions[prefiller], AttachResponse(release=order)))
         return [*self.gossip.take_actions(), *actions]
 

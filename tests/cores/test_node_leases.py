@@ -2,12 +2,15 @@
 
 import pytest
 
+from kvlink_proto.metrics import LEASE_RELEASES
 from kvlink_proto.v1.admin_pb2 import LEASE_STATE_CLAIMED, LEASE_STATE_HELD
-from kvlink_proto.v1.engine_pb2 import Lease
+from kvlink_proto.v1.engine_pb2 import AttemptName, Lease, Release
 from kvlink_proto.v1.lease_pb2 import (
     CAUSE_DECODER_GONE,
     CAUSE_READ,
+    CAUSE_READ_FAILED,
     OUTCOME_DONE,
+    OUTCOME_FAILED,
     Notice,
     Report,
 )
@@ -88,3 +91,42 @@ def test_a_retirement_that_is_no_longer_shown_is_not_a_return(host, process):
     host.node.tick(10 + RETIRED_FOR)
     assert causes(host, 10 + RETIRED_FOR) == [CAUSE_DECODER_GONE]
     assert states(host) == [LEASE_STATE_HELD]
+
+
+def test_a_release_names_every_attempt_that_the_ledger_knows_of(host):
+    host.tell("D worker", notice=notice(OUTCOME_FAILED, attempt=8))
+    lose_stream(host, "D scheduler", 0)
+    heard = [AttemptName(decoder="D", attempt=number) for number in (7, 8)]
+    release = Release(lease_id="lease", cause=CAUSE_DECODER_GONE, heard=heard)
+    assert host.orders("release", GRACE) == [("P scheduler", release)]
+
+
+@pytest.fixture
+def ignored(host):
+    """The scheduler has ignored a release, for an attempt that it heard of only over NIXL."""
+    host.tell("D worker", notice=notice(OUTCOME_FAILED))
+    assert causes(host, GRACE) == [CAUSE_READ_FAILED]
+    return host
+
+
+def test_an_ignored_release_leaves_the_lease_held_until_the_scheduler_frees_it(ignored):
+    ignored.tell("D scheduler", 10, notice=notice())
+    assert causes(ignored, 1000) == []
+    assert states(ignored) == [LEASE_STATE_HELD]
+    assert listings.lease_counts(ignored.node)["P"] == 1
+    assert not any(ignored.node.totals.by_label(LEASE_RELEASES.name).values())
+    ignored.tell("P scheduler", 1000, freed="lease")
+    assert (states(ignored), listings.lease_counts(ignored.node)["P"]) == ([], 0)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "cause"), [(OUTCOME_DONE, CAUSE_READ), (OUTCOME_FAILED, CAUSE_READ_FAILED)]
+)
+def test_after_an_ignored_release_the_other_attempt_can_still_end_the_lease(
+    ignored, outcome, cause
+):
+    ignored.node.ledger.on_notice(notice(decoder="retry"), 10)
+    assert (causes(ignored, 100), states(ignored)) == ([], [LEASE_STATE_CLAIMED])
+    ignored.node.ledger.on_notice(notice(outcome, decoder="retry"), 100)
+    ((_, release),) = ignored.orders("release", 100 + GRACE)
+    assert (release.cause, [name.decoder for name in release.heard]) == (cause, ["D", "retry"])

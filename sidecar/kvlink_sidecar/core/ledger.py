@@ -154,6 +154,10 @@ class Ledger:
                 releases.append(Release(key, entry.cause))
         return releases
 
+    def attempts(self, key: Key) -> list[tuple[str, int]]:
+        """The decoder and number of every attempt on a held lease, also of those that ended."""
+        return list(self._held[key].attempts)
+
     def leases(self) -> Iterator[tuple[str, str, bool]]:
         """Each lease's prefiller and request id, and whether it is claimed."""
         for (prefiller, _), entry in self._held.items():
