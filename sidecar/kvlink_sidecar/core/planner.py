@@ -123,9 +123,11 @@ class Planner:
             reader.links.pop(report.incarnation, None)
             return
         link = reader.links.setdefault(report.incarnation, Link(report.engine_id, now))
-        if link.state != CLOSING:  # Else the report crossed the order to close.
+        if link.state == CLOSING:
+            return  # The report crossed the order to close, or answers it.
+        link.probe_seconds = report.probe_seconds
+        if not link.state == report.state == READY:  # That repeat only brings a probe's time.
             link.move(report.state, report.reason, now)
-            link.probe_seconds = report.probe_seconds
 
     def on_probe_time(self, session: str, probe: ProbeTime) -> None:
         if (reader := self.readers.get(session)) and (link := reader.links.get(probe.incarnation)):

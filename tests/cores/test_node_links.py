@@ -1,0 +1,72 @@
+"""Links, through all the cores of a node."""
+
+import pytest
+
+from kvlink_proto.v1.engine_pb2 import (
+    LINK_STATE_CLOSED,
+    LINK_STATE_CLOSING,
+    LINK_STATE_READY,
+    LinkReport,
+    Lookup,
+    Probe,
+    ProbeTime,
+)
+from kvlink_sidecar.core.planner import ROUTINE_PROBE_INTERVAL, Fetch
+from kvlink_sidecar.observe import listings
+from rig.nodes import Host
+from rig.records import CONSUMER
+
+
+def report(state, **fields):
+    return LinkReport(engine_id="P", incarnation="P", state=state, **fields)
+
+
+@pytest.fixture
+def host():
+    """A decoder with a ready link to a prefiller on the same node."""
+    host = Host()
+    host.start("P")
+    host.start("D", CONSUMER)
+    assert len(host.actions(Fetch)) == 1
+    host.tell("D worker", link=report(LINK_STATE_READY, probe_seconds=0.5))
+    return host
+
+
+def rows(host):
+    return [(row.state, row.probe_seconds) for row in listings.links(host.node)]
+
+
+def test_a_repeated_ready_report_does_not_cost_a_probe(host):
+    host.tell("D worker", ROUTINE_PROBE_INTERVAL, link=report(LINK_STATE_READY))
+    host.node.tick(ROUTINE_PROBE_INTERVAL)
+    assert host.orders("probe", ROUTINE_PROBE_INTERVAL) == [("D worker", Probe(incarnations=["P"]))]
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        {"link": report(LINK_STATE_READY, probe_seconds=0.25)},
+        {"probe_time": ProbeTime(incarnation="P", seconds=0.25)},
+    ],
+    ids=["current", "older"],
+)
+def test_each_connectors_way_to_tell_a_probe_time_is_taken(host, event):
+    host.tell("D worker", 1, **event)
+    assert (host.node.advance(1), rows(host)) == ([], [(LINK_STATE_READY, 0.25)])
+
+
+def test_a_link_that_its_worker_closes_is_left_alone_until_it_is_closed(host):
+    for state in (LINK_STATE_CLOSING, LINK_STATE_READY, LINK_STATE_CLOSING):
+        host.tell("D worker", 100, link=report(state))
+        host.tell("D worker", 100, lookup=Lookup(incarnation="P", timeout_seconds=5))
+        assert (host.node.advance(100), rows(host)) == ([], [(LINK_STATE_CLOSING, 0)])
+    host.tell("D worker", 101, link=report(LINK_STATE_CLOSED))
+    assert len(host.actions(Fetch, 101)) == 1
+
+
+def test_a_closing_report_leaves_the_sidecars_own_reason_and_brings_no_second_order(host):
+    host.node.on_exit("P scheduler", 1)
+    assert host.orders("close", 1) == [("D worker", "P")]
+    host.tell("D worker", 1, link=report(LINK_STATE_CLOSING))
+    assert host.node.advance(1) == []
+    assert [row.reason for row in listings.links(host.node)] == ["the prefiller has exited"]
