@@ -56,7 +56,6 @@ class Node:
         self.ledger = Ledger()
         self.totals = TotalsBook()
         self._news = News()
-        self._incarnations: dict[str, str] = {}  # By scheduler session.
         self._actions: list[Action] = []
         self._published_revision = agents.revision
         self._beat = 0.0
@@ -71,10 +70,10 @@ class Node:
             match event.WhichOneof("kind"):
                 case "notice":
                     self._route(event.notice, now)
-                case "held" if session in self._incarnations:
-                    self.ledger.on_held(self._incarnations[session], event.held, now)
-                case "freed" if session in self._incarnations:
-                    self.ledger.on_freed(self._incarnations[session], event.freed)
+                case "held" if engine := self.agents.schedulers.get(session):
+                    self.ledger.on_held(engine.incarnation, event.held, now)
+                case "freed" if engine := self.agents.schedulers.get(session):
+                    self.ledger.on_freed(engine.incarnation, event.freed)
                 case "used":
                     self.planner.on_used(session, event.used, now)
                 case "totals":
@@ -94,11 +93,11 @@ class Node:
                     self._on_scheduler(session, event.scheduler, now)
 
     def on_exit(self, session: str, now: float) -> None:
+        if engine := self.agents.schedulers.get(session):
+            self.ledger.on_replay(engine.incarnation, [], now)
         self.agents.on_exit(session, now)
         self.planner.on_exit(session)
         self.totals.on_exit(session)
-        if incarnation := self._incarnations.pop(session, None):
-            self.ledger.on_replay(incarnation, [], now)
 
     def tick(self, now: float) -> None:
         self.gossip.tick(now)
@@ -119,7 +118,7 @@ class Node:
             self._replan = False
             actions += self.planner.plan(now)
         if releases := self.ledger.take_due(now):
-            sessions = {incarnation: s for s, incarnation in self._incarnations.items()}
+            sessions = {e.incarnation: session for session, e in self.agents.schedulers.items()}
             for release in releases:
                 prefiller, lease_id = release.key
                 order = Release(lease_id=lease_id, cause=release.cause)
@@ -180,12 +179,11 @@ class Node:
             self.planner.on_exit(session)  # It may have gone to sleep.
 
     def _on_scheduler(self, session: str, state: SchedulerState, now: float) -> None:
-        self.agents.on_scheduler(session, state.engine, now)
         incarnation = state.engine.incarnation
-        previous = self._incarnations.get(session, incarnation)
+        previous = self.agents.schedulers.get(session, state.engine).incarnation
+        self.agents.on_scheduler(session, state.engine, now)
         if previous != incarnation:
             self.ledger.on_replay(previous, [], now)
-        self._incarnations[session] = incarnation
         self.ledger.on_replay(incarnation, state.leases, now)
         if state.warm_up_seconds:
             self._actions.append(WarmUp(session, incarnation, state.warm_up_seconds))

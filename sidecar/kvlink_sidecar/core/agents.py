@@ -1,6 +1,5 @@
 """The life of this node's agents and engines: created, published, draining, retired. Sans-IO."""
 
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -19,6 +18,7 @@ MAX_ENTRY_BYTES = 1000  # Of one that stays when it is retired.
 MAX_LIVE_BYTES = MAX_RECORD_BYTES - (MAX_RETIRED + 4) * (MAX_ENTRY_BYTES + 8)
 
 _Entry = WorkerEntry | EngineEntry
+_Identity = tuple[str, bytes] | str  # An agent's name and payload hash, or an incarnation.
 
 
 @dataclass
@@ -33,8 +33,9 @@ class Agents:
         self._node = node
         self._settings = settings
         self._agents: dict[str, Agent] = {}
-        self._engines: dict[str, EngineEntry] = {}
-        self._retired: deque[tuple[float, Agent | EngineEntry]] = deque(maxlen=MAX_RETIRED)
+        self.schedulers: dict[str, EngineEntry] = {}  # By session, as are the agents.
+        # Oldest first. A stream can break while its process lives, and its return takes these back.
+        self._retired: dict[_Identity, tuple[float, Agent | EngineEntry]] = {}
         self.revision = 0
 
     def on_worker(self, session: str, state: WorkerState, now: float) -> Assignment:
@@ -66,45 +67,49 @@ class Agents:
         if known is not None and known.payload not in (b"", state.payload):
             self.on_exit(session, now)  # It has gone to sleep, and that payload is void.
         self._agents[session] = Agent(entry, settings, state.payload)
-        self._revive((name, entry.payload_hash))
+        self._retired.pop((name, entry.payload_hash), None)
+        self.revision += 1
         return Assignment(agent_name=name, settings=self._settings)
 
     def on_scheduler(self, session: str, engine: EngineEntry, now: float) -> None:
         self._check_room(session, engine, EngineEntry(incarnation=engine.incarnation))
-        known = self._engines.get(session)
+        known = self.schedulers.get(session)
         if known is not None and known.incarnation != engine.incarnation:
             self.on_exit(session, now)
-        self._engines[session] = engine
-        self._revive((engine.incarnation, b""))
+        self.schedulers[session] = engine
+        self._retired.pop(engine.incarnation, None)
+        self.revision += 1
 
     def on_exit(self, session: str, now: float) -> None:
         if agent := self._agents.pop(session, None):
             agent.entry.state = AgentState.AGENT_STATE_RETIRED
             agent.payload = b""
-            self._retired.append((now, agent))
-        if engine := self._engines.pop(session, None):
-            self._retired.append((now, EngineEntry(incarnation=engine.incarnation, retired=True)))
+            self._retired[agent.entry.agent_name, agent.entry.payload_hash] = now, agent
+        if engine := self.schedulers.pop(session, None):
+            entry = EngineEntry(incarnation=engine.incarnation, retired=True)
+            self._retired[engine.incarnation] = now, entry
+        self._retired = dict([*self._retired.items()][-MAX_RETIRED:])
         self.revision += 1
 
     def tick(self, now: float) -> None:
-        while self._retired and now - self._retired[0][0] >= RETIRED_FOR:
-            self._retired.popleft()
+        for identity in [i for i, (at, _) in self._retired.items() if now - at >= RETIRED_FOR]:
+            del self._retired[identity]
             self.revision += 1
 
     def agents(self) -> list[Agent]:
-        retired = (item for _, item in self._retired if isinstance(item, Agent))
+        retired = (item for _, item in self._retired.values() if isinstance(item, Agent))
         return [*self._agents.values(), *retired]
 
     def engines(self) -> list[EngineEntry]:
-        retired = (item for _, item in self._retired if isinstance(item, EngineEntry))
-        return [*self._engines.values(), *retired]
+        retired = (item for _, item in self._retired.values() if isinstance(item, EngineEntry))
+        return [*self.schedulers.values(), *retired]
 
     def processes(self) -> Iterator[tuple[str, str, bool]]:
         """Each live worker's and scheduler's session and engine id, and whether it is draining."""
         for session, agent in self._agents.items():
             entry = agent.entry
             yield session, entry.engine_id, entry.state == AgentState.AGENT_STATE_DRAINING
-        for session, engine in self._engines.items():
+        for session, engine in self.schedulers.items():
             yield session, engine.engine_id, engine.draining
 
     def payload(self, wanted: bytes) -> bytes | None:
@@ -113,7 +118,7 @@ class Agents:
 
     def _check_room(self, session: str, entry: _Entry, retired: _Entry) -> None:
         others: list[_Entry] = [a.entry for s, a in self._agents.items() if s != session]
-        others += [engine for s, engine in self._engines.items() if s != session]
+        others += [engine for s, engine in self.schedulers.items() if s != session]
         if retired.ByteSize() > MAX_ENTRY_BYTES:
             problem = f"an engine's names take more than {MAX_ENTRY_BYTES} bytes: shorten engine_id"
         elif sum(item.ByteSize() + 4 for item in (entry, *others)) > MAX_LIVE_BYTES:
@@ -124,16 +129,3 @@ class Agents:
         else:
             return
         raise RefusalError(RefusalCause.REFUSAL_CAUSE_RECORD_SIZE, problem)
-
-    def _revive(self, identity: tuple[str, bytes]) -> None:
-        """A stream can break while its process lives. Attaching again takes the retirement back."""
-        for retirement in list(self._retired):
-            if identity == _identity(retirement[1]):
-                self._retired.remove(retirement)
-        self.revision += 1
-
-
-def _identity(item: Agent | EngineEntry) -> tuple[str, bytes]:
-    if isinstance(item, Agent):
-        return item.entry.agent_name, item.entry.payload_hash
-    return item.incarnation, b""

@@ -10,7 +10,7 @@ A lease stays here until its scheduler says that it is free, which may be long a
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from kvlink_proto.v1.engine_pb2 import Lease
@@ -80,7 +80,7 @@ class Ledger:
         self._held: dict[Key, _Entry] = {}
         self._early: OrderedDict[Key, _Entry] = OrderedDict()
         self._freed: OrderedDict[Key, None] = OrderedDict()
-        self._pending: set[Key] = set()  # Held leases with a release time.
+        self._pending: set[Key] = set()  # Those that may have a release time.
         self._retired: frozenset[str] = frozenset()
 
     def on_held(self, prefiller: str, lease: Lease, now: float) -> None:
@@ -89,21 +89,19 @@ class Ledger:
         entry.request_id = lease.request_id
         self._held[key] = entry
         self._end_orphans(key, entry, now)
-        if entry.release_at is not None:
-            self._pending.add(key)
+        self._pending.add(key)  # Its notices may have come first.
 
     def on_freed(self, prefiller: str, lease_id: str) -> None:
-        self._drop((prefiller, lease_id))
+        self._held.pop((prefiller, lease_id), None)
         self._freed[prefiller, lease_id] = None
         if len(self._freed) > MAX_FREED:
             self._freed.popitem(last=False)
 
-    def on_replay(self, prefiller: str, leases: Iterable[Lease], now: float) -> None:
+    def on_replay(self, prefiller: str, leases: Sequence[Lease], now: float) -> None:
         """Replaces a prefiller's leases. Releases that it may have missed are due again."""
-        leases = list(leases)
         kept = {lease.lease_id for lease in leases}
         for key in [key for key in self._held if key[0] == prefiller and key[1] not in kept]:
-            self._drop(key)  # Not as freed, since a later replay may bring it back.
+            del self._held[key]  # Not as freed, since a later replay may bring it back.
         for lease in leases:
             self.on_held(prefiller, lease, now)
 
@@ -146,8 +144,8 @@ class Ledger:
             self._early.popitem(last=False)
         releases = []
         for key in list(self._pending):
-            entry = self._held[key]
-            if entry.release_at is None:
+            entry = self._held.get(key)
+            if entry is None or entry.release_at is None:
                 self._pending.remove(key)
             elif now >= entry.release_at:
                 self._pending.remove(key)
@@ -163,10 +161,6 @@ class Ledger:
         for (prefiller, _), entry in self._held.items():
             yield prefiller, entry.request_id, entry.claimed
 
-    def _drop(self, key: Key) -> None:
-        self._held.pop(key, None)
-        self._pending.discard(key)
-
     def _end_orphans(self, key: Key, entry: _Entry, now: float) -> None:
         for (decoder, _), attempt in entry.attempts.items():
             if decoder in self._retired and attempt.live and entry.cause != CAUSE_READ:
@@ -178,8 +172,7 @@ class Ledger:
     ) -> None:
         if cause == CAUSE_READ or not entry.claimed:
             entry.cause, entry.release_at = cause, at
-            if key in self._held:
-                self._pending.add(key)
+            self._pending.add(key)
 
     def _early_entry(self, key: Key, now: float) -> _Entry:
         if key not in self._early:

@@ -29,8 +29,8 @@ def of_local_engines(node: Node) -> Iterator[Finding]:
             for source in directory.engines.values():
                 if source.vouched_for and meant_to_pair(engine.entry.profile, source.entry.profile):
                     yield from of_quantization(engine, source)
-    for entry in node.agents.engines():
-        if not entry.retired and entry.incarnation in directory.retired:
+    for entry in node.agents.schedulers.values():
+        if entry.incarnation in directory.retired:
             yield fault(
                 "ranks",
                 f"engine {entry.engine_id!r} lacks a rank: a worker has exited, or it is asleep",

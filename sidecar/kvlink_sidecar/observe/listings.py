@@ -110,7 +110,7 @@ def worst_of_each_pair(rows: Iterable[LinkInfo]) -> list[LinkInfo]:
 def lease_counts(node: Node) -> dict[str, int]:
     """By incarnation, for every engine with its scheduler here."""
     held = Counter(prefiller for prefiller, *_ in node.ledger.leases())
-    return {e.incarnation: held[e.incarnation] for e in node.agents.engines() if not e.retired}
+    return {e.incarnation: held[e.incarnation] for e in node.agents.schedulers.values()}
 
 
 def leases(node: Node) -> list[LeaseInfo]:
