@@ -81,10 +81,11 @@ def mutants_of(module: str) -> Iterator[tuple[str, bool]]:
 
 
 def _change(original: str, mutant: str) -> str:
-    diff = list(difflib.ndiff(original.strip().splitlines(), mutant.strip().splitlines()))
-    removed, added = (
-        " ".join(line[1:].strip() for line in diff if line[0] == sign) for sign in "-+"
-    )
+    def code(source: str) -> list[str]:
+        return [line.partition("  # ")[0].strip() for line in source.strip().splitlines()]
+
+    diff = list(difflib.ndiff(code(original), code(mutant)))
+    removed, added = (" ".join(line[2:] for line in diff if line[0] == sign) for sign in "-+")
     return added or f"without {removed}"
 
 
@@ -119,7 +120,7 @@ def main(patterns: list[str]) -> None:
         if subprocess.run(command, stdout=output, stderr=output).returncode:
             sys.exit(f"mutmut failed. Does `make test-fast` pass? See the end of {log}")
         verdicts = [report(module, listed[module]) for module in modules]
-    print(f"Took {time.monotonic() - started:.0f} s")
+    print(f"Took {time.monotonic() - started:.0f} s", flush=True)
     if not all(verdicts):
         sys.exit(f"Catch each survivor with a test, or explain it in {LIST}. Remove stale entries.")
 

@@ -57,7 +57,6 @@ class Node:
         self.totals = TotalsBook()
         self._news = News()
         self._actions: list[Action] = []
-        self._published_revision = agents.revision
         self._beat = 0.0
         self._replan = False
 
@@ -107,8 +106,8 @@ class Node:
 
     def advance(self, now: float) -> list[Action]:
         """Brings each core up to date with the others, and returns what to do."""
-        if self._published_revision != self.agents.revision:
-            self._published_revision = self.agents.revision
+        if self.agents.changed:
+            self.agents.changed = False
             workers = [agent.entry for agent in self.agents.agents()]
             self.gossip.publish(workers, self.agents.engines())
         if changes := self.gossip.take_changes():

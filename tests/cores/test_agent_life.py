@@ -1,4 +1,3 @@
-from random import Random
 
 import pytest
 
@@ -6,25 +5,25 @@ from kvlink_proto import payload_hash
 from kvlink_proto.metrics import READS
 from kvlink_proto.v1.engine_pb2 import (
     AgentSettings,
-    Event,
-    SchedulerState,
     Series,
     Totals,
     WorkerState,
 )
 from kvlink_proto.v1.record_pb2 import (
+    AGENT_STATE_CREATED,
+    AGENT_STATE_DRAINING,
     AGENT_STATE_PUBLISHED,
     AGENT_STATE_RETIRED,
     EngineEntry,
     Record,
+    WorkerEntry,
 )
+from kvlink_proto.v1.refusal_pb2 import REFUSAL_CAUSE_PAYLOAD_SIZE, REFUSAL_CAUSE_RECORD_SIZE
+from kvlink_sidecar.core import agents as agents_module
 from kvlink_sidecar.core import totals
-from kvlink_sidecar.core.agents import RETIRED_FOR, Agents
-from kvlink_sidecar.core.gossip.protocol import Protocol
-from kvlink_sidecar.core.limits import MAX_RECORD_BYTES
+from kvlink_sidecar.core.agents import MAX_ENTRY_BYTES, RETIRED_FOR, Agent, Agents
+from kvlink_sidecar.core.limits import MAX_PAYLOAD_BYTES, MAX_RECORD_BYTES
 from kvlink_sidecar.errors import RefusalError
-from kvlink_sidecar.node import Node
-from rig.records import engine
 
 
 def states(agents):
@@ -100,12 +99,53 @@ def test_sleep_retires_a_payload_and_waking_does_not_bring_it_back():
     ]
 
 
-def test_a_worker_that_attaches_before_its_scheduler_does_not_pass_for_drained():
-    gossip = Protocol(Record(node="node", address="here", generation=1), "default", False, Random())
-    node = Node(gossip, Agents("node", AgentSettings()), max_links=0)
-    node.on_events("worker", [Event(worker=WorkerState(engine_id="P", payload=b"keys"))], 0)
-    node.advance(0)
-    assert node.schedulers_of("P") is None
-    state = SchedulerState(engine=engine("P", [payload_hash(b"keys")]))
-    node.on_events("scheduler", [Event(scheduler=state)], 0)
-    assert node.schedulers_of("P") == {"P": "node"}
+def test_a_retirement_ends_on_time_also_for_a_life_that_another_has_replaced():
+    agents = Agents("node", AgentSettings())
+    for payload, life in ((b"old", "old"), (b"new", "new"), (b"new", "new")):
+        agents.on_worker("worker", WorkerState(payload=payload), 100)
+        agents.on_scheduler("scheduler", EngineEntry(incarnation=life), 100)
+    agents.tick(100 + RETIRED_FOR - 1)
+    assert [(e.incarnation, e.retired) for e in agents.engines()] == [("new", False), ("old", True)]
+    agents.changed = False
+    agents.tick(100 + RETIRED_FOR)
+    assert (len(agents.engines()), len(agents.agents()), agents.changed) == (1, 1, True)
+
+
+def test_a_new_agent_has_its_ranks_and_the_sidecars_settings_until_it_states_its_own():
+    ours, its_own = AgentSettings(threads=2), AgentSettings(threads=5)
+    agents, fields = Agents("node", ours), {"agent_name": "name", "tp_rank": 1, "pp_rank": 2}
+    agents.on_worker("session", WorkerState(**fields), 0)
+    assert agents.agents() == [Agent(WorkerEntry(state=AGENT_STATE_CREATED, **fields), ours, b"")]
+    agents.on_worker("session", WorkerState(settings=its_own, draining=True, **fields), 0)
+    (agent,) = agents.agents()
+    assert (agent.settings, agent.entry.state) == (its_own, AGENT_STATE_DRAINING)
+
+
+def test_a_payload_may_be_as_large_as_the_limit_and_no_larger():
+    agents = Agents("node", AgentSettings())
+    agents.on_worker("session", WorkerState(payload=bytes(MAX_PAYLOAD_BYTES)), 0)
+    with pytest.raises(RefusalError, match=f"limit is {MAX_PAYLOAD_BYTES}") as refusal:
+        agents.on_worker("session", WorkerState(payload=bytes(MAX_PAYLOAD_BYTES + 1)), 0)
+    assert refusal.value.cause == REFUSAL_CAUSE_PAYLOAD_SIZE
+
+
+def test_a_name_must_fit_the_entry_that_stays_after_retirement():
+    agents, longest = Agents("node", AgentSettings()), "x" * (MAX_ENTRY_BYTES - 3)
+    assert EngineEntry(incarnation=longest).ByteSize() == MAX_ENTRY_BYTES
+    agents.on_scheduler("session", EngineEntry(incarnation=longest), 0)
+    with pytest.raises(RefusalError, match="shorten engine_id") as refusal:
+        agents.on_scheduler("session", EngineEntry(incarnation=longest + "x"), 0)
+    assert refusal.value.cause == REFUSAL_CAUSE_RECORD_SIZE
+
+
+def test_a_process_that_repeats_its_state_needs_no_more_room(monkeypatch):
+    agents, entry = Agents("node", AgentSettings()), EngineEntry(incarnation="life")
+    agents.on_worker("worker", WorkerState(), 0)
+    room = entry.ByteSize() + agents.agents()[0].entry.ByteSize() + 2 * 4
+    monkeypatch.setattr(agents_module, "MAX_LIVE_BYTES", room)
+    for _ in range(2):
+        agents.on_scheduler("scheduler", entry, 0)
+        agents.on_worker("worker", WorkerState(), 0)
+    monkeypatch.setattr(agents_module, "MAX_LIVE_BYTES", room - 1)
+    with pytest.raises(RefusalError):
+        agents.on_worker("worker", WorkerState(), 0)

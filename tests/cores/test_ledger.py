@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -140,3 +141,87 @@ def test_in_any_order_one_release_comes_and_only_after_every_rank(events):
         releases += ledger.take_due(0)
         whole = {"held", 0, 1, 2} <= set(events[: position + 1])
         assert releases == ([Release(KEY, CAUSE_READ)] if whole else [])
+
+
+def test_a_read_is_final():
+    ledger = ledger_after(claim("other"), claim("third"), report(OUTCOME_DONE))
+    ledger.on_running({"other"})
+    ledger.on_notice(report(OUTCOME_FAILED, decoder="other"), 0)
+    ledger.on_notice(report(OUTCOME_FAILED, decoder="third"), 0)
+    assert ledger.take_due(0) == [Release(KEY, CAUSE_READ)]
+
+
+def test_news_of_a_running_decoder_does_not_revive_an_attempt_that_failed():
+    ledger = ledger_after(report(OUTCOME_FAILED))
+    ledger.on_running({"D"})
+    assert ledger.take_due(GRACE) == [Release(KEY, CAUSE_READ_FAILED)]
+
+
+def test_a_decoders_return_counts_also_before_its_lease_is_known():
+    ledger = Ledger()
+    ledger.on_retired(frozenset({"D"}), 0)
+    ledger.on_notice(claim(), 0)
+    ledger.on_retired(frozenset(), 1)
+    ledger.on_running({"D"})
+    ledger.on_held("P", LEASE, 1)
+    assert (ledger.take_due(1000), list(ledger.leases())) == ([], [("P", "request", True)])
+
+
+def test_a_claim_revives_an_attempt_whose_decoder_is_no_longer_shown_as_retired():
+    ledger = ledger_after(claim())
+    ledger.on_retired(frozenset({"D"}), 0)
+    ledger.on_retired(frozenset(), 1)
+    ledger.on_notice(claim(), 1)
+    assert ledger.take_due(1000) == []
+
+
+@given(st.permutations(["replay", "claim", "exit"]))
+def test_the_grace_for_an_exit_runs_from_when_all_three_facts_are_known(events):
+    ledger = Ledger()
+    steps = {
+        "replay": lambda: ledger.on_replay("P", [LEASE], 10),
+        "claim": lambda: ledger.on_notice(claim(), 10),
+        "exit": lambda: ledger.on_retired(frozenset({"D"}), 10),
+    }
+    for event in events:
+        steps[event]()
+        assert ledger.take_due(10) == []
+    assert ledger.take_due(10 + GRACE) == [Release(KEY, CAUSE_DECODER_GONE)]
+
+
+def test_attempts_past_the_limit_are_dropped_and_the_others_go_on(monkeypatch):
+    monkeypatch.setattr(module, "MAX_ATTEMPTS", 2)
+    ledger = ledger_after(claim(), claim("second"), claim("third"), report(OUTCOME_DONE))
+    assert ledger.attempts(KEY) == [("D", 0), ("second", 0)]
+    assert ledger.take_due(0) == [Release(KEY, CAUSE_READ)]
+
+
+def read(ledger, lease_id, now=0):
+    notice = report(OUTCOME_DONE)
+    notice.lease_id = lease_id
+    ledger.on_notice(notice, now)
+
+
+def known_as_read(ledger, now=0):
+    ledger.on_replay("P", [Lease(lease_id=lease_id) for lease_id in "abc"], now)
+    return {release.key[1] for release in ledger.take_due(now)}
+
+
+@pytest.mark.parametrize(("limit", "age"), [(2, 2), (3, module.EARLY_NOTICE_TTL)])
+def test_the_oldest_early_notice_goes_first(monkeypatch, limit, age):
+    monkeypatch.setattr(module, "MAX_EARLY_NOTICES", limit)
+    ledger = Ledger()
+    for now, lease_id in enumerate("abc", 100):
+        read(ledger, lease_id, now)
+    ledger.take_due(100 + age)
+    assert known_as_read(ledger, 100 + age) == {"b", "c"}
+
+
+def test_the_lease_that_was_freed_first_is_forgotten_first(monkeypatch):
+    monkeypatch.setattr(module, "MAX_FREED", 2)
+    ledger = Ledger()
+    for lease_id in "abc":
+        ledger.on_freed("P", lease_id)
+    for lease_id in "abc":
+        read(ledger, lease_id)
+    assert known_as_read(ledger) == {"a"}

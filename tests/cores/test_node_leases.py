@@ -16,6 +16,7 @@ from kvlink_proto.v1.lease_pb2 import (
 )
 from kvlink_sidecar.core.agents import RETIRED_FOR
 from kvlink_sidecar.core.ledger import GRACE
+from kvlink_sidecar.node import Forward
 from kvlink_sidecar.observe import listings
 from rig.nodes import Host
 from rig.records import CONSUMER
@@ -130,3 +131,51 @@ def test_after_an_ignored_release_the_other_attempt_can_still_end_the_lease(
     ignored.node.ledger.on_notice(notice(outcome, decoder="retry"), 100)
     ((_, release),) = ignored.orders("release", 100 + GRACE)
     assert (release.cause, [name.decoder for name in release.heard]) == (cause, ["D", "retry"])
+
+
+def test_a_schedulers_exit_takes_its_leases_out_of_the_ledger(host):
+    host.tell("D worker", notice=notice(OUTCOME_FAILED))
+    host.node.on_exit("P scheduler", 1)
+    assert (causes(host, 1000), states(host)) == ([], [])
+
+
+def test_a_new_incarnation_has_only_the_leases_that_it_states(host):
+    host.attach_scheduler("P", incarnation="next", leases=[Lease(lease_id="a", request_id="new")])
+    assert list(host.node.ledger.leases()) == [("next", "new", False)]
+
+
+def test_a_scheduler_that_repeats_its_state_keeps_the_claims(host):
+    host.attach_scheduler("P", leases=[LEASE])
+    assert states(host) == [LEASE_STATE_CLAIMED]
+
+
+@pytest.mark.parametrize("replayed", [False, True])
+def test_a_lease_whose_claimant_exited_before_it_was_known_gets_the_grace(host, replayed):
+    host.attach_scheduler("P")
+    host.tell("D scheduler", notice=notice())
+    lose_stream(host, "D scheduler", 0)
+    if replayed:
+        host.attach_scheduler("P", now=10, leases=[LEASE])
+    else:
+        host.tell("P scheduler", 10, held=LEASE)
+    assert (causes(host, 10), causes(host, 10 + GRACE)) == ([], [CAUSE_DECODER_GONE])
+
+
+def test_a_notice_follows_its_hint_until_gossip_knows_better_and_stops_at_a_retirement():
+    here, there = Host("here"), Host("there")
+    hinted = Notice(prefiller="P", node_hint="hinted")
+
+    def route(notice):
+        here.node.advance(0)
+        here.tell("D worker", notice=notice)
+        return here.actions(Forward)
+
+    assert route(Notice(prefiller="a stock engine")) == []
+    assert route(hinted) == [Forward("hinted", hinted)]
+    there.start("P")
+    here.hear_of(there)
+    assert route(hinted) == [Forward("there", hinted)]
+    assert (here.node.address_of("there"), here.node.address_of("hinted")) == ("there:1", None)
+    there.node.on_exit("P scheduler", 0)
+    here.hear_of(there)
+    assert route(hinted) == []

@@ -11,7 +11,8 @@ from kvlink_proto.v1.engine_pb2 import (
     Probe,
     ProbeTime,
 )
-from kvlink_sidecar.core.planner import ROUTINE_PROBE_INTERVAL, Fetch
+from kvlink_sidecar.core.planner import IDLE_AFTER, ROUTINE_PROBE_INTERVAL, Fetch
+from kvlink_sidecar.node import PLAN_INTERVAL
 from kvlink_sidecar.observe import listings
 from rig.nodes import Host
 from rig.records import CONSUMER
@@ -70,3 +71,46 @@ def test_a_closing_report_leaves_the_sidecars_own_reason_and_brings_no_second_or
     host.tell("D worker", 1, link=report(LINK_STATE_CLOSING))
     assert host.node.advance(1) == []
     assert [row.reason for row in listings.links(host.node)] == ["the prefiller has exited"]
+
+
+@pytest.fixture
+def capped():
+    """A decoder that links only for requests."""
+    host = Host(max_links=0)
+    host.start("P")
+    host.start("D", CONSUMER)
+    host.node.advance(0)
+    return host
+
+
+def test_a_lookup_is_answered_at_once_whatever_follows_it(capped):
+    capped.tell("D worker", lookup=Lookup(incarnation="P", timeout_seconds=5))
+    capped.tell("D worker", link=LinkReport(incarnation="other", state=LINK_STATE_READY))
+    capped.node.tick(0)
+    assert len(capped.actions(Fetch)) == 1
+
+
+def test_a_link_is_idle_from_its_last_use_and_is_looked_at_once_a_beat(capped):
+    def closes(now):
+        capped.node.tick(now)
+        return capped.orders("close", now)
+
+    capped.attach_worker("D", CONSUMER, links=[report(LINK_STATE_READY)])
+    assert [row.decoder for row in listings.links(capped.node)] == ["D"]
+    capped.tell("D worker", 10 + PLAN_INTERVAL / 2, used="P")
+    beat = 10 + IDLE_AFTER
+    assert closes(beat + PLAN_INTERVAL / 4) == closes(beat + PLAN_INTERVAL / 2) == []
+    assert closes(beat + PLAN_INTERVAL) == [("D worker", "P")]
+
+
+def test_a_worker_that_states_its_links_anew_is_planned_for_at_once(host):
+    host.attach_worker("D", CONSUMER)
+    assert len(host.actions(Fetch)) == 1
+
+
+def test_a_worker_that_exits_or_sleeps_has_no_links(host):
+    host.attach_worker("D", CONSUMER, payload=b"")
+    assert rows(host) == []
+    host.attach_worker("D", CONSUMER, links=[report(LINK_STATE_READY)])
+    host.node.on_exit("D worker", 0)
+    assert rows(host) == []

@@ -1,11 +1,19 @@
+import pytest
+
 from kvlink_proto.v1.admin_pb2 import NODE_STATE_DEAD
 from kvlink_proto.v1.engine_pb2 import (
     LINK_STATE_CLOSED,
+    LINK_STATE_CONNECTING,
     LINK_STATE_FAILED,
+    LINK_STATE_INCOMPATIBLE,
     LINK_STATE_READY,
     LINK_STATE_STALLED,
+    AttachResponse,
+    Connect,
     LinkReport,
     Lookup,
+    RankPayload,
+    Refusal,
 )
 from kvlink_sidecar.core.directory import Directory
 from kvlink_sidecar.core.planner import (
@@ -14,10 +22,11 @@ from kvlink_sidecar.core.planner import (
     PROBE_INTERVAL,
     ROUTINE_PROBE_INTERVAL,
     Fetch,
+    Order,
     Planner,
     Reader,
 )
-from rig.records import BOTH, CONSUMER, node_with, profile
+from rig.records import BOTH, CONSUMER, PRODUCER, node_with, profile
 
 
 class Decoder:
@@ -39,8 +48,17 @@ class Decoder:
         actions = map(describe, self.planner.plan(now))
         return [action for action in actions if probes or action[0] != "probe"]
 
-    def reports(self, target, state, now=0):
-        self.planner.on_report("session", LinkReport(incarnation=target, state=state), now)
+    def reports(self, target, state, now=0, reason=""):
+        report = LinkReport(engine_id=target, incarnation=target, state=state, reason=reason)
+        self.planner.on_report("session", report, now)
+
+    def shown(self, target):
+        reader = self.planner.readers["session"]
+        link = (reader.links | reader.incompatible).get(target)
+        return link and (link.engine_id, link.state, link.reason, link.failure)
+
+    def reason(self, target):
+        return self.shown(target)[2]
 
     def looks_up(self, target, now=0):
         self.planner.on_lookup("session", Lookup(incarnation=target, timeout_seconds=5), now)
@@ -97,8 +115,8 @@ def test_a_silent_sidecar_brings_probes_and_only_a_failed_one_closes():
     assert decoder.plan(1 + PROBE_INTERVAL) == [("probe", "P")]
     decoder.reports("P", LINK_STATE_STALLED)
     assert decoder.plan(1000) == []
-    decoder.reports("P", LINK_STATE_FAILED)
-    assert decoder.plan(1000) == [("close", "P")]
+    decoder.reports("P", LINK_STATE_FAILED, reason="no route")
+    assert (decoder.plan(1000), decoder.reason("P")) == ([("close", "P")], "no route")
 
 
 def test_a_restarted_sidecar_keeps_the_links_that_it_is_told_of():
@@ -163,6 +181,7 @@ def test_producers_come_first_also_when_they_come_late():
     decoder.sees(both[0], node_with("P"))
     assert decoder.plan(1) == []
     assert decoder.plan(IDLE_AFTER, probes=False) == [("close", "both-0"), ("fetch", "P")]
+    assert "kv_producer" in decoder.reason("both-0")
 
 
 def test_past_the_cap_the_link_that_has_been_idle_longest_closes():
@@ -174,5 +193,112 @@ def test_past_the_cap_the_link_that_has_been_idle_longest_closes():
     decoder.planner.on_used("session", busy, 2)
     assert decoder.plan(IDLE_AFTER - 1, probes=False) == []
     assert decoder.plan(1000, probes=False) == [("close", idle)]
+    assert "--max-links" in decoder.reason(idle)
     decoder.reports(idle, LINK_STATE_CLOSED)
     assert decoder.plan(2000, probes=False) == []
+
+
+def refusal(target, reason):
+    return Order("session", AttachResponse(refusal=Refusal(incarnation=target, reason=reason)))
+
+
+@pytest.mark.parametrize("max_links", [0, 1], ids=["starts the fetch", "joins the fetch"])
+def test_a_lookup_gets_one_order_to_connect_which_says_that_a_request_waits(max_links):
+    decoder, payloads = Decoder(node_with("P"), max_links=max_links), [RankPayload(payload=b"P")]
+    decoder.plan(1)
+    decoder.looks_up("P", 1)
+    decoder.plan(1)
+    connect = Connect(
+        engine_id="P", incarnation="P", payloads=payloads, on_request=True, lookup_seconds=2
+    )
+    order = Order("session", AttachResponse(connect=connect))
+    assert decoder.planner.on_fetched("P", payloads, 3) == [order]
+    assert decoder.planner.on_fetched("P", payloads, 3) == []
+
+
+def test_a_failed_fetch_refuses_only_a_request_and_its_cause_shows_until_a_retry_succeeds():
+    decoder = Decoder(node_with("P"))
+    decoder.plan()
+    assert decoder.planner.on_fetch_failed("P", "no answer", 0) == []
+    decoder.looks_up("P")
+    assert decoder.plan() == [("fetch", "P")]
+    assert decoder.shown("P") == ("P", LINK_STATE_CONNECTING, "", "no answer")
+    assert decoder.planner.on_fetch_failed("P", "no route", 0) == [refusal("P", "no route")]
+    decoder.reports("P", LINK_STATE_READY)
+    assert decoder.shown("P") == ("P", LINK_STATE_READY, "", "")
+
+
+def test_a_link_that_was_ready_again_is_retried_soon():
+    decoder = Decoder(node_with("P"))
+    for state in (LINK_STATE_FAILED, LINK_STATE_FAILED, LINK_STATE_READY, LINK_STATE_FAILED):
+        decoder.reports("P", state, 5)
+    assert (decoder.plan(5), decoder.plan(5 + FIRST_RETRY)) == ([], [("fetch", "P")])
+
+
+def test_an_incompatible_prefiller_is_shown_and_refused_until_it_is_gone():
+    decoder = Decoder(node_with("P", PRODUCER | {"compatibility_hash": "other"}))
+    engine_id, state, reason, _ = decoder.shown("P")
+    assert (engine_id, state) == ("P", LINK_STATE_INCOMPATIBLE)
+    assert reason.startswith("compatibility_hash differs")
+    decoder.looks_up("P")
+    assert decoder.planner.plan(0) == [refusal("P", reason)]
+    decoder.sees()
+    assert decoder.shown("P") is None
+
+
+def test_a_lookup_that_waits_does_not_hold_up_the_refusals_behind_it():
+    decoder = Decoder(node_with("P", retired=True))
+    for target in ("unknown", "P", "D"):
+        decoder.looks_up(target)
+    assert decoder.planner.plan(0) == [
+        refusal("P", "the prefiller has exited"),
+        refusal("D", "an engine does not link to itself"),
+    ]
+
+
+def test_a_link_closes_when_its_engine_says_that_a_new_life_has_replaced_it():
+    old = LinkReport(engine_id="P", incarnation="old", state=LINK_STATE_READY)
+    decoder = Decoder(node_with("P", replaces=["old"]), replayed=[old])
+    assert decoder.plan() == [("close", "old"), ("fetch", "P")]
+    assert "new incarnation" in decoder.reason("old")
+
+
+def test_a_closing_link_does_not_keep_the_others_from_being_probed():
+    decoder = Decoder(node_with("A"), node_with("B"))
+    closing, other = decoder.link_all()
+    decoder.sees(node_with(closing, retired=True), node_with(other))
+    assert decoder.plan() == [("close", closing)]
+    assert decoder.plan(ROUTINE_PROBE_INTERVAL) == [("probe", other)]
+
+
+def test_a_prefiller_that_begins_to_drain_is_not_linked_again():
+    decoder = Decoder(node_with("P"))
+    decoder.sees(node_with("P", draining=True))
+    for _ in range(2):  # A restarted sidecar may hear of the close twice.
+        decoder.reports("P", LINK_STATE_CLOSED)
+    assert decoder.plan() == []
+
+
+def test_decoders_spread_over_the_prefillers_and_the_ranks_of_one_choose_alike():
+    planner = Decoder(*map(node_with, "STUVWXYZ"), max_links=1).planner
+    for number in range(16):
+        planner.on_reader(Reader(str(number), f"D{number // 2}", b"D", profile(CONSUMER)), [], 0)
+    _, *chosen = (target for _, target in map(describe, planner.plan(0)))
+    assert chosen[::2] == chosen[1::2]
+    assert len(set(chosen)) > 3
+
+
+def test_idle_links_give_way_only_to_a_producer_and_only_one_for_each():
+    both = [node_with(f"both-{number}", BOTH) for number in range(3)]
+    decoder = Decoder(*both, max_links=2)
+    decoder.link_all()
+    assert decoder.plan(IDLE_AFTER, probes=False) == []
+    decoder.sees(*both, node_with("P"))
+    assert [kind for kind, _ in decoder.plan(IDLE_AFTER, probes=False)] == ["close", "fetch"]
+
+
+def test_a_link_that_a_restarted_sidecar_is_told_of_is_not_idle_yet():
+    decoder = Decoder(node_with("P"), max_links=0)
+    decoder.reports("P", LINK_STATE_READY, 1000)
+    assert decoder.plan(1000 + IDLE_AFTER - 1, probes=False) == []
+    assert decoder.plan(1000 + IDLE_AFTER, probes=False) == [("close", "P")]

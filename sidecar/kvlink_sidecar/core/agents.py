@@ -36,7 +36,7 @@ class Agents:
         self.schedulers: dict[str, EngineEntry] = {}  # By session, as are the agents.
         # Oldest first. A stream can break while its process lives, and its return takes these back.
         self._retired: dict[_Identity, tuple[float, Agent | EngineEntry]] = {}
-        self.revision = 0
+        self.changed = False  # Cleared by whoever publishes the entries.
 
     def on_worker(self, session: str, state: WorkerState, now: float) -> Assignment:
         # The session is random, so no two process starts share a name.
@@ -68,7 +68,7 @@ class Agents:
             self.on_exit(session, now)  # It has gone to sleep, and that payload is void.
         self._agents[session] = Agent(entry, settings, state.payload)
         self._retired.pop((name, entry.payload_hash), None)
-        self.revision += 1
+        self.changed = True
         return Assignment(agent_name=name, settings=self._settings)
 
     def on_scheduler(self, session: str, engine: EngineEntry, now: float) -> None:
@@ -78,7 +78,7 @@ class Agents:
             self.on_exit(session, now)
         self.schedulers[session] = engine
         self._retired.pop(engine.incarnation, None)
-        self.revision += 1
+        self.changed = True
 
     def on_exit(self, session: str, now: float) -> None:
         if agent := self._agents.pop(session, None):
@@ -89,12 +89,12 @@ class Agents:
             entry = EngineEntry(incarnation=engine.incarnation, retired=True)
             self._retired[engine.incarnation] = now, entry
         self._retired = dict([*self._retired.items()][-MAX_RETIRED:])
-        self.revision += 1
+        self.changed = True
 
     def tick(self, now: float) -> None:
         for identity in [i for i, (at, _) in self._retired.items() if now - at >= RETIRED_FOR]:
             del self._retired[identity]
-            self.revision += 1
+            self.changed = True
 
     def agents(self) -> list[Agent]:
         retired = (item for _, item in self._retired.values() if isinstance(item, Agent))

@@ -56,9 +56,9 @@ class Fetch:
 @dataclass
 class Link:
     engine_id: str
-    last_used: float
     state: LinkState.ValueType = CONNECTING
     reason: str = ""
+    last_used: float = 0.0
     fetching_since: float | None = None
     on_request: bool = False
     retry_delay: float = 0.0
@@ -122,7 +122,7 @@ class Planner:
         if report.state == LinkState.LINK_STATE_CLOSED:
             reader.links.pop(report.incarnation, None)
             return
-        link = reader.links.setdefault(report.incarnation, Link(report.engine_id, now))
+        link = reader.links.setdefault(report.incarnation, Link(report.engine_id, last_used=now))
         if link.state == CLOSING:
             return  # The report crossed the order to close, or answers it.
         link.probe_seconds = report.probe_seconds
@@ -213,7 +213,7 @@ class Planner:
             return
         if reason := obstacle(reader.profile, engine.entry.profile):
             state = LinkState.LINK_STATE_INCOMPATIBLE
-            reader.incompatible[incarnation] = Link(engine.entry.engine_id, 0.0, state, reason)
+            reader.incompatible[incarnation] = Link(engine.entry.engine_id, state, reason)
         else:
             # All ranks of a decoder choose alike, on any node, and different decoders spread out.
             draw = hash64(f"{reader.engine_id}/{engine.entry.engine_id}")
@@ -228,11 +228,11 @@ class Planner:
             if link.state == CLOSING:
                 continue
             if incarnation in self._directory.retired:
-                yield _close(reader, incarnation, "the prefiller has exited", now)
+                yield _close(reader, incarnation, "the prefiller has exited")
             elif self._directory.replaced(link.engine_id, incarnation):
-                yield _close(reader, incarnation, "the prefiller has a new incarnation", now)
+                yield _close(reader, incarnation, "the prefiller has a new incarnation")
             elif link.state == FAILED and not vouched_for:
-                yield _close(reader, incarnation, link.reason, now)
+                yield _close(reader, incarnation, link.reason)
             # On a common beat, so that a worker wakes once for all its links.
             elif link.state == READY and now // interval > link.probed_at // interval:
                 link.probed_at = now
@@ -266,13 +266,13 @@ class Planner:
         idle = [target for target, link in open_links.items() if now - link.last_used >= IDLE_AFTER]
         idle.sort(key=lambda target: open_links[target].last_used)
         for target in idle[:excess]:
-            yield _close(reader, target, "idle, and over --max-links", now)
+            yield _close(reader, target, "idle, and over --max-links")
         engines = self._directory.engines
         waiting = next((target for target in reader.candidates if target not in reader.links), None)
         if excess == 0 and waiting and _is_producer(engines[waiting]):
             lesser = [t for t in idle if t in engines and not _is_producer(engines[t])]
             for target in lesser[:1]:
-                yield _close(reader, target, "idle, and a kv_producer needs its place", now)
+                yield _close(reader, target, "idle, and a kv_producer needs its place")
 
     def _link_ahead(self, reader: Reader, now: float) -> Iterator[Fetch]:
         own = self._directory.owners.get(reader.payload_hash)
@@ -299,14 +299,15 @@ def _is_producer(engine: Engine) -> bool:
 
 
 def _connect(reader: Reader, engine: Engine, now: float, on_request: bool) -> Fetch:
-    link = reader.links.setdefault(engine.entry.incarnation, Link(engine.entry.engine_id, now))
-    link.move(CONNECTING, "", now)
+    link = reader.links.setdefault(engine.entry.incarnation, Link(engine.entry.engine_id))
+    link.state, link.reason = CONNECTING, ""
     link.fetching_since, link.on_request, link.last_used = now, on_request, now
     return Fetch(engine)
 
 
-def _close(reader: Reader, incarnation: str, reason: str, now: float) -> Order:
-    reader.links[incarnation].move(CLOSING, reason, now)
+def _close(reader: Reader, incarnation: str, reason: str) -> Order:
+    link = reader.links[incarnation]
+    link.state, link.reason, link.fetching_since = CLOSING, reason, None
     return Order(reader.session, AttachResponse(close=incarnation))
 
 
