@@ -1,0 +1,308 @@
+"""The link table's rules, one by one. test_link_table_at_random.py has its promises."""
+
+import pytest
+
+from kvlink_connector.links.table import (
+    CLOSED,
+    CLOSING,
+    CONNECTING,
+    FAILED,
+    LOAD_ALLOWANCE,
+    LONGEST_PATIENCE,
+    READY,
+    STALL_AFTER,
+    STALLED,
+    Link,
+    LinkTable,
+    LookUp,
+    Remote,
+)
+from kvlink_connector.stock.params import StockPeer
+from kvlink_connector.wire.source import Peer
+from kvlink_proto.metrics import HANDSHAKE_DURATION, HANDSHAKES
+from kvlink_proto.v1.engine_pb2 import Event, LinkReport
+from rig.cores import Counts
+
+TIMEOUT = 1.0
+P = Peer("engine p", "p")
+SILENT = "the prefiller does not answer a probe"
+
+
+class Table(LinkTable):
+    def __init__(self):
+        self.counts = Counts()
+        super().__init__(TIMEOUT, self.counts)
+
+    def said(self):
+        """Lookups as they are, and reports as their states."""
+        outbox, self.outbox = self.outbox, []
+        return [each if isinstance(each, LookUp) else each.state for each in outbox]
+
+    def offer(self, key="p", family="", trigger="preconnect"):
+        link = Link(f"engine {key}", key, {}, family)
+        self.on_connect(link, trigger, 0.25)
+        return link
+
+    def finish(self, link, now=0.0):
+        assert self.next_load() is link
+        self.on_loaded(link, Remote([], 1), 0.5)
+        assert self.take_probes(now) == [link]
+        assert self.on_answer(link, now + 0.125)
+        return link
+
+    def ready(self, key="p", family=""):
+        link = self.finish(self.offer(key, family))
+        assert self.said() == [CONNECTING, READY]
+        return link
+
+    def probe(self, link, now):
+        self.want_probe(link.key)
+        assert self.take_probes(now) == [link]
+
+    def unload(self, link):
+        assert self.to_unload() == [link]
+        self.on_unloaded(link)
+
+    def ends_at(self, wait, moment):
+        self.expire_waits(moment - 0.001)
+        assert not wait.over
+        self.expire_waits(moment)
+        assert wait.over
+        return wait.error
+
+
+@pytest.fixture
+def table():
+    return Table()
+
+
+def test_a_request_has_its_link_looked_up_loaded_and_probed(table):
+    wait = table.wait_for(P, 10)
+    assert table.said() == [LookUp(P, 11)]
+    link = table.offer(trigger="request")
+    assert (table.pin("p"), table.has_waits, table.is_awaited("p")) == (None, True, True)
+    table.finish(link)
+    assert (wait.over, wait.error, table.has_waits) == (True, "", False)
+    assert table.outbox[-1] == LinkReport(
+        engine_id="engine p", incarnation="p", state=READY, probe_seconds=0.125
+    )
+    assert table.counts.of(HANDSHAKES) == {"request ok": 1}
+    stages = {"lookup": (1, 0.25), "load": (1, 0.5), "probe": (1, 0.125)}
+    assert table.counts.of(HANDSHAKE_DURATION) == stages
+    assert (table.next_load(), table.take_probes(0), table.to_unload()) == (None, [], [])
+    assert table.wait_for(P, 20).over
+
+
+def test_an_awaited_link_loads_first(table):
+    links = [table.offer(key) for key in "opq"]
+    table.wait_for(P, 0)
+    assert table.next_load() is links[1]
+
+
+def test_a_repeated_order_is_answered_and_loads_nothing(table):
+    link = table.ready()
+    table.offer()
+    assert (table.said(), table.next_load(), table.pin("p")) == ([READY], None, link)
+    assert table.counts.of(HANDSHAKE_DURATION)["lookup"] == (1, 0.25)
+
+
+def test_a_request_that_joins_a_wait_has_its_own_deadline(table):
+    first, second = table.wait_for(P, 0), table.wait_for(P, 0.9375)
+    assert table.said() == [LookUp(P, 1), LookUp(P, 1.9375)]
+    assert table.ends_at(first, 1) == "the engine was not found within 1 s"
+    assert table.counts.of(HANDSHAKES) == {}
+    assert table.ends_at(second, 1.9375)
+    assert table.counts.of(HANDSHAKES) == {"request error": 1}
+
+
+def test_a_lookup_lasts_for_the_latest_deadline(table):
+    table.wait_for(P, 5)
+    table.wait_for(P, 4)
+    assert table.said() == [LookUp(P, 6)] * 2
+
+
+def test_a_wait_ends_though_a_stuck_read_pins_the_failed_link(table):
+    link = table.ready()
+    table.pin("p")
+    table.probe(link, 0)
+    table.on_error(link, "the probe failed")
+    wait = table.wait_for(P, 5)
+    assert (table.to_unload(), table.next_load()) == ([], None)
+    assert table.ends_at(wait, 5 + TIMEOUT) == "the probe failed"
+    assert table.counts.of(HANDSHAKES) == {"preconnect ok": 1}
+
+
+def test_a_failed_link_is_made_anew_for_a_request_once_its_reads_have_ended(table):
+    link = table.ready()
+    table.pin("p")
+    table.pin("p")
+    table.on_error(link, "broken")
+    wait = table.wait_for(P, 0)
+    table.offer()
+    table.want_probe("p")
+    table.unpin(link)
+    assert (table.to_unload(), table.take_probes(0), table.said()) == ([], [], [FAILED] * 2)
+    table.unpin(link)
+    table.unload(link)
+    table.finish(link)
+    assert (wait.over, wait.error, table.said()) == (True, "", [CONNECTING, READY])
+    assert table.counts.of(HANDSHAKES) == {"preconnect ok": 1, "request ok": 1}
+
+
+def test_a_failed_load_ends_its_waits_and_is_tried_again_on_an_order(table):
+    link, wait = table.offer(), table.wait_for(P, 0)
+    table.on_error(link, "other weights")
+    assert (wait.over, wait.error, table.to_unload()) == (True, "other weights", [])
+    assert table.outbox[-1].reason == "other weights"
+    table.offer(trigger="request")
+    table.finish(link)
+    assert table.said() == [CONNECTING, FAILED, CONNECTING, READY]
+    assert table.counts.of(HANDSHAKES) == {"preconnect error": 1, "request ok": 1}
+
+
+def test_a_stock_engine_is_asked_again_after_a_failure_since_it_may_have_restarted(table):
+    peer, link = StockPeer("engine p", "p", "host", 1, 1, 1, 1), table.ready()
+    table.wait_for(peer, 0)
+    table.on_error(link, "broken")
+    table.wait_for(peer, 0)
+    assert link.reason == "broken"
+    table.unload(link)
+    assert table.said() == [FAILED, CLOSING, CLOSED, LookUp(peer, 1)]
+
+
+def test_a_wait_runs_longer_only_while_its_own_link_is_being_made(table):
+    table.offer("other")
+    table.offer()
+    error = table.ends_at(table.wait_for(P, 0), TIMEOUT + LOAD_ALLOWANCE)
+    assert error == "the link was not made within 1 s"
+
+
+def test_a_new_incarnation_waits_for_the_old_one_of_its_agents_to_unload(table):
+    old, other = table.ready("old", "agents"), table.ready("other", "others")
+    table.pin("old")
+    new = table.offer("p", "agents")
+    assert (old.state, other.state, table.next_load()) == (CLOSING, READY, None)
+    assert table.ends_at(table.wait_for(P, 0), TIMEOUT)
+    table.unpin(old)
+    table.unload(old)
+    table.finish(new)
+
+
+def test_a_link_that_is_replaced_remembers_that_its_peer_is_away(table):
+    old = table.ready("old", "agents")
+    table.on_error(old, "broken")
+    table.offer("p", "agents")
+    assert (old.state, old.reason) == (CLOSING, "broken")
+
+
+def test_a_refusal_ends_only_the_waits_that_have_no_link_to_hope_for(table):
+    table.on_refusal("p", "nobody waits")
+    wait = table.wait_for(P, 0)
+    table.on_refusal("p", "retired")
+    assert (wait.over, wait.error) == (True, "retired")
+    table.offer()
+    wait = table.wait_for(P, 0)
+    table.on_refusal("p", "late")
+    assert not wait.over
+    table.on_close("p")
+    table.on_refusal("p", "draining")
+    assert (wait.error, table.counts.of(HANDSHAKES)) == ("draining", {"request error": 2})
+
+
+def test_an_unanswered_probe_stalls_a_link_until_its_answer_comes(table):
+    link = table.ready()
+    table.probe(link, 10)
+    table.want_probe("p")
+    table.find_silent(10 + STALL_AFTER - 0.001)
+    assert (table.said(), table.take_probes(11)) == ([], [])
+    for _ in range(2):
+        table.find_silent(10 + STALL_AFTER)
+    assert (table.said(), table.pin("p")) == ([STALLED], None)
+    assert table.ends_at(table.wait_for(P, 20), 20 + TIMEOUT) == SILENT
+    wait = table.wait_for(P, 30)
+    assert not table.on_answer(link, 30)
+    assert (wait.over, link.reason, table.said(), table.take_news()) == (True, "", [READY], [])
+    table.find_silent(100)
+    assert table.said() == []
+
+
+def test_a_link_whose_transfers_are_slow_is_not_taken_for_stalled(table):
+    link = table.ready()
+    table.on_read(link, 4, now=10)
+    table.probe(link, 11)
+    table.on_read(link, 5, now=18)
+    table.find_silent(27.9)
+    assert link.state == READY
+    table.find_silent(28)
+    assert link.state == STALLED
+
+
+def test_patience_has_a_limit_and_fades(table):
+    link = table.ready()
+    table.on_read(link, 100, now=0)
+    assert link.patience == LONGEST_PATIENCE
+    for _ in range(50):
+        table.on_read(link, 0.01, now=0)
+    assert link.patience == STALL_AFTER
+
+
+def test_a_closing_link_still_learns_whether_its_peer_is_there(table):
+    link = table.ready()
+    table.pin("p")
+    table.on_close("p")
+    wait = table.wait_for(P, 0)
+    table.probe(link, 1)
+    table.find_silent(1 + STALL_AFTER)
+    table.on_close("p")
+    assert (link.state, link.reason, table.to_unload()) == (CLOSING, SILENT, [])
+    assert not table.on_answer(link, 5)
+    assert (link.state, link.reason) == (CLOSING, "")
+    table.on_error(link, "broken")
+    assert (link.state, link.reason, wait.over) == (CLOSING, "broken", False)
+
+
+def test_a_link_that_is_not_there_is_reported_closed(table):
+    table.want_probe("p")
+    table.on_close("p")
+    table.on_unloaded(*table.to_unload())
+    assert (table.outbox[-1], table.whole_state()) == (LinkReport(incarnation="p", state=CLOSED), [])
+
+
+def test_an_unloaded_link_keeps_no_probe(table):
+    for in_flight in False, True:
+        table.offer()
+        link = table.next_load()
+        table.on_loaded(link, Remote([], 1), 0)
+        table.on_error(link, "broken")
+        if in_flight:
+            table.take_probes(0)
+        table.unload(link)
+        table.want_probe("p")
+        assert (table.take_probes(0), link.probing_since) == ([], None)
+
+
+def test_sleep_closes_every_link_and_takes_no_new_one(table):
+    links = [table.ready(key) for key in "pq"]
+    table.sleep()
+    table.offer("r")
+    assert (table.to_unload(), table.next_load()) == (links, None)
+
+
+def test_use_and_probe_times_are_told_once(table):
+    link = table.ready()
+    assert table.take_news() == []
+    table.unpin(table.pin("p"))
+    table.probe(link, 1)
+    assert not table.on_answer(link, 1.5)
+    assert (table.said(), link.report().probe_seconds) == ([], 0.5)
+    assert table.take_news() == [Event(used="p"), Event(link=link.report())]
+    assert table.take_news() == []
+    assert table.counts.of(HANDSHAKE_DURATION)["probe"] == (1, 0.125)
+
+
+def test_a_new_sidecar_hears_of_every_link_and_open_lookup(table):
+    link = table.offer("q")
+    table.wait_for(Peer("engine q", "q"), 0)
+    table.wait_for(P, 0)
+    table.said()
+    assert (table.whole_state(), table.said()) == ([link.report()], [LookUp(P, 1)])
