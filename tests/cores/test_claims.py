@@ -1,64 +1,207 @@
-from kvlink_connector.decode.claims import LINGER, Claims
-from kvlink_connector.sidecar.tally import Tally
-from kvlink_connector.wire.params import Ticket
-from kvlink_proto.v1.engine_pb2 import Lease
-from kvlink_proto.v1.lease_pb2 import CAUSE_ABORTED
-from kvlink_sidecar.core.ledger import GRACE, Ledger, Release
+from dataclasses import replace
 
-TICKET = Ticket("P", "node", "lease", "0", "digest", "seal")
+import pytest
+
+from kvlink_connector.decode.claims import LINGER, MAX_SPENT, RENEW_EVERY, Claims
+from kvlink_connector.prefill.leases import Leases
+from kvlink_connector.stock import Stock
+from kvlink_connector.wire.messages import News, Renew, StepOrders
+from kvlink_proto.metrics import READS, UNFENCED_READS
+from kvlink_proto.v1.engine_pb2 import Lease, Release
+from kvlink_proto.v1.lease_pb2 import (
+    CAUSE_ABORTED,
+    OUTCOME_ABORTED,
+    OUTCOME_FAILED,
+    OUTCOME_REJECTED,
+    Notice,
+    Report,
+)
+from kvlink_sidecar.core.ledger import GRACE, Ledger
+from rig.cores import PREFILLER, STOCK_PARAMS, Counts, checked, issued
+
+SOURCE = checked(issued())
+STOCK = Stock(allowed=True).read_params(STOCK_PARAMS)
 
 
-def claimed():
-    """Claims with one request, and what gives the notices that the client would now send."""
-    deferred = []
-    claims = Claims(deferred.append, Tally())
-    claims.decoder = "D"
-    assert claims.claim("request", TICKET, "prefiller")
-    return claims, lambda: [event.notice for build in deferred if (event := build())]
+class Decoder(Claims):
+    def __init__(self, name="D"):
+        self.deferred, self.counts = [], Counts()
+        super().__init__(self.deferred.append, self.counts)
+        self.decoder = name
+
+    def notices(self):
+        """What the client would send now."""
+        return [event.notice for build in self.deferred if (event := build())]
+
+    def step(self, now=0):
+        self.fill(orders := StepOrders(), now)
+        return orders
+
+    def begin(self, request_id, source=SOURCE, shared=False, loads=True):
+        assert self.claim(request_id, source, shared)
+        self.commit(request_id)
+        return self.dispatch(request_id, loads)
 
 
-def test_a_claim_is_sent_only_while_its_read_is_not_over():
-    claims, notices = claimed()
-    attempt = claims.dispatch("request", loads=True)
-    assert notices() == [attempt.claim()]
+def notice(attempt=0, outcome=None):
+    return Notice(
+        prefiller=PREFILLER,
+        node_hint="node",
+        lease_id=SOURCE.lease,
+        decoder="D",
+        attempt=attempt,
+        report=outcome and Report(outcome=outcome, readers=1),
+    )
+
+
+@pytest.fixture
+def claims():
+    return Decoder()
+
+
+def test_a_claim_is_sent_and_repeated_only_while_its_read_is_not_over(claims):
+    claims.begin("request")
+    assert claims.notices() == [event.notice for event in claims.open_claims()] == [notice()]
     claims.on_loaded("request", failed=False)
-    assert notices() == []
+    claims.on_finished("request", aborted=False)
+    assert (claims.notices(), claims.open_claims(), bool(claims)) == ([], [], False)
+    assert (claims.counts.of(READS), claims.counts.of(UNFENCED_READS)) == ({"ok": 1}, {})
 
 
-def test_an_abort_before_the_claim_has_left_still_frees_the_lease():
-    claims, notices = claimed()
-    claims.on_finished("request", aborted=True)
-    (report,) = notices()
+def test_a_request_is_to_load_and_needs_a_link_until_vllm_has_queued_its_read(claims):
+    claims.claim("request", SOURCE)
+    assert (claims.to_load("request"), claims.waiting_prefillers()) == (SOURCE, {SOURCE.peer})
+    claims.commit("request")
+    assert (claims.to_load("request"), claims.waiting_prefillers()) == (None, set())
+    assert (claims.to_load("another"), bool(claims)) == (None, True)
+
+
+@pytest.mark.parametrize("aborted", [True, False])
+def test_an_end_before_the_claim_has_left_still_frees_the_lease(claims, aborted):
+    claims.claim("request", SOURCE)
+    claims.on_finished("request", aborted)
+    assert (claims.notices(), claims.step()) == ([notice(0, OUTCOME_ABORTED)], StepOrders())
     ledger = Ledger()
-    ledger.on_held("P", Lease(lease_id="lease", request_id="request"), 0)
-    ledger.on_notice(report, 0)
-    assert ledger.take_due(GRACE) == [Release(("P", "lease"), CAUSE_ABORTED)]
+    ledger.on_held(PREFILLER, Lease(lease_id=SOURCE.lease), 0)
+    ledger.on_notice(*claims.notices(), 0)
+    assert [release.cause for release in ledger.take_due(GRACE)] == [CAUSE_ABORTED]
+    assert claims.claim("retry", SOURCE)
 
 
-def test_an_abort_after_vllm_has_queued_the_read_leaves_it_to_the_workers():
-    claims, notices = claimed()
+def test_an_abort_after_vllm_has_queued_the_read_leaves_it_to_the_workers(claims):
+    claims.claim("request", SOURCE)
     claims.commit("request")
     claims.on_finished("request", aborted=True)
-    attempt = claims.dispatch("request", loads=True)
-    assert notices() == [attempt.claim()]
+    claims.dispatch("request", loads=True)
+    assert (claims.notices(), claims.step()) == ([notice()], StepOrders())
     claims.on_loaded("request", failed=False)
-    assert not claims
-    assert claims.claim("retry", TICKET, "prefiller")
+    assert (bool(claims), claims.counts.of(READS)) == (False, {})
+    assert claims.begin("retry").number == 1
 
 
-def test_a_shared_lease_is_given_back_a_while_after_its_last_reader():
-    claims = Claims(lambda _: None, Tally())
-
-    def begin(request_id):
-        assert claims.claim(request_id, TICKET, "prefiller", shared=True)
-        return claims.dispatch(request_id, loads=True)
-
-    begin("first")
+def test_of_two_siblings_one_loads_and_the_other_waits_for_it(claims):
+    assert [claims.claim(each, SOURCE) for each in ("first", "second", "third")] == [1, 0, 0]
+    assert (claims.waits_for_sibling("first"), claims.waits_for_sibling("second")) == (False, True)
+    claims.on_finished("third", aborted=True)
+    assert not claims.waits_for_sibling("third")
     claims.on_loaded("first", failed=False)
-    assert claims.take_shared(0) == claims.take_shared(LINGER / 2) == []
-    late = begin("late")
-    assert claims.take_shared(10) == []
+    assert (claims.waits_for_sibling("second"), claims.to_load("second")) == (False, None)
+
+
+@pytest.mark.parametrize("loads", [True, False])
+def test_a_lease_that_was_given_back_is_not_read_again(claims, loads):
+    claims.begin("request", loads=loads)
+    claims.on_loaded("request", failed=False)
+    assert not claims.claim("replay", SOURCE)
+    assert (claims.counts.of(READS)["stale"], claims.lingering) == (1, False)
+
+
+def test_only_the_latest_leases_are_remembered_as_spent(claims):
+    sources = [replace(SOURCE, lease=str(number)) for number in range(MAX_SPENT + 1)]
+    for source in sources:
+        claims.begin("request", source, loads=False)
+    assert [claims.claim("replay", source) for source in sources[:2]] == [True, False]
+
+
+def test_a_failed_read_is_counted_by_its_cause_and_can_be_tried_again(claims):
+    claims.on_stale("unknown")
+    for stale in False, True, True:
+        claims.begin("request")
+        if stale:
+            claims.on_stale("request")
+        claims.on_finished("request", aborted=False)
+        claims.on_loaded("request", failed=True)
+    assert claims.counts.of(READS) == {"failed": 1, "stale": 2}
+
+
+def test_a_shared_lease_is_given_back_a_while_after_its_last_reader(claims):
+    claims.begin("first", shared=True)
+    claims.on_loaded("first", failed=False)
+    assert claims.step(0).shared == claims.step(LINGER / 2).shared == []
+    late, _ = claims.begin("late", shared=True), claims.begin("failing", shared=True)
     claims.on_loaded("late", failed=False)
-    assert (claims.take_shared(20), claims.lingering) == ([], True)
-    assert (claims.take_shared(20 + LINGER), claims.lingering) == ([late], False)
-    assert not claims.claim("replay", TICKET, "prefiller", shared=True)
+    assert claims.step(5).shared == claims.step(10).shared == []
+    claims.on_loaded("failing", failed=True)
+    assert (claims.step(10).shared, claims.lingering) == ([late], False)
+    assert not claims.claim("replay", SOURCE, shared=True)
+
+
+def test_a_shared_lease_lingers_from_the_step_after_its_read(claims):
+    attempt = claims.begin("request", shared=True, loads=False)
+    assert (claims.step(20).shared, claims.lingering) == ([], True)
+    assert claims.step(20 + LINGER).shared == [attempt]
+
+
+def test_a_declined_lease_is_reported_with_its_outcome(claims):
+    claims.decline(SOURCE, OUTCOME_FAILED)
+    assert (claims.notices(), claims.step()) == ([notice(0, OUTCOME_FAILED)], StepOrders())
+
+
+def test_a_stock_lease_is_given_back_unread_only_if_nobody_can_want_it(claims):
+    claims.decline(STOCK, OUTCOME_FAILED)
+    claims.decline(STOCK, OUTCOME_REJECTED)
+    assert [attempt.source for attempt in claims.step().rejected] == [STOCK]
+    claims.claim("request", STOCK)
+    claims.decline(STOCK, OUTCOME_REJECTED)
+    assert (claims.step(), claims.notices(), claims.open_claims()) == (StepOrders(), [], [])
+
+
+def test_a_good_read_with_no_fence_is_counted(claims):
+    for failed in True, False:
+        claims.begin("request", STOCK)
+        claims.on_loaded("request", failed)
+    assert claims.counts.of(UNFENCED_READS) == {"decoder": 1}
+
+
+def test_a_claim_that_waits_is_renewed_at_once_and_then_with_all_others(claims):
+    def renewed(now):
+        return claims.step(now).renewals.get(PREFILLER)
+
+    assert renewed(99.9) is None
+    claims.begin("first")
+    assert renewed(100) == Renew([SOURCE.lease], [("D", 0)])
+    claims.claim("waiting", replace(SOURCE, lease="waiting"))
+    claims.begin("reading", replace(SOURCE, lease="reading"))
+    assert [renewed(100.1), renewed(100.2)] == [Renew(["waiting"], [("D", 1)]), None]
+    assert renewed(100 + RENEW_EVERY).lease_ids == [SOURCE.lease, "waiting", "reading"]
+
+
+def test_a_retry_that_queues_on_a_decoder_with_no_sidecar_keeps_its_lease():
+    leases, ledger = Leases(1, lambda _: None, Counts()), Ledger()
+    leases.fill(orders := StepOrders(), ["request"])
+    leases.hold("request", grant := orders.granted["request"])
+    ledger.on_held(PREFILLER, *leases.held(), 0)
+    source, first, second = checked(issued(grant=grant)), Decoder("D1"), Decoder("D2")
+
+    first.claim("request", source)
+    first.on_finished("request", aborted=True)
+    ledger.on_notice(*first.notices(), 0)
+    second.claim("retry", source)  # Its notices reach nobody, but NIXL carries its renewals.
+    renewal = second.step().renewals[PREFILLER]
+    leases.on_news(News(claimed=set(zip(renewal.lease_ids, renewal.claimants, strict=True))))
+
+    (due,) = ledger.take_due(GRACE)
+    heard = [{"decoder": name, "attempt": number} for name, number in ledger.attempts(due.key)]
+    leases.on_release(Release(lease_id=grant.lease_id, cause=due.cause, heard=heard))
+    leases.fill(orders := StepOrders(), [])
+    assert orders.released == []

@@ -1,0 +1,119 @@
+import ctypes
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from kvlink_connector.prefill import worker as module
+from kvlink_connector.prefill.worker import DROP_NOTIFICATIONS_EVERY, PrefillWorker
+from kvlink_connector.stock import Stock
+from kvlink_connector.wire.fence import Grant
+from kvlink_connector.wire.messages import UNFENCED, Done, News, Renew, StepOrders
+from rig.cores import OwnMemory
+
+GRANT = Grant("lease", 3, b"sixteen bytes...")
+CLEARED = bytes(16)
+REQUEST = {"request"}
+
+
+class Rank(PrefillWorker):
+    def __init__(self, stock_peers=False):
+        self.memory, self.news, self.renewed = OwnMemory(), News(), []
+        vllm = SimpleNamespace(renew_own=self.renewed.extend)
+        super().__init__(vllm, self.memory, 4, Stock(stock_peers), self.news)
+        self.follow(StepOrders(granted={"request": GRANT}))
+
+    def hears(self, message, sender="reader", awaited=REQUEST):
+        raw = message if isinstance(message, bytes) else msgspec.msgpack.encode(message)
+        self.memory.inbox = {sender: [raw]}
+        return self.take_released(awaited)
+
+    @property
+    def token(self):
+        return ctypes.string_at(self.table.address + 16 * GRANT.slot, 16)
+
+
+@pytest.fixture
+def rank():
+    return Rank()
+
+
+def test_both_routes_together_give_one_completion_and_clear_the_token_first(rank):
+    rank.follow(StepOrders(released=["request"]))
+    assert rank.token == GRANT.token
+    assert rank.hears(Done("lease", "D", 0, senders=1)) == REQUEST
+    assert rank.token == CLEARED
+    rank.follow(StepOrders(released=["request"]))
+    rank.on_freed(REQUEST)
+    assert (rank.take_released(REQUEST), rank.news) == (set(), News())
+
+
+def test_the_ledgers_release_alone_frees_the_blocks(rank):
+    rank.follow(StepOrders(released=["request"]))
+    assert (rank.take_released(REQUEST), rank.take_released(REQUEST)) == (REQUEST, set())
+
+
+def test_a_release_waits_until_vllm_awaits_it(rank):
+    assert rank.hears(Done("lease", "D", 0, senders=1), awaited=()) == set()
+    assert rank.take_released(REQUEST) == REQUEST
+
+
+def test_senders_count_once_and_within_one_attempt(rank):
+    for sender, *attempt in ("a", "D", 0), ("a", "D", 0), ("b", "D", 1), ("b", "E", 0):
+        assert rank.hears(Done("lease", *attempt, senders=2), sender) == set()
+    assert rank.hears(Done("lease", "D", 0, senders=2), "b") == REQUEST
+
+
+def test_a_repeated_request_id_is_not_freed_by_the_old_leases_notification(rank):
+    new = Grant("new lease", GRANT.slot, b"another token...")
+    rank.follow(StepOrders(revoked=["request"], granted={"request": new}))
+    assert (rank.hears(Done("lease", "D", 0, senders=1)), rank.token) == (set(), new.token)
+
+
+def test_a_lease_that_vllm_expires_loses_its_token(rank):
+    rank.on_freed({"request", "never held"})
+    assert (rank.token, rank.news) == (CLEARED, News(expired=REQUEST))
+
+
+def test_a_void_lease_fails_its_fence_and_still_ends_in_the_usual_way(rank):
+    rank.void_all()
+    assert (rank.token, rank.hears(Done("lease", "D", 0, senders=1))) == (CLEARED, REQUEST)
+
+
+def test_a_renewal_reaches_vllm_and_names_its_claimants_to_the_scheduler(rank):
+    assert rank.hears(Renew(["ended", "lease"], [("D", 0), ("D", 1)])) == set()
+    assert rank.renewed == ["request"]
+    assert ("lease", ("D", 1)) in rank.news.claimed
+
+
+def test_a_released_decoders_renewal_names_nobody(rank):
+    rank.hears(msgspec.msgpack.encode(["renew", ["lease"]]))
+    assert (rank.renewed, rank.news) == (["request"], News())
+
+
+@pytest.mark.parametrize("raw", [b"", b"request:1", b"HB:request", b"\x92\xa4done\x01", b"\xc1"])
+def test_a_foreign_notification_is_ignored(rank, raw):
+    assert (rank.hears(raw), rank.renewed) == (set(), [])
+
+
+def test_stock_decoders_are_heard_where_they_are_allowed():
+    rank = Rank(stock_peers=True)
+    for junk in b"request", b"request:0", b"other:1", b"\xff:1":
+        assert rank.hears(junk) == set()
+    rank.hears(b"HB:other,request")
+    assert rank.renewed == ["request"]
+    assert ("lease", (UNFENCED, 0)) in rank.news.claimed
+    assert (rank.hears(b"request:2", "a"), rank.hears(b"request:2", "b")) == (set(), REQUEST)
+    assert rank.news.read_unfenced == REQUEST
+
+
+def test_with_no_lease_held_nixl_is_asked_only_now_and_then(rank, monkeypatch):
+    def is_asked(now):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now))
+        rank.hears(b"junk")
+        return not rank.memory.inbox
+
+    assert [is_asked(100), is_asked(100)] == [True, True]
+    rank.on_freed(REQUEST)
+    due = 100 + DROP_NOTIFICATIONS_EVERY
+    assert [is_asked(due - 0.1), is_asked(due), is_asked(due)] == [False, True, False]
