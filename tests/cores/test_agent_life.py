@@ -1,4 +1,3 @@
-
 import pytest
 
 from kvlink_proto import payload_hash

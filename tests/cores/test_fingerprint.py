@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from kvlink_connector.identity.fingerprint import fingerprint, sample_files, sample_tensor
+from kvlink_connector.identity.fingerprint import fingerprint, sample_files
 from kvlink_connector.identity.weights import Weights
 from rig.checkpoints import arrays, write_shards
 
@@ -51,19 +51,6 @@ def test_a_large_tensor_costs_a_few_small_reads(tmp_path, monkeypatch, name, cou
     monkeypatch.setattr(os, "pread", lambda *call: reads.append(call[1]) or pread(*call))
     sample_files([tmp_path / "model.safetensors"])
     assert reads[2:] == [1024] * count
-
-
-def test_a_tensor_in_memory_has_the_digest_that_it_has_in_a_file(tmp_path):
-    import torch
-    from safetensors.torch import save_file
-
-    values = torch.randn(90, 70, generator=torch.Generator().manual_seed(0))
-    types = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int32, torch.uint8, torch.bool
-    tensors = {str(dtype): values.to(dtype) for dtype in types}
-    tensors |= {"scalar": values[0, 0].clone(), "empty": torch.empty(0), "view": values.T}
-    save_file({n: t.contiguous() for n, t in tensors.items()}, tmp_path / "model.safetensors")
-    in_memory = {name: sample_tensor(name, tensor) for name, tensor in tensors.items()}
-    assert in_memory == sample_files([tmp_path / "model.safetensors"])
 
 
 A, B = {"k": b"1", "v": b"2"}, {"k": b"3", "v": b"4"}

@@ -265,7 +265,10 @@ def test_a_link_that_is_not_there_is_reported_closed(table):
     table.want_probe("p")
     table.on_close("p")
     table.on_unloaded(*table.to_unload())
-    assert (table.outbox[-1], table.whole_state()) == (LinkReport(incarnation="p", state=CLOSED), [])
+    assert (table.outbox[-1], table.whole_state()) == (
+        LinkReport(incarnation="p", state=CLOSED),
+        [],
+    )
 
 
 def test_an_unloaded_link_keeps_no_probe(table):

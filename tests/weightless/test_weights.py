@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from kvlink_connector.identity.fingerprint import sample_files, sample_tensor
 from rig import calls
 from rig.architectures import import_classes
 from rig.checkpoints import write_checkpoint
@@ -229,3 +230,16 @@ def test_a_pair_that_quantises_one_side_at_load_time_links_with_advice(weightles
     check_loads(prefiller, decoder, 1)
     for findings in (node_d.tool("doctor"), node_p.tool("doctor", "D", "P")):
         assert [(row["severity"], row["check"]) for row in findings] == [("advice", "quantization")]
+
+
+def test_a_tensor_in_memory_has_the_digest_that_it_has_in_a_file(tmp_path):
+    import torch
+    from safetensors.torch import save_file
+
+    values = torch.randn(90, 70, generator=torch.Generator().manual_seed(0))
+    types = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int32, torch.uint8, torch.bool
+    tensors = {str(dtype): values.to(dtype) for dtype in types}
+    tensors |= {"scalar": values[0, 0].clone(), "empty": torch.empty(0), "view": values.T}
+    save_file({n: t.contiguous() for n, t in tensors.items()}, tmp_path / "model.safetensors")
+    in_memory = {name: sample_tensor(name, tensor) for name, tensor in tensors.items()}
+    assert in_memory == sample_files([tmp_path / "model.safetensors"])
