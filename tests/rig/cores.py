@@ -1,4 +1,4 @@
-"""What the connector's cores are given in place of NIXL. tests/weightless has them on the real one."""
+"""What the connector's cores get in place of NIXL. tests/weightless has them on the real one."""
 
 import ctypes
 

@@ -2,11 +2,10 @@
 
 import shutil
 
-import pytest
-
 from rig import calls
 from rig.checkpoints import write_adapter
-from rig.engines import RELEASES, assert_computed, assert_loaded
+from rig.engines import assert_computed, assert_loaded
+from rig.marks import newest_only
 from rig.model import prompt
 from rig.waiting import wait_equal
 
@@ -36,7 +35,7 @@ def test_one_name_for_two_adapters_is_refused_and_two_names_for_one_load(weightl
     wait_equal(prefiller.used_blocks, 0)
 
 
-@pytest.mark.parametrize("release", RELEASES[-1:])
+@newest_only
 def test_an_adapter_that_is_replaced_under_its_name_and_path(weightless, nodes):
     node_p, node_d = nodes
     prefiller = weightless.prefiller(node_p)

@@ -6,14 +6,14 @@ import pytest
 
 from rig import model
 from rig.architectures import LATENT, LATENT_ATTENTION, ROPE, host_for
-from rig.engines import EVERY_RELEASE, OFFICIAL
+from rig.engines import EVERY_RELEASE
+from rig.marks import newest_only
 from rig.model import prompt
 from rig.waiting import wait_equal, wait_for
 
 READS, FREED = "kvlink_reads_total", "kvlink_lease_releases_total"
 BYTES_A_TOKEN = model.LAYERS * (LATENT + ROPE) * 2
 every_release = pytest.mark.parametrize("release", EVERY_RELEASE)
-newest_only = pytest.mark.parametrize("release", OFFICIAL[-1:])
 
 
 def new_host(fleet):

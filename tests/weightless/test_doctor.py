@@ -6,11 +6,12 @@ import pytest
 
 from rig import calls
 from rig.engines import RELEASES, assert_loaded
+from rig.marks import newest_only
 from rig.model import prompt
 from rig.namespace import namespace
 from rig.waiting import wait_equal, wait_for
 
-pytestmark = pytest.mark.parametrize("release", RELEASES[-1:])
+pytestmark = newest_only
 RECOMPUTE = {"policy": "recompute"}
 
 

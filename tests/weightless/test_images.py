@@ -5,12 +5,12 @@ import json
 import pytest
 
 from rig import calls
-from rig.engines import EVERY_RELEASE, RELEASES, assert_computed, assert_loaded
+from rig.engines import EVERY_RELEASE, assert_computed, assert_loaded
+from rig.marks import newest_only
 from rig.model import prompt
 from rig.waiting import wait_equal
 
 RECOMPUTE = {"policy": "recompute"}
-newest_only = pytest.mark.parametrize("release", RELEASES[-1:])
 
 
 def assert_error(result):

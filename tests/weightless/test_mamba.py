@@ -5,6 +5,7 @@ import pytest
 from rig.architectures import MAMBA_HYBRID, host_for
 from rig.connector_config import PREFILL
 from rig.engines import EVERY_RELEASE, OFFICIAL
+from rig.marks import newest_only
 from rig.model import prompt
 from rig.turns import BOTH_WAYS, first_turn
 from rig.waiting import wait_equal
@@ -12,7 +13,6 @@ from rig.waiting import wait_equal
 READS, FREED = "kvlink_reads_total", "kvlink_lease_releases_total"
 BLOCK = 32
 every_release = pytest.mark.parametrize("release", EVERY_RELEASE)
-newest_only = pytest.mark.parametrize("release", OFFICIAL[-1:])
 with_checkpoint_backoff = pytest.mark.parametrize("release", [r for r in OFFICIAL if r >= "0.35"])
 
 

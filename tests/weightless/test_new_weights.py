@@ -7,11 +7,11 @@ import pytest
 from rig import calls
 from rig.checkpoints import arrays, write_checkpoint
 from rig.connector_config import PREFILL
-from rig.engines import EVERY_RELEASE, RELEASES, HostError, assert_loaded
+from rig.engines import EVERY_RELEASE, HostError, assert_loaded
+from rig.marks import newest_only
 from rig.model import prompt
 from rig.waiting import wait_equal, wait_for
 
-newest_only = pytest.mark.parametrize("release", RELEASES[-1:])
 READY, INCOMPATIBLE = ([("D", "P", state)] for state in ("ready", "incompatible"))
 
 

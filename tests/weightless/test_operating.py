@@ -5,12 +5,13 @@ import signal
 
 import pytest
 
-from rig.engines import RELEASES, assert_loaded
+from rig.engines import assert_loaded
+from rig.marks import newest_only
 from rig.model import prompt
 from rig.processes import BIN, clean_environment
 from rig.waiting import wait_equal, wait_for
 
-pytestmark = pytest.mark.parametrize("release", RELEASES[-1:])
+pytestmark = newest_only
 
 
 def begin(fleet, node, *arguments):

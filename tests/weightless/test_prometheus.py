@@ -5,12 +5,12 @@ import re
 import subprocess
 from urllib.parse import urlencode
 
-import pytest
 import yaml
 
 from rig.certificates import Authority
 from rig.clone import run
-from rig.engines import RELEASES, assert_loaded
+from rig.engines import assert_loaded
+from rig.marks import newest_only
 from rig.model import prompt
 from rig.processes import ROOT, clean_environment, free_port, http
 from rig.programs import need
@@ -40,7 +40,7 @@ def test_the_rules_pass_their_unit_tests_and_the_sample_config_is_valid():
     assert "9 rules found" in run("promtool", "check", "config", FOLDER / "prometheus.yml")
 
 
-@pytest.mark.parametrize("release", RELEASES[-1:])
+@newest_only
 def test_every_shipped_query_is_valid_and_finds_its_series(weightless):
     need("prometheus", "promtool")
     tls = "--tls-dir", Authority(weightless.folder / "ca").issue("tls")

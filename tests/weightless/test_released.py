@@ -8,8 +8,9 @@ import pytest
 from rig import calls
 from rig.checkpoints import write_adapter, write_checkpoint
 from rig.clone import run
-from rig.engines import RELEASES, assert_computed, assert_loaded
+from rig.engines import assert_computed, assert_loaded
 from rig.fleet import Fleet, fork_server
+from rig.marks import newest_only
 from rig.model import prompt
 from rig.processes import ROOT
 from rig.programs import need
@@ -29,7 +30,7 @@ def installed(tmp_path):
     return target
 
 
-@pytest.mark.parametrize("release", RELEASES[-1:])
+@newest_only
 def test_a_fleet_of_both_releases(weightless, release, installed):
     with fork_server(release, first_on_path=installed) as server, Fleet(server) as old:
         env = {"PYTHONPATH": str(installed)}

@@ -4,7 +4,8 @@ import pytest
 
 from rig.architectures import MULTI_MODULE_MTP, host_for
 from rig.checkpoints import write_checkpoint
-from rig.engines import BYTES_A_TOKEN, EVERY_RELEASE, OFFICIAL
+from rig.engines import BYTES_A_TOKEN, EVERY_RELEASE
+from rig.marks import newest_only
 from rig.model import prompt
 from rig.turns import BOTH_WAYS, first_turn
 from rig.waiting import wait_equal
@@ -52,7 +53,7 @@ def test_the_two_sides_may_draft_different_numbers_of_tokens(weightless, shared)
     assert_all_read(node, 2 * len(lengths), *prefillers.values())
 
 
-@pytest.mark.parametrize("release", OFFICIAL[-1:])
+@newest_only
 def test_a_draft_inside_the_checkpoint_does_not_bring_its_path_back(weightless, shared):
     node = weightless.sidecar("node")
     here, there = (write_checkpoint(weightless.folder / n, "A", **MULTI_MODULE_MTP) for n in "12")

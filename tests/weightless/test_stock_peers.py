@@ -7,14 +7,14 @@ import msgspec
 import pytest
 import zmq
 
-from rig.engines import RELEASES, HostError, assert_computed, assert_loaded
+from rig.engines import HostError, assert_computed, assert_loaded
+from rig.marks import newest_only
 from rig.model import prompt
 from rig.processes import free_port
 from rig.waiting import wait_equal, wait_for
 
 MIXED = {"kvlink_stock_peers": True}
 UNFENCED, FREED = "kvlink_unfenced_reads_total", "kvlink_lease_releases_total"
-newest_only = pytest.mark.parametrize("release", RELEASES[-1:])
 
 
 @pytest.fixture

@@ -14,11 +14,11 @@ from rig.engines import (
     assert_loaded,
 )
 from rig.fleet import Fleet
+from rig.marks import newest_only
 from rig.model import prompt
 from rig.waiting import wait_equal, wait_for
 
 READS, FREED = "kvlink_reads_total", "kvlink_lease_releases_total"
-newest_only = pytest.mark.parametrize("release", RELEASES[-1:])
 
 
 def rank_nodes(fleet, seed, count):

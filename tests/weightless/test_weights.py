@@ -11,12 +11,12 @@ from rig.checkpoints import write_checkpoint
 from rig.engines import CPU_BUILD, RELEASES, assert_failed_load, assert_loaded
 from rig.fleet import Fleet, fork_server
 from rig.hub import REPOSITORY, hub
+from rig.marks import newest_only
 from rig.model import prompt
 from rig.waiting import wait_equal
 
 # A request that waited for a lookup to run out would not end within a test.
 PATIENT = {"kvlink_lookup_timeout": 3600}
-newest_only = pytest.mark.parametrize("release", RELEASES[-1:])
 
 
 def verdicts(node, decoder="D"):
