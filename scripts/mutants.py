@@ -23,7 +23,7 @@ from mutmut.utils.format_utils import orig_function_and_class_names_from_key
 ROOT = Path(__file__).parents[1]
 LIST = "tests/mutants.toml"
 STAGE = ROOT / "mutants"
-CAUGHT = ("killed", "timeout")
+CAUGHT = ("killed", "segfault", "timeout")
 
 # The wording of messages is not held to the tests, so strings stay as they are.
 SETTINGS = """\

@@ -1,5 +1,6 @@
 """What vLLM's scheduler calls. Each call goes to the prefill half, the decode half or both."""
 
+import time
 from typing import Any
 
 from vllm.v1.request import RequestStatus
@@ -30,8 +31,8 @@ class Scheduler(SeamScheduler):
         self._stock = Stock(settings.stock_peers)
         self._adapters = Adapters(vllm_config.lora_config)
         self._absent = AbsentMedia(vllm_config.model_config)
-        self._leases = Leases(kv_cache_config.num_blocks, client.defer, client.tally)
-        self._claims = Claims(client.defer, client.tally)
+        self._leases = Leases(kv_cache_config.num_blocks, client)
+        self._claims = Claims(client)
         shared = self, self._adapters, self._absent
         self._prefill = PrefillScheduler(self._leases, *shared)
         self._decode = DecodeScheduler(self._claims, *shared, self._stock, client.tally)
@@ -118,8 +119,8 @@ class Scheduler(SeamScheduler):
         return [self._listing.state(self._leases.held())]
 
     def reminders(self) -> list[Event]:
-        """Claims are repeated, since the prefiller's sidecar forgets them when it restarts."""
-        return self._claims.open_claims()
+        heard = self._leases.take_claims(self._listing.entry.incarnation)
+        return heard + self._claims.unsent_claims(time.monotonic())
 
     def on_order(self, order: AttachResponse) -> None:
         if order.HasField("release"):

@@ -20,10 +20,8 @@ from kvlink_connector.settings import Settings
 from kvlink_connector.sidecar.rank import RankListing
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.messages import News, Payload, StepOrders
-from kvlink_connector.wire.source import Attempt
 from kvlink_proto import payload_hash
 from kvlink_proto.v1.engine_pb2 import AgentSettings, LinkReport, WorkerState
-from kvlink_proto.v1.lease_pb2 import Outcome
 
 _NO_ORDERS = StepOrders()
 
@@ -33,8 +31,8 @@ class Worker(SeamWorker):
         self, vllm_config: Any, engine_id: str, kv_cache_config: Any, settings: Settings
     ) -> None:
         self._settings = settings
-        self._place = place = place_of(vllm_config.parallel_config)
-        self._state = WorkerState(engine_id=engine_id, tp_rank=place.tp_rank, pp_rank=place.pp_rank)
+        pp_rank, tp_rank = place_of(vllm_config.parallel_config)
+        self._state = WorkerState(engine_id=engine_id, tp_rank=tp_rank, pp_rank=pp_rank)
         self._listing = RankListing(settings.socket, self._state)
         self._stock = Stock(settings.stock_peers)
         self._news = News()
@@ -64,7 +62,7 @@ class Worker(SeamWorker):
         transport = Transport(self, agent, threads, lambda: self._profile)
         table = LinkTable(self._settings.lookup_timeout, tally)
         self._links = self._listing.links = Links(table, transport, self._say)
-        self._decode = DecodeWorker(self, agent, self._links, self._report, self._news, tally)
+        self._decode = DecodeWorker(self, agent, self._links, self._listing.client, self._news)
         built = AgentSettings(backends=agent.backends, threads=threads, progress_delay_us=delay)
         self._listing.update(agent_name=name, settings=built)
         # Under replicated prefill context parallelism, rank 0 serves the KV of all.
@@ -180,6 +178,7 @@ class Worker(SeamWorker):
             family=self.nixl_wrapper.name,
             registration=self._registrations,
             profile=self._profile.SerializeToString(),
+            relays_claims=True,
         )
         encoded, ranks = msgspec.msgpack.encode(payload), (self._state.pp_rank, self._state.tp_rank)
         self.published = Published(payload_hash(encoded), payload.profile, payload.vllm, ranks)
@@ -187,15 +186,11 @@ class Worker(SeamWorker):
             table.asleep = False
         self._listing.update(payload=encoded, profile=self._profile)
 
-    # What the halves and the links call.
+    # What the links call.
 
     def _say(self, message: LinkReport | LookUp) -> None:
         if isinstance(message, LinkReport) or not self._stock.look_up(message, self._links):
             self._listing.say(message)
-
-    def _report(self, attempt: Attempt, outcome: Outcome.ValueType) -> None:
-        place = self._place
-        self._listing.client.defer(lambda: attempt.report(outcome, place.rank, place.ranks))
 
     def _stop_threads(self) -> None:
         self._running = False

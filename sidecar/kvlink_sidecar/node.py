@@ -123,7 +123,8 @@ class Node:
                 order = Release(lease_id=lease_id, cause=release.cause)
                 for decoder, attempt in self.ledger.attempts(release.key):
                     order.heard.add(decoder=decoder, attempt=attempt)
-                actions.append(Order(sessions[prefiller], AttachResponse(release=order)))
+                if prefiller in sessions:  # Or it is due again when the scheduler is back.
+                    actions.append(Order(sessions[prefiller], AttachResponse(release=order)))
         return [*self.gossip.take_actions(), *actions]
 
     def drain(self, engine_id: str, draining: bool) -> dict[str, bool]:

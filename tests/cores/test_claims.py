@@ -6,18 +6,20 @@ from kvlink_connector.decode.claims import LINGER, MAX_SPENT, RENEW_EVERY, Claim
 from kvlink_connector.prefill.leases import Leases
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.messages import News, Renew, StepOrders
+from kvlink_connector.wire.source import Attempt
 from kvlink_proto.metrics import READS, UNFENCED_READS
 from kvlink_proto.v1.engine_pb2 import Lease, Release
 from kvlink_proto.v1.lease_pb2 import (
     CAUSE_ABORTED,
     OUTCOME_ABORTED,
+    OUTCOME_DONE,
     OUTCOME_FAILED,
     OUTCOME_REJECTED,
     Notice,
     Report,
 )
 from kvlink_sidecar.core.ledger import GRACE, Ledger
-from rig.cores import PREFILLER, STOCK_PARAMS, Counts, checked, issued
+from rig.cores import PREFILLER, STOCK_PARAMS, Outlet, checked, issued
 
 SOURCE = checked(issued())
 STOCK = Stock(allowed=True).read_params(STOCK_PARAMS)
@@ -25,13 +27,15 @@ STOCK = Stock(allowed=True).read_params(STOCK_PARAMS)
 
 class Decoder(Claims):
     def __init__(self, name="D"):
-        self.deferred, self.counts = [], Counts()
-        super().__init__(self.deferred.append, self.counts)
-        self.decoder = name
+        super().__init__(outlet := Outlet())
+        self.outlet, self.counts, self.decoder = outlet, outlet.tally, name
 
-    def notices(self):
-        """What the client would send now."""
-        return [event.notice for build in self.deferred if (event := build())]
+    def said(self):
+        """The notices that have left at once, and those of the next batch."""
+        return [[e.notice for e in events] for events in (self.outlet.urgent, self.outlet.batch())]
+
+    def unsent(self, now):
+        return [event.notice for event in self.unsent_claims(now)]
 
     def step(self, now=0):
         self.fill(orders := StepOrders(), now)
@@ -59,13 +63,24 @@ def claims():
     return Decoder()
 
 
-def test_a_claim_is_sent_and_repeated_only_while_its_read_is_not_over(claims):
-    claims.begin("request")
-    assert claims.notices() == [event.notice for event in claims.open_claims()] == [notice()]
+@pytest.mark.parametrize("loads", [True, False])
+def test_a_good_read_sends_nothing_but_a_report_in_the_next_batch(claims, loads):
+    claims.begin("request", loads=loads)
     claims.on_loaded("request", failed=False)
     claims.on_finished("request", aborted=False)
-    assert (claims.notices(), claims.open_claims(), bool(claims)) == ([], [], False)
-    assert (claims.counts.of(READS), claims.counts.of(UNFENCED_READS)) == ({"ok": 1}, {})
+    assert (claims.said(), bool(claims)) == ([[], [notice(0, OUTCOME_DONE)]], False)
+    assert (claims.unsent(0), claims.step()) == ([], StepOrders())
+    assert claims.counts.of(READS) == ({"ok": 1} if loads else {})
+    assert claims.counts.of(UNFENCED_READS) == {}
+
+
+def test_a_claim_goes_to_the_sidecar_only_while_no_step_carries_it(claims):
+    claims.begin("first")
+    assert claims.unsent(100) == [notice(0)]
+    claims.step(100)
+    claims.claim("second", replace(SOURCE, lease="another"))
+    assert [each.attempt for each in claims.unsent(100 + 2 * RENEW_EVERY - 0.01)] == [1]
+    assert [each.attempt for each in claims.unsent(100 + 2 * RENEW_EVERY)] == [0, 1]
 
 
 def test_a_request_is_to_load_and_needs_a_link_until_vllm_has_queued_its_read(claims):
@@ -80,23 +95,33 @@ def test_a_request_is_to_load_and_needs_a_link_until_vllm_has_queued_its_read(cl
 def test_an_end_before_the_claim_has_left_still_frees_the_lease(claims, aborted):
     claims.claim("request", SOURCE)
     claims.on_finished("request", aborted)
-    assert (claims.notices(), claims.step()) == ([notice(0, OUTCOME_ABORTED)], StepOrders())
+    assert (claims.said(), claims.step()) == ([[notice(0, OUTCOME_ABORTED)], []], StepOrders())
     ledger = Ledger()
     ledger.on_held(PREFILLER, Lease(lease_id=SOURCE.lease), 0)
-    ledger.on_notice(*claims.notices(), 0)
+    ledger.on_notice(claims.outlet.urgent[0].notice, 0)
     assert [release.cause for release in ledger.take_due(GRACE)] == [CAUSE_ABORTED]
     assert claims.claim("retry", SOURCE)
 
 
-def test_an_abort_after_vllm_has_queued_the_read_leaves_it_to_the_workers(claims):
+@pytest.mark.parametrize("aborted", [True, False])
+def test_a_request_that_ends_after_vllm_has_queued_its_read_is_given_up_once(claims, aborted):
     claims.claim("request", SOURCE)
     claims.commit("request")
-    claims.on_finished("request", aborted=True)
+    claims.on_finished("request", aborted)
+    reported = [[notice(0, OUTCOME_ABORTED if aborted else OUTCOME_FAILED)], []]
     claims.dispatch("request", loads=True)
-    assert (claims.notices(), claims.step()) == ([notice()], StepOrders())
-    claims.on_loaded("request", failed=False)
-    assert (bool(claims), claims.counts.of(READS)) == (False, {})
+    assert (claims.said(), claims.unsent(100), claims.step()) == (reported, [], StepOrders())
+    claims.on_loaded("request", failed=not aborted)
+    assert (claims.said(), bool(claims)) == (reported, False)
+    assert claims.counts.of(READS) == ({} if aborted else {"failed": 1})
     assert claims.begin("retry").number == 1
+
+
+def test_an_aborted_read_that_succeeds_leaves_the_lease_to_a_retry(claims):
+    claims.begin("request")
+    claims.on_finished("request", aborted=True)
+    claims.on_loaded("request", failed=False)
+    assert (claims.said()[1], claims.claim("retry", SOURCE)) == ([], True)
 
 
 def test_of_two_siblings_one_loads_and_the_other_waits_for_it(claims):
@@ -129,8 +154,8 @@ def test_a_failed_read_is_counted_by_its_cause_and_can_be_tried_again(claims):
         claims.begin("request")
         if stale:
             claims.on_stale("request")
-        claims.on_finished("request", aborted=False)
         claims.on_loaded("request", failed=True)
+    assert claims.said() == [[notice(number, OUTCOME_FAILED) for number in range(3)], []]
     assert claims.counts.of(READS) == {"failed": 1, "stale": 2}
 
 
@@ -148,32 +173,34 @@ def test_a_shared_lease_is_given_back_a_while_after_its_last_reader(claims):
 
 def test_a_shared_lease_lingers_from_the_step_after_its_read(claims):
     attempt = claims.begin("request", shared=True, loads=False)
-    assert (claims.step(20).shared, claims.lingering) == ([], True)
+    assert (claims.step(20).shared, claims.lingering, claims.said()) == ([], True, [[], []])
     assert claims.step(20 + LINGER).shared == [attempt]
+    assert claims.said() == [[], [notice(0, OUTCOME_DONE)]]
 
 
 def test_a_declined_lease_is_reported_with_its_outcome(claims):
     claims.decline(SOURCE, OUTCOME_FAILED)
-    assert (claims.notices(), claims.step()) == ([notice(0, OUTCOME_FAILED)], StepOrders())
+    assert (claims.said(), claims.step()) == ([[notice(0, OUTCOME_FAILED)], []], StepOrders())
 
 
 def test_a_stock_lease_is_given_back_unread_only_if_nobody_can_want_it(claims):
     claims.decline(STOCK, OUTCOME_FAILED)
+    assert claims.step() == StepOrders()
     claims.decline(STOCK, OUTCOME_REJECTED)
-    assert [attempt.source for attempt in claims.step().rejected] == [STOCK]
+    assert claims.step().rejected == [Attempt(STOCK, "D", 0)]
     claims.claim("request", STOCK)
     claims.decline(STOCK, OUTCOME_REJECTED)
-    assert (claims.step(), claims.notices(), claims.open_claims()) == (StepOrders(), [], [])
+    assert (claims.step(), claims.said(), claims.unsent(100)) == (StepOrders(), [[], []], [])
 
 
 def test_a_good_read_with_no_fence_is_counted(claims):
-    for failed in True, False:
+    for failed in True, True, False:
         claims.begin("request", STOCK)
         claims.on_loaded("request", failed)
     assert claims.counts.of(UNFENCED_READS) == {"decoder": 1}
 
 
-def test_a_claim_that_waits_is_renewed_at_once_and_then_with_all_others(claims):
+def test_a_claim_is_renewed_in_its_first_step_and_then_with_all_others(claims):
     def renewed(now):
         return claims.step(now).renewals.get(PREFILLER)
 
@@ -182,12 +209,13 @@ def test_a_claim_that_waits_is_renewed_at_once_and_then_with_all_others(claims):
     assert renewed(100) == Renew([SOURCE.lease], [("D", 0)])
     claims.claim("waiting", replace(SOURCE, lease="waiting"))
     claims.begin("reading", replace(SOURCE, lease="reading"))
-    assert [renewed(100.1), renewed(100.2)] == [Renew(["waiting"], [("D", 1)]), None]
+    assert renewed(100.1) == Renew(["waiting", "reading"], [("D", 1), ("D", 2)])
+    assert renewed(100.2) is None
     assert renewed(100 + RENEW_EVERY).lease_ids == [SOURCE.lease, "waiting", "reading"]
 
 
 def test_a_retry_that_queues_on_a_decoder_with_no_sidecar_keeps_its_lease():
-    leases, ledger = Leases(1, lambda _: None, Counts()), Ledger()
+    leases, ledger = Leases(1, Outlet()), Ledger()
     leases.fill(orders := StepOrders(), ["request"])
     leases.hold("request", grant := orders.granted["request"])
     ledger.on_held(PREFILLER, *leases.held(), 0)
@@ -195,8 +223,8 @@ def test_a_retry_that_queues_on_a_decoder_with_no_sidecar_keeps_its_lease():
 
     first.claim("request", source)
     first.on_finished("request", aborted=True)
-    ledger.on_notice(*first.notices(), 0)
-    second.claim("retry", source)  # Its notices reach nobody, but NIXL carries its renewals.
+    ledger.on_notice(*first.said()[0], 0)
+    second.claim("retry", source)  # The ledger has not heard of it when the grace ends.
     renewal = second.step().renewals[PREFILLER]
     leases.on_news(News(claimed=set(zip(renewal.lease_ids, renewal.claimants, strict=True))))
 

@@ -15,8 +15,8 @@ from kvlink_connector.wire.fence import FenceTable, RemoteTable
 from kvlink_connector.wire.messages import Done, News, Renew, StepOrders, read_notification
 from kvlink_connector.wire.source import Attempt
 from kvlink_proto.metrics import REQUEST_WAIT
-from kvlink_proto.v1.lease_pb2 import OUTCOME_ABORTED, OUTCOME_DONE, OUTCOME_FAILED
-from rig.cores import GRANT, STOCK_PARAMS, Counts, OwnMemory, checked, issued
+from kvlink_proto.v1.lease_pb2 import Notice
+from rig.cores import GRANT, STOCK_PARAMS, Counts, Outlet, OwnMemory, checked, issued
 
 SOURCE = checked(issued())
 STOCK = Stock(allowed=True).read_params(STOCK_PARAMS)
@@ -55,22 +55,19 @@ class Rank(DecodeWorker):
 
     def __init__(self):
         self.now, self.vllm, self.memory = 100.0, Vllm(), OwnMemory()
-        self.reports, self.said, self.news, self.counts = [], [], News(), Counts()
+        self.outlet, self.said, self.news = Outlet(), [], News()
+        self.counts = self.outlet.tally
         self.tokens = FenceTable(self.memory, GRANT.slot + 1)
         self.tokens.write(GRANT.slot, GRANT.token)
         self.table = LinkTable(TIMEOUT, Counts())
         links = IdleLinks(self.table, None, self.said.append)
-        super().__init__(self.vllm, self.memory, links, self.report, self.news, self.counts)
+        super().__init__(self.vllm, self.memory, links, self.outlet, self.news)
 
-    def report(self, attempt, outcome):
-        assert attempt.decoder == "D"
-        self.reports.append(outcome)
-
-    def link(self, source=SOURCE, has_fingerprints=True):
+    def link(self, source=SOURCE, current=True):
         """Only the first rank has a table that can be read."""
         link = Link("P", source.peer.key, {})
         tables = [RemoteTable("rank 0", self.tokens.address, self.tokens.slots)]
-        remote = Remote([*tables, RemoteTable("rank 1", 0, 0)], 3, has_fingerprints)
+        remote = Remote([*tables, RemoteTable("rank 1", 0, 0)], 3, current, current)
         self.table.on_connect(link, "request", 0)
         self.table.on_loaded(link, remote, 0)
         self.table.take_probes(self.now)
@@ -121,14 +118,14 @@ def failing(caplog, why):
     assert why in message
 
 
-def test_a_good_read_pins_its_link_and_is_reported_by_both_routes(rank):
+def test_a_good_read_pins_its_link_and_notifies_each_rank(rank):
     link = rank.link()
     rank.read()
     assert (rank.vllm.calls, link.pins, rank.confirm(set())) == (POSTED, 1, UNDECIDED)
     rank.now += 0.5
     assert (rank.confirm({"r"}), rank.confirm(set())) == (GOOD, UNDECIDED)
     rank.finish("r", failed=False)
-    assert (rank.reports, rank.notified(), rank.news) == ([OUTCOME_DONE], DONE, News())
+    assert (rank.outlet.urgent, rank.notified(), rank.news) == ([], DONE, News())
     assert (link.pins, link.slowest_read, link.probe_wanted) == (0, 0.5, False)
     assert rank.counts.of(REQUEST_WAIT) == {"": (1, 0)}
 
@@ -141,7 +138,7 @@ def test_a_read_whose_lease_has_ended_fails_and_frees_nothing(rank, caplog):
     with failing(caplog, "its lease had ended"):
         assert (rank.confirm({"r"}), rank.news.stale) == (BAD, {"r"})
     rank.finish("r", failed=True)
-    assert (rank.reports, rank.notified()) == ([OUTCOME_FAILED], [])
+    assert rank.notified() == []
     assert (link.pins, link.slowest_read, link.probe_wanted) == (0, 0, True)
 
 
@@ -217,7 +214,7 @@ def test_a_read_that_cannot_be_right_is_failed(rank, caplog, change, why):
 
 
 def test_an_adapters_name_is_enough_for_a_prefiller_that_takes_no_fingerprints(rank):
-    rank.link(has_fingerprints=False)
+    rank.link(current=False)
     rank.read(replace(SOURCE, adapter_by_name=True))
     assert rank.vllm.calls == POSTED
 
@@ -243,7 +240,7 @@ def test_a_read_that_has_to_wait_again_keeps_its_deadline(rank, caplog):
     with failing(caplog, "no link to 'P': 'the link was not made within 1 s'"):
         rank.step(after=TIMEOUT / 2)
     rank.finish("r", failed=True)
-    assert (rank.vllm.calls[1:], rank.reports) == (FAILED, [OUTCOME_FAILED])
+    assert rank.vllm.calls[1:] == FAILED
     assert rank.counts.of(REQUEST_WAIT) == {"": (1, TIMEOUT)}
 
 
@@ -262,13 +259,13 @@ def test_a_read_that_vllm_ends_leaves_no_wait_or_check_behind(rank):
     assert [call[0] for call in rank.vllm.calls] == ["post"] * 2
 
 
-def test_an_abort_is_reported_at_once_and_a_read_in_flight_runs_to_its_end(rank):
+def test_an_aborted_read_runs_to_its_end_and_frees_nothing(rank):
     link = rank.link()
     rank.read()
     rank.on_aborted(["unknown", "r"])
-    assert (rank.reports, rank.vllm.calls, link.pins) == ([OUTCOME_ABORTED], POSTED, 1)
+    assert (rank.vllm.calls, link.pins) == (POSTED, 1)
     rank.finish("r", failed=False)
-    assert (rank.reports, rank.notified(), link.pins) == ([OUTCOME_ABORTED], [], 0)
+    assert (rank.notified(), link.pins) == ([], 0)
 
 
 @pytest.mark.parametrize("link_came", [False, True])
@@ -297,7 +294,7 @@ def test_new_weights_fail_the_reads_that_had_begun(rank, caplog):
 
 def test_a_prompt_that_was_cached_gives_its_lease_back_unread(rank):
     rank.read(meta=CACHED)
-    assert (rank.reports, rank.said, rank.counts.of(REQUEST_WAIT)) == ([OUTCOME_DONE], [], {})
+    assert (rank.said, rank.counts.of(REQUEST_WAIT)) == ([], {})
     link = rank.link()
     rank.read(meta=CACHED)
     assert (rank.notified(), rank.vllm.calls, link.pins, link.last_read) == (DONE, [], 0, 0)
@@ -330,9 +327,9 @@ def test_a_shared_lease_is_given_back_only_on_the_schedulers_word(rank):
     for failed in False, True:
         rank.read(shared=True)
         rank.finish("r", failed)
-    assert (rank.reports, rank.notified()) == ([OUTCOME_FAILED], [])
+    assert rank.notified() == []
     rank.step(shared=[Attempt(SOURCE, "D", 0)])
-    assert (rank.reports[1:], rank.notified()) == ([OUTCOME_DONE], DONE)
+    assert rank.notified() == DONE
 
 
 def test_requests_that_queue_get_a_link_and_have_their_leases_renewed(rank):
@@ -345,6 +342,34 @@ def test_requests_that_queue_get_a_link_and_have_their_leases_renewed(rank):
     rank.memory.fault = "notify"
     rank.step(renewals=renewals)
     assert (rank.vllm.calls, link.probe_wanted, link.pins) == (["failed notification"] * 2, True, 0)
+
+
+@pytest.mark.parametrize("obstacle", [None, "no link", "released prefiller", "notify"])
+def test_a_claim_goes_through_the_sidecars_only_if_nixl_will_not_do(rank, obstacle):
+    if obstacle != "no link":
+        rank.link(current=obstacle != "released prefiller")
+    rank.memory.fault = obstacle
+    rank.step(renewals={SOURCE.peer.key: Renew(["lease"], [("D", 7)])})
+    claim = Notice(prefiller=SOURCE.peer.key, lease_id="lease", decoder="D", attempt=7)
+    assert [event.notice for event in rank.outlet.urgent] == [claim] * bool(obstacle)
+
+
+def test_each_kind_of_failure_is_logged_once_in_a_while(rank, caplog):
+    rank.link()
+    for _ in range(2):
+        rank.read(STOCK)
+        rank.step(after=TIMEOUT)
+        for rank.vllm.rejects, rank.memory.fault in (True, None), (False, "post"), (False, "read"):
+            rank.read()
+            rank.confirm({"r"} if rank.memory.fault else set())
+        rank.memory.fault = None
+        rank.read()
+        rank.void_all()
+        rank.confirm({"r"})
+        rank.read(replace(SOURCE, proof=replace(SOURCE.proof, digest="forged")))
+        rank.confirm({"r"})
+    causes = ["no link", "do not fit", "read the fence", "replaced", "had ended"]
+    assert all(cause in line for cause, line in zip(causes, caplog.messages, strict=True))
 
 
 @pytest.fixture

@@ -4,14 +4,14 @@ from kvlink_connector.prefill.leases import Leases
 from kvlink_connector.wire.messages import News, StepOrders
 from kvlink_proto.metrics import LEASE_RELEASES, UNFENCED_READS
 from kvlink_proto.v1.engine_pb2 import Event, Lease, Release
-from kvlink_proto.v1.lease_pb2 import CAUSE_ABORTED, CAUSE_DECODER_GONE, CAUSE_READ
-from rig.cores import Counts
+from kvlink_proto.v1.lease_pb2 import CAUSE_ABORTED, CAUSE_DECODER_GONE, CAUSE_READ, Notice
+from rig.cores import Outlet
 
 
 class Prefiller(Leases):
     def __init__(self):
-        self.deferred, self.counts = [], Counts()
-        super().__init__(2, self.deferred.append, self.counts)
+        super().__init__(2, outlet := Outlet())
+        self.events, self.counts = outlet.batch, outlet.tally
 
     def step(self, *scheduled):
         self.fill(orders := StepOrders(), scheduled)
@@ -26,9 +26,6 @@ class Prefiller(Leases):
         names = [{"decoder": decoder, "attempt": number} for decoder, number in heard]
         self.on_release(Release(lease_id=lease_id, cause=cause, heard=names))
         return self.step().released
-
-    def events(self):
-        return [build() for build in self.deferred]
 
 
 @pytest.fixture
@@ -53,7 +50,7 @@ def test_a_slot_is_returned_and_goes_to_a_request_that_had_none(leases, end):
 
 
 def test_the_workers_hear_once_of_each_request_that_ends_without_a_lease(leases):
-    leases.step("a", "b", "no slot")
+    assert leases.step("a", "b", "no slot").revoked == []
     for request_id in "a", "a", "no slot", "never scheduled":
         leases.revoke(request_id)
     assert (leases.step().revoked, leases.step().revoked) == (["a", "no slot"], [])
@@ -62,11 +59,27 @@ def test_the_workers_hear_once_of_each_request_that_ends_without_a_lease(leases)
 def test_the_sidecar_hears_of_a_lease_from_its_start_to_its_end(leases):
     lease_id = leases.lease("odd \ud800")
     lease = Lease(lease_id=lease_id, request_id="odd ?")
-    assert leases.held() == [lease]
+    assert (leases.held(), leases.events()) == ([lease], [Event(held=lease)])
     for _ in range(2):
         leases.on_freed("odd \ud800")
-    assert (leases.events(), leases.held()) == ([Event(held=lease), Event(freed=lease_id)], [])
+    assert (leases.events(), leases.held()) == ([Event(freed=lease_id)], [])
     assert (leases.counts.of(LEASE_RELEASES), leases.counts.of(UNFENCED_READS)) == ({"read": 1}, {})
+
+
+def test_a_lease_that_ends_within_a_batch_is_never_listed(leases):
+    lease_id = leases.lease()
+    leases.on_news(News(claimed={(lease_id, ("D", 1))}))
+    leases.on_freed("request")
+    assert (leases.events(), leases.take_claims("P")) == ([Event(freed=lease_id)], [])
+
+
+def test_claims_that_came_over_nixl_are_passed_on_while_they_are_repeated(leases):
+    lease_id = leases.lease()
+    claim = Event(notice=Notice(prefiller="P", lease_id=lease_id, decoder="D", attempt=1))
+    for _ in range(2):
+        leases.on_news(News(claimed={(lease_id, ("D", 1))}))
+        assert (leases.take_claims("P"), leases.take_claims("P")) == ([claim], [])
+    assert leases.release(lease_id, CAUSE_ABORTED, ("other", 0)) == []
 
 
 def test_a_lease_is_counted_under_the_first_cause_of_its_end(leases):

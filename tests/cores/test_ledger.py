@@ -122,6 +122,21 @@ def test_a_late_notice_does_not_crowd_out_an_early_one(monkeypatch):
     assert ledger.take_due(0) == [Release(KEY, CAUSE_READ)]
 
 
+def test_a_lease_that_ended_before_it_was_listed_leaves_nothing_behind():
+    ledger = Ledger()
+    ledger.on_notice(report(OUTCOME_FAILED), 0)
+    ledger.on_freed("P", "lease")
+    assert ledger.take_due(GRACE) == []
+
+
+def test_more_news_of_exits_does_not_prolong_a_grace():
+    ledger = ledger_after()
+    ledger.on_retired(frozenset({"D"}), 10)
+    ledger.on_retired(frozenset({"D", "other"}), 11)
+    ledger.on_notice(claim(), 11)
+    assert ledger.take_due(10 + GRACE) == [Release(KEY, CAUSE_DECODER_GONE)]
+
+
 def test_a_report_that_comes_while_the_scheduler_is_away_counts_when_it_is_back():
     ledger = ledger_after()
     ledger.on_replay("P", [], 0)
@@ -176,7 +191,7 @@ def test_a_claim_revives_an_attempt_whose_decoder_is_no_longer_shown_as_retired(
 
 
 @given(st.permutations(["replay", "claim", "exit"]))
-def test_the_grace_for_an_exit_runs_from_when_all_three_facts_are_known(events):
+def test_an_exit_releases_nothing_before_its_grace_has_run(events):
     ledger = Ledger()
     steps = {
         "replay": lambda: ledger.on_replay("P", [LEASE], 10),

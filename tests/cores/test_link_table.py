@@ -218,12 +218,31 @@ def test_an_unanswered_probe_stalls_a_link_until_its_answer_comes(table):
     for _ in range(2):
         table.find_silent(10 + STALL_AFTER)
     assert (table.said(), table.pin("p")) == ([STALLED], None)
-    assert table.ends_at(table.wait_for(P, 20), 20 + TIMEOUT) == SILENT
-    wait = table.wait_for(P, 30)
+    assert table.ends_at(table.wait_for(P, 12.5), 12.5 + TIMEOUT) == SILENT
+    wait = table.wait_for(P, 12.5)
     assert not table.on_answer(link, 30)
     assert (wait.over, link.reason, table.said(), table.take_news()) == (True, "", [READY], [])
     table.find_silent(100)
     assert table.said() == []
+
+
+@pytest.mark.parametrize("end", ["answer", "error"])
+def test_no_request_waits_for_a_link_that_has_been_stalled_for_a_whole_timeout(table, end):
+    link = table.ready()
+    table.probe(link, 10)
+    for now in 12, 12.5:
+        table.find_silent(now)
+    assert not table.wait_for(P, 12 + TIMEOUT - 0.001).over
+    wait = table.wait_for(P, 12 + TIMEOUT)
+    assert (wait.over, wait.error) == (True, SILENT)
+    if end == "answer":
+        table.on_answer(link, 20)
+        table.on_close("p")
+    else:
+        table.on_error(link, "broken")
+        assert table.wait_for(P, 20).error == "broken"
+        table.unload(link)
+    assert not table.wait_for(P, 20).over
 
 
 def test_a_link_whose_transfers_are_slow_is_not_taken_for_stalled(table):
@@ -254,11 +273,19 @@ def test_a_closing_link_still_learns_whether_its_peer_is_there(table):
     table.probe(link, 1)
     table.find_silent(1 + STALL_AFTER)
     table.on_close("p")
+    assert table.outbox[-1].reason == SILENT
     assert (link.state, link.reason, table.to_unload()) == (CLOSING, SILENT, [])
     assert not table.on_answer(link, 5)
     assert (link.state, link.reason) == (CLOSING, "")
     table.on_error(link, "broken")
     assert (link.state, link.reason, wait.over) == (CLOSING, "broken", False)
+
+
+def test_a_link_that_closes_remembers_that_its_peer_is_away(table):
+    link = table.ready()
+    table.on_error(link, "broken")
+    table.on_close("p")
+    assert (link.state, link.reason) == (CLOSING, "broken")
 
 
 def test_a_link_that_is_not_there_is_reported_closed(table):

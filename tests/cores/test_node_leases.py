@@ -6,11 +6,13 @@ from kvlink_proto.metrics import LEASE_RELEASES
 from kvlink_proto.v1.admin_pb2 import LEASE_STATE_CLAIMED, LEASE_STATE_HELD
 from kvlink_proto.v1.engine_pb2 import AttemptName, Lease, Release
 from kvlink_proto.v1.lease_pb2 import (
+    CAUSE_ABORTED,
     CAUSE_DECODER_GONE,
     CAUSE_READ,
     CAUSE_READ_FAILED,
     OUTCOME_DONE,
     OUTCOME_FAILED,
+    OUTCOME_REJECTED,
     Notice,
     Report,
 )
@@ -150,15 +152,34 @@ def test_a_scheduler_that_repeats_its_state_keeps_the_claims(host):
 
 
 @pytest.mark.parametrize("replayed", [False, True])
-def test_a_lease_whose_claimant_exited_before_it_was_known_gets_the_grace(host, replayed):
+def test_the_grace_runs_from_a_claimants_exit_though_the_lease_was_known_later(host, replayed):
     host.attach_scheduler("P")
-    host.tell("D scheduler", notice=notice())
-    lose_stream(host, "D scheduler", 0)
+    lose_stream(host, "D scheduler", 10)
     if replayed:
-        host.attach_scheduler("P", now=10, leases=[LEASE])
+        host.attach_scheduler("P", now=11, leases=[LEASE])
     else:
-        host.tell("P scheduler", 10, held=LEASE)
-    assert (causes(host, 10), causes(host, 10 + GRACE)) == ([], [CAUSE_DECODER_GONE])
+        host.tell("P scheduler", 11, held=LEASE)
+    host.tell("P scheduler", 11, notice=notice())
+    assert (causes(host, 11), causes(host, 10 + GRACE)) == ([], [CAUSE_DECODER_GONE])
+
+
+@pytest.mark.parametrize(
+    ("outcome", "due"), [(OUTCOME_REJECTED, [CAUSE_ABORTED]), (OUTCOME_DONE, [])]
+)
+def test_only_bad_news_is_passed_on_before_the_scheduler_has_listed_the_lease(outcome, due):
+    host = Host()
+    host.start("P")
+    host.node.advance(0)
+    host.tell("D scheduler", notice=notice(outcome))
+    assert causes(host, 0) == due
+
+
+def test_a_release_for_a_scheduler_that_is_away_waits_for_its_return():
+    host = Host()
+    host.node.ledger.on_notice(notice(OUTCOME_REJECTED), 0)
+    assert causes(host, 0) == []
+    host.start("P", leases=[LEASE])
+    assert causes(host, 1) == [CAUSE_ABORTED]
 
 
 def test_a_notice_follows_its_hint_until_gossip_knows_better_and_stops_at_a_retirement():

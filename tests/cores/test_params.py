@@ -191,8 +191,8 @@ def test_a_ticket_is_believed_only_as_far_as_a_digest_vouches_for_it():
 def test_an_unchecked_ticket_names_enough_to_give_its_lease_up():
     source = kv_params.read_ticket(issued(RICH))
     assert (source.peer, source.lease, source.media_end) == (Peer("", PREFILLER), GRANT.lease_id, 2)
-    report = Attempt(source, "D", 0).report(OUTCOME_FAILED, rank=1, readers=2).notice.report
-    assert report == Report(outcome=OUTCOME_FAILED, rank=1, readers=2)
+    report = Attempt(source, "D", 0).report(OUTCOME_FAILED).notice.report
+    assert report == Report(outcome=OUTCOME_FAILED, readers=1)
 
 
 def test_a_prefiller_without_the_media_passes_their_digest_on():

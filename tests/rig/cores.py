@@ -44,6 +44,19 @@ class Counts(Tally):
         }
 
 
+class Outlet:
+    """A client with no sidecar. `urgent` has what was sent, and `batch` builds the rest."""
+
+    def __init__(self):
+        self.tally, self.urgent, self._deferred = Counts(), [], []
+        self.send, self.defer = self.urgent.append, self._deferred.append
+
+    def batch(self):
+        events = [event for build in self._deferred if (event := build())]
+        self._deferred.clear()
+        return events
+
+
 class Read:
     def __init__(self, memory, land):
         self.memory, self.land, self.abandoned = memory, land, False

@@ -4,7 +4,7 @@ drop-notifications  notifications are lost
 wrong-block         each read fetches one block from the wrong place
 hold-reads          reads do not begin until the fault is off, and look slow meanwhile
 fail-reads          reads end in an error
-repeat-reports      each notification, and each report to the sidecar, is sent five times
+repeat-reports      each notification is sent five times
 """
 
 import shutil

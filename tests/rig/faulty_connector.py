@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from vllm.distributed.nixl_utils import NixlWrapper
 
 from kvlink_connector import NixlConnector
-from kvlink_connector.worker import Worker
 
 __all__ = ["NixlConnector"]
 
@@ -30,11 +29,6 @@ def send_notif(agent, *arguments, **options):
     if not strikes("drop-notifications", agent):
         for _ in range(5 if strikes("repeat-reports", agent) else 1):
             real.send_notif(agent, *arguments, **options)
-
-
-def report(worker, *arguments, real_report=Worker._report):
-    for _ in range(5 if strikes("repeat-reports", worker.nixl_wrapper) else 1):
-        real_report(worker, *arguments)
 
 
 def make_prepped_xfer(agent, operation, local, local_ids, remote, remote_ids, **options):
@@ -68,4 +62,3 @@ def check_xfer_state(agent, handle):
 
 for fault in (send_notif, make_prepped_xfer, transfer, check_xfer_state):
     setattr(NixlWrapper, fault.__name__, fault)
-Worker._report = report

@@ -2,11 +2,9 @@
 
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvlink_connector.sidecar.client import Deferred
-from kvlink_connector.sidecar.tally import Tally
+from kvlink_connector.sidecar.client import Outlet
 from kvlink_connector.wire.messages import Renew, StepOrders
 from kvlink_connector.wire.source import Attempt, Peer, Source
 from kvlink_proto.metrics import READS, UNFENCED_READS
@@ -16,8 +14,7 @@ from kvlink_proto.v1.lease_pb2 import Outcome
 MAX_SPENT = 8192
 # How long a shared lease waits for more siblings. Nothing says how many there will be.
 LINGER = 0.25
-# Well within the grace that a ledger gives a retry, since this is all that a prefiller hears of a
-# claim while this node's sidecar is away.
+# Well within the grace that a ledger gives a retry.
 RENEW_EVERY = 0.5
 
 
@@ -27,15 +24,16 @@ class _Claim:
     committed: bool = False
     stale: bool = False
     aborted: bool = False
+    reported: bool = False
 
 
 class Claims:
-    """`open_claims` and what is deferred run on the client's threads; the rest on the engine's."""
+    """`unsent_claims` and what is deferred run on the client's threads."""
 
-    def __init__(self, defer: Callable[[Deferred], None], tally: Tally) -> None:
+    def __init__(self, sidecar: Outlet) -> None:
         self.decoder = ""
-        self._defer = defer
-        self._tally = tally
+        self._sidecar = sidecar
+        self._tally = sidecar.tally
         self._numbers = itertools.count()
         self._claims: dict[str, _Claim] = {}  # By request id.
         self._siblings: dict[str, str] = {}  # Each one's lease id. The next three go by that.
@@ -62,12 +60,9 @@ class Claims:
         if source.lease in self._spent:
             self._tally.count(READS, "stale")
             return False
-        attempt = self._attempt(source, shared)
-        self._claims[request_id] = _Claim(attempt)
+        self._claims[request_id] = _Claim(self._attempt(source, shared))
         self._new.append(self._claims[request_id])
         self._claimed[source.lease] += 1
-        # A report needs no claim before it, so a read that is over by then saves this one.
-        self._defer(lambda: attempt.claim() if request_id in self._claims else None)
         return True
 
     def decline(self, source: Source, outcome: Outcome.ValueType) -> None:
@@ -81,10 +76,10 @@ class Claims:
     def fill(self, orders: StepOrders, now: float) -> None:
         orders.rejected, self._rejected = self._rejected, []
         orders.shared = self._take_shared(now)
-        due, self._new = [claim for claim in self._new if not claim.committed], []
+        due, self._new = self._new, []
         if self._claims and now >= self._renewal_due:
             due, self._renewal_due = list(self._claims.values()), now + RENEW_EVERY
-        for attempt in (claim.attempt for claim in due if not claim.aborted):
+        for attempt in (claim.attempt for claim in due if not claim.reported):
             if attempt.source.proof:  # vLLM renews the others, since it judges their expiry.
                 renewal = orders.renewals.setdefault(attempt.source.peer.key, Renew([]))
                 renewal.lease_ids.append(attempt.source.lease)
@@ -102,12 +97,14 @@ class Claims:
         return self._siblings.get(request_id) in self._claimed
 
     def commit(self, request_id: str) -> None:
-        """vLLM will send the workers this read even after an abort, so it is theirs to report."""
+        """vLLM will send the workers this read even after an abort."""
         self._claims[request_id].committed = True
 
     def dispatch(self, request_id: str, loads: bool) -> Attempt:
-        """With nothing to load, the workers report at once."""
-        return self._claims[request_id].attempt if loads else self._end(request_id, spent=True)
+        attempt = self._claims[request_id].attempt
+        if not loads:
+            self._end(request_id, Outcome.OUTCOME_DONE)
+        return attempt
 
     def on_stale(self, request_id: str) -> None:
         if claim := self._claims.get(request_id):
@@ -119,27 +116,40 @@ class Claims:
                 self._tally.count(READS, "stale" if claim.stale else "failed" if failed else "ok")
                 if not failed and not claim.attempt.source.proof:
                     self._tally.count(UNFENCED_READS, "decoder")
-            self._end(request_id, spent=not failed and not claim.aborted)
+            self._end(request_id, Outcome.OUTCOME_FAILED if failed else Outcome.OUTCOME_DONE)
 
     def on_finished(self, request_id: str, aborted: bool) -> None:
+        """The lease is given up now, with a grace for a router's retry. A READ runs to its end."""
         self._siblings.pop(request_id, None)
-        if claim := self._claims.get(request_id):
-            claim.aborted = aborted or not claim.committed
-            if not claim.committed:  # Or else the workers report it, and it ends in `on_loaded`.
-                self._report(self._end(request_id, spent=False), Outcome.OUTCOME_ABORTED)
+        if (claim := self._claims.get(request_id)) and claim.committed:
+            claim.aborted = aborted
+            self._give_up(claim, Outcome.OUTCOME_ABORTED if aborted else Outcome.OUTCOME_FAILED)
+        elif claim:
+            self._end(request_id, Outcome.OUTCOME_ABORTED)
 
     def waiting_prefillers(self) -> set[Peer]:
         return {claim.attempt.source.peer for claim in self._claims.values() if not claim.committed}
 
-    def open_claims(self) -> list[Event]:
-        events = (claim.attempt.claim() for claim in self._claims.copy().values())
+    def unsent_claims(self, now: float) -> list[Event]:
+        """Workers carry claims in each step. These are for an engine that does not step."""
+        stopped = now >= self._renewal_due + RENEW_EVERY
+        claims = self._claims.copy().values() if stopped else self._new.copy()
+        events = (claim.attempt.claim() for claim in claims if not claim.reported)
         return [event for event in events if event]
 
     def _attempt(self, source: Source, shared: bool = False) -> Attempt:
         return Attempt(source, self.decoder, next(self._numbers), shared)
 
     def _report(self, attempt: Attempt, outcome: Outcome.ValueType) -> None:
-        self._defer(lambda: attempt.report(outcome))
+        if outcome == Outcome.OUTCOME_DONE:  # NIXL's notification has freed the blocks.
+            self._sidecar.defer(lambda: attempt.report(outcome))
+        elif event := attempt.report(outcome):
+            self._sidecar.send(event)
+
+    def _give_up(self, claim: _Claim, outcome: Outcome.ValueType) -> None:
+        if not claim.reported:
+            claim.reported = True
+            self._report(claim.attempt, outcome)
 
     def _take_shared(self, now: float) -> list[Attempt]:
         """The shared leases that have been read, and that no sibling has come for since."""
@@ -149,23 +159,26 @@ class Claims:
                 self._lingering[lease] = attempt, now + LINGER
             elif now >= until and lease not in self._claimed:
                 del self._lingering[lease]
-                self._spend(lease)
+                self._spend(attempt)
                 over.append(attempt)
         return over
 
-    def _end(self, request_id: str, spent: bool) -> Attempt:
-        attempt = self._claims.pop(request_id).attempt
-        lease = attempt.source.lease
+    def _end(self, request_id: str, outcome: Outcome.ValueType) -> None:
+        claim = self._claims.pop(request_id)
+        attempt, lease = claim.attempt, claim.attempt.source.lease
         self._claimed[lease] -= 1
         if not self._claimed[lease]:
             del self._claimed[lease]
-        if spent and attempt.shared:
+        if claim.reported or outcome != Outcome.OUTCOME_DONE:
+            self._give_up(claim, outcome)
+        elif attempt.shared:
             self._lingering[lease] = attempt, None
-        elif spent:
-            self._spend(lease)
-        return attempt
+        else:
+            self._spend(attempt)
+        claim.reported = True
 
-    def _spend(self, lease: str) -> None:
-        self._spent[lease] = None
+    def _spend(self, attempt: Attempt) -> None:
+        self._report(attempt, Outcome.OUTCOME_DONE)
+        self._spent[attempt.source.lease] = None
         if len(self._spent) > MAX_SPENT:
             self._spent.popitem(last=False)

@@ -1,7 +1,7 @@
-"""A decoder's rank: wait for the link, let vLLM move the data, check the fence, report."""
+"""A decoder's rank: wait for the link, let vLLM move the data, check the fence, notify."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +10,13 @@ import msgspec
 from kvlink_connector.links.table import Link, Wait
 from kvlink_connector.links.thread import Links
 from kvlink_connector.logs import RateLimitedWarnings
-from kvlink_connector.sidecar.tally import Tally
+from kvlink_connector.sidecar.client import Outlet
 from kvlink_connector.wire.fence import Check, FenceReader
-from kvlink_connector.wire.messages import News, StepOrders
+from kvlink_connector.wire.messages import News, Renew, StepOrders
 from kvlink_connector.wire.source import Attempt
 from kvlink_proto.metrics import REQUEST_WAIT
-from kvlink_proto.v1.lease_pb2 import Outcome
+from kvlink_proto.v1.engine_pb2 import Event
+from kvlink_proto.v1.lease_pb2 import Notice
 
 if TYPE_CHECKING:
     from kvlink_connector.nixl.agent import Agent
@@ -44,20 +45,13 @@ class _Read:
 
 class DecodeWorker:
     def __init__(
-        self,
-        vllm: "SeamWorker",
-        agent: "Agent",
-        links: Links,
-        report: Callable[[Attempt, Outcome.ValueType], None],
-        news: News,
-        tally: Tally,
+        self, vllm: "SeamWorker", agent: "Agent", links: Links, sidecar: Outlet, news: News
     ) -> None:
         self._vllm = vllm
         self._agent = agent
         self._links = links
-        self._report = report
+        self._sidecar = sidecar
         self._news = news
-        self._tally = tally
         self._fence = FenceReader(agent)
         self._reads: dict[str, _Read] = {}  # By request id, as are the next two.
         self._waits: dict[str, tuple[Wait, Any]] = {}
@@ -71,8 +65,6 @@ class DecodeWorker:
             self._reads[request_id] = _Read(attempt)
         for peer in orders.needed:
             self._links.wait_for(peer, time.monotonic())
-        for attempt in orders.shared:
-            self._report(attempt, Outcome.OUTCOME_DONE)
         for attempt in *orders.rejected, *orders.shared:
             self._give_back(attempt)
         if self._waits or self._giving_back:
@@ -80,9 +72,7 @@ class DecodeWorker:
 
     def after_reads(self, orders: StepOrders) -> None:
         for key, renewal in orders.renewals.items():
-            if link := self._links.pin(key):
-                self._notify(link, msgspec.msgpack.encode(renewal))
-                self._links.unpin(link)
+            self._renew(key, renewal)
         if orders.only_loading:
             self._idle_spin_until = time.monotonic() + IDLE_SPIN
 
@@ -163,11 +153,10 @@ class DecodeWorker:
         return False
 
     def on_aborted(self, request_ids: Iterable[str]) -> None:
-        """The lease is given up now, with a grace for a router's retry. A READ runs to its end."""
+        """A READ runs to its end, but frees nothing: the router may retry."""
         for request_id in request_ids:
             if read := self._reads.get(request_id):
                 read.aborted = True
-                self._report(read.attempt, Outcome.OUTCOME_ABORTED)
                 if self._waits.pop(request_id, None):
                     self._vllm.fail_read(request_id)
 
@@ -177,16 +166,13 @@ class DecodeWorker:
         if check := self._checks.pop(request_id, None):  # vLLM failed it before the verdict.
             self._fence.abandon(check)
         attempt, link = read.attempt, read.link
-        reports = not read.aborted and (failed or not attempt.shared)
-        if reports:
-            self._report(attempt, Outcome.OUTCOME_FAILED if failed else Outcome.OUTCOME_DONE)
         if link is None:
             if failed:
                 self._count_wait(read)
             return
         if failed:
             self._links.probe(link.key)
-        elif reports:
+        elif not (read.aborted or attempt.shared):
             assert link.remote is not None
             self._notify(link, attempt.done(link.remote.senders))
         self._links.unpin(link, read_since=read.posted if read.posted and not failed else None)
@@ -194,6 +180,19 @@ class DecodeWorker:
     def abandon(self) -> None:
         while self._checks:
             self._fence.abandon(self._checks.popitem()[1])
+
+    def _renew(self, key: str, renewal: Renew) -> None:
+        """Claims go over NIXL, and through the sidecars only where that will not do."""
+        if link := self._links.pin(key):
+            assert link.remote is not None
+            sent = self._notify(link, msgspec.msgpack.encode(renewal))
+            relayed = link.remote.relays_claims
+            self._links.unpin(link)
+            if sent and relayed:
+                return
+        for lease_id, (decoder, attempt) in zip(renewal.lease_ids, renewal.claimants, strict=True):
+            claim = Notice(prefiller=key, lease_id=lease_id, decoder=decoder, attempt=attempt)
+            self._sidecar.send(Event(notice=claim))
 
     def _give_back(self, attempt: Attempt) -> None:
         """Frees a lease with no read. Only a link can carry that, perhaps in a later step."""
@@ -217,18 +216,21 @@ class DecodeWorker:
                 self._notify(link, attempt.done(link.remote.senders))
                 self._links.unpin(link)
 
-    def _notify(self, link: Link, notification: bytes) -> None:
+    def _notify(self, link: Link, notification: bytes) -> bool:
         assert link.remote is not None
+        sent = True
         for table in link.remote.tables:
             try:
                 self._agent.notify(table.agent, notification)
             except ConnectionError:
                 self._vllm.xfer_stats.record_failed_notification()
                 self._links.probe(link.key)
+                sent = False
+        return sent
 
     def _count_wait(self, read: _Read) -> None:
         waited = time.monotonic() - read.waiting_since if read.waiting_since else 0.0
-        self._tally.observe(REQUEST_WAIT, waited)
+        self._sidecar.tally.observe(REQUEST_WAIT, waited)
 
     def _verdict(self, request_id: str, now: float) -> bool | None:
         check, read = self._checks[request_id], self._reads[request_id]

@@ -57,6 +57,7 @@ class Remote:
     tables: list[RemoteTable]  # One for each rank.
     senders: int  # How many ranks of this engine notify each of them.
     has_fingerprints: bool = False  # Of its weights, and of adapters in its tickets.
+    relays_claims: bool = False
 
 
 @dataclass(eq=False)
@@ -73,6 +74,7 @@ class Link:
     used: bool = False
     probe_wanted: bool = False
     probing_since: float | None = None
+    silent_since: float | None = None
     probe_seconds: float = 0.0
     probe_is_news: bool = False
     last_read: float = 0.0
@@ -139,6 +141,8 @@ class LinkTable:
         link = self._links.get(peer.key)
         if link is not None and link.state == READY:
             wait.over = True
+        elif link and link.silent_since is not None and since >= link.silent_since + self._timeout:
+            wait.error, wait.over = link.reason, True  # Others have waited it out already.
         else:
             self._waits.setdefault(peer.key, []).append(wait)
             self._pursue(peer.key)
@@ -210,7 +214,7 @@ class LinkTable:
         """Returns whether that completed the handshake."""
         assert link.probing_since is not None
         link.probe_seconds, link.probing_since = now - link.probing_since, None
-        link.probe_is_news = link.state == READY
+        link.probe_is_news, link.silent_since = link.state == READY, None
         self._apply(link, On.ANSWER)
         if link.state != READY:
             return False
@@ -234,7 +238,8 @@ class LinkTable:
         ]
 
     def on_unloaded(self, link: Link) -> None:
-        link.remote, link.probe_wanted, link.probing_since = None, False, None
+        link.remote = link.probing_since = link.silent_since = None
+        link.probe_wanted = False
         self._apply(link, On.UNLOADED)
         if link.state == CLOSED:
             del self._links[link.key]
@@ -247,6 +252,7 @@ class LinkTable:
             if link.probing_since is not None and (
                 now >= max(link.probing_since, link.last_read) + link.patience
             ):
+                link.silent_since = link.silent_since or now
                 self._apply(link, On.SILENCE, "the prefiller does not answer a probe")
 
     def expire_waits(self, now: float) -> None:

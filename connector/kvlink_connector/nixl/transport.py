@@ -58,7 +58,7 @@ class Transport:
             key, for_vllm, first.dcp_size, first.clock_offset, compatible=checked
         )
         tables = [ranks[rank].table(agent) for rank, agent in agents.items()]
-        return Remote(tables, senders, has_fingerprints=checked)
+        return Remote(tables, senders, checked, first.relays_claims)
 
     def unload(self, key: str) -> None:
         self._sweeper.on_unload()

@@ -2,17 +2,16 @@
 
 import secrets
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from kvlink_connector.sidecar.client import Deferred
-from kvlink_connector.sidecar.tally import Tally
+from kvlink_connector.sidecar.client import Outlet
 from kvlink_connector.wire.fence import TOKEN_BYTES, Grant
 from kvlink_connector.wire.messages import Claimant, News, StepOrders
 from kvlink_proto import word
 from kvlink_proto.metrics import LEASE_RELEASES, UNFENCED_READS
 from kvlink_proto.v1.engine_pb2 import Event, Lease, Release
-from kvlink_proto.v1.lease_pb2 import Cause
+from kvlink_proto.v1.lease_pb2 import Cause, Notice
 
 
 @dataclass
@@ -20,20 +19,21 @@ class _Held:
     request_id: str
     cause: Cause.ValueType = Cause.CAUSE_UNSPECIFIED
     unfenced: bool = False
-    claimants: set[Claimant] = field(default_factory=set)  # Those heard of over NIXL.
+    # Those heard of over NIXL, each with whether it has claimed again since the ledger was told.
+    claimants: dict[Claimant, bool] = field(default_factory=dict)
 
     def outlives(self, release: Release) -> bool:
-        """A ledger cannot know of a retry that waits on a decoder whose sidecar is away."""
+        """A ledger hears of claims up to a second late, so it may not know of a retry."""
         heard = {(name.decoder, name.attempt) for name in release.heard}
-        return release.cause != Cause.CAUSE_READ and bool(heard and self.claimants - heard)
+        return release.cause != Cause.CAUSE_READ and bool(heard and self.claimants.keys() - heard)
 
 
 class Leases:
-    """`on_release` and `held` are for the client's threads; the rest is for the engine's."""
+    """`on_release`, `held` and `take_claims` are for the client's threads."""
 
-    def __init__(self, slots: int, defer: Callable[[Deferred], None], tally: Tally) -> None:
-        self._defer = defer
-        self._tally = tally
+    def __init__(self, slots: int, sidecar: Outlet) -> None:
+        self._defer = sidecar.defer
+        self._tally = sidecar.tally
         self._free_slots = list(range(slots))
         self._grants: dict[str, Grant | None] = {}  # By request id. None where no slot was free.
         self._held: dict[str, _Held] = {}  # By lease id.
@@ -46,8 +46,10 @@ class Leases:
         return self._grants.get(request_id)
 
     def hold(self, request_id: str, grant: Grant) -> None:
-        self._held[grant.lease_id] = _Held(request_id)
-        self._defer(lambda: Event(held=_lease(grant.lease_id, request_id)))
+        self._held[lease_id := grant.lease_id] = _Held(request_id)
+        self._defer(
+            lambda: Event(held=_lease(lease_id, request_id)) if lease_id in self._held else None
+        )
 
     def revoke(self, request_id: str) -> None:
         """The request has ended, and holds no blocks."""
@@ -84,7 +86,7 @@ class Leases:
             held.unfenced = True
         for lease_id, claimant in news.claimed:
             if lease_id in self._held:
-                self._held[lease_id].claimants.add(claimant)
+                self._held[lease_id].claimants[claimant] = True
 
     def on_freed(self, request_id: str) -> None:
         """Every rank has cleared the token and reported."""
@@ -120,6 +122,19 @@ class Leases:
 
     def held(self) -> list[Lease]:
         return [_lease(lease_id, held.request_id) for lease_id, held in self._held.copy().items()]
+
+    def take_claims(self, prefiller: str) -> list[Event]:
+        """A claim is repeated for as long as its request waits, so a new ledger hears of it too."""
+        events = []
+        for lease_id, held in self._held.copy().items():
+            for (decoder, attempt), is_news in held.claimants.copy().items():
+                if is_news:
+                    held.claimants[decoder, attempt] = False
+                    name = Notice(
+                        prefiller=prefiller, lease_id=lease_id, decoder=decoder, attempt=attempt
+                    )
+                    events.append(Event(notice=name))
+        return events
 
     def _held_for(self, request_ids: Iterable[str]) -> list[_Held]:
         grants = filter(None, map(self.grant_of, request_ids))

@@ -4,7 +4,7 @@ import copy
 import hashlib
 from array import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import vllm
@@ -19,24 +19,12 @@ from kvlink_proto.v1.record_pb2 import Profile, Role
 VLLM_DEFAULT_THREADS = 4
 
 
-class Place(NamedTuple):
-    """A worker's place in its engine."""
-
-    pp_rank: int
-    tp_rank: int  # It counts on through the ranks of prefill context parallelism.
-    rank: int
-    ranks: int
-
-
-def place_of(parallel: Any) -> Place:
+def place_of(parallel: Any) -> tuple[int, int]:
+    """A worker's PP rank, and its TP rank, which counts on through prefill context parallelism."""
     tp_rank = parallel_state.get_tensor_model_parallel_rank()
     if parallel.prefill_context_parallel_size > 1:
         tp_rank += parallel_state.get_pcp_group().rank_in_group * parallel.tensor_parallel_size
-    pp_rank = parallel_state.get_pp_group().rank_in_group
-    stage = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
-    return Place(
-        pp_rank, tp_rank, pp_rank * stage + tp_rank, parallel.pipeline_parallel_size * stage
-    )
+    return parallel_state.get_pp_group().rank_in_group, tp_rank
 
 
 def with_defaults(vllm_config: Any, assigned: AgentSettings) -> Any:

@@ -22,11 +22,10 @@ from kvlink_proto.v1.engine_pb2_grpc import EngineServiceStub
 from kvlink_proto.versions import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION
 
 MAX_QUEUED = 20_000
-TOTALS_INTERVAL = 0.2
-# A deferred event waits this long. For a while after each, the sender looks for more by itself.
-DEFERRAL = 0.02
-WATCH_FOR = 2.0
-REMINDER_INTERVAL = 1.0
+# A message costs about a millisecond whatever is in it, so good news shares one in this time.
+BATCH_INTERVAL = 1.0
+# After a quiet spell the sender looks for news this often, so the engine's thread never wakes it.
+LOOK_INTERVAL = 0.2
 REATTACH_DELAY = 0.1
 REATTACH_DELAY_WHEN_REFUSED = 2.0
 GOODBYE_TIMEOUT = 1.0
@@ -38,13 +37,23 @@ class SidecarUnavailable(RuntimeError):
     pass
 
 
+class Outlet(Protocol):
+    """What the books of leases and claims need of a client."""
+
+    tally: Tally
+
+    def send(self, event: Event) -> None: ...
+
+    def defer(self, build: Deferred) -> None: ...
+
+
 class Party(Protocol):
     """The process's side of the stream. All three are called on the client's threads."""
 
     def whole_state(self) -> list[Event]: ...
 
     def reminders(self) -> list[Event]:
-        """What to say about once a second."""
+        """What to say with each batch."""
 
     def on_order(self, order: AttachResponse) -> None: ...
 
@@ -54,12 +63,12 @@ class SidecarClient:
         self.tally = Tally()
         self.node = ""
         self.socket = socket
+        self.batching = True
         self._party = party
         self._session = secrets.token_hex(6)
         self._queue: deque[Event | Deferred] = deque(maxlen=MAX_QUEUED)
         self._changed = threading.Condition()
         self._resend_state = self._urgent = False
-        self._due = self._watch_until = 0.0
         self._attempt = 0
         self._closing = threading.Event()
         self._answered = threading.Event()  # With a welcome, or with a refusal.
@@ -85,23 +94,11 @@ class SidecarClient:
             )
 
     def send(self, event: Event) -> None:
-        with self._changed:
-            self._append(event)
-            self._urgent = True
-            self._changed.notify_all()
+        self._append(event, urgent=True)
 
     def defer(self, build: Deferred) -> None:
-        """For news of leases, which comes just as a read begins or ends. It is built and sent a
-        little later, so that the engine's thread neither pays for that nor wakes another.
-        """
-        with self._changed:
-            now = time.monotonic()
-            if not self._queue:
-                self._due = now + DEFERRAL
-            self._append(build)
-            if now >= self._watch_until:
-                self._changed.notify_all()
-            self._watch_until = now + WATCH_FOR
+        """For good news. It is built on the sender's thread, and leaves with the next message."""
+        self._append(build, urgent=not self.batching or len(self._queue) > MAX_QUEUED // 4)
 
     def resend_state(self) -> None:
         with self._changed:
@@ -118,9 +115,13 @@ class SidecarClient:
             self._channel.close()
             self._thread.join()
 
-    def _append(self, event: Event | Deferred) -> None:
-        self._resend_state |= len(self._queue) == MAX_QUEUED
-        self._queue.append(event)
+    def _append(self, event: Event | Deferred, urgent: bool) -> None:
+        with self._changed:
+            self._resend_state |= len(self._queue) == MAX_QUEUED
+            self._queue.append(event)
+            if urgent:
+                self._urgent = True
+                self._changed.notify_all()
 
     def _run(self) -> None:
         assert self._channel is not None
@@ -146,7 +147,10 @@ class SidecarClient:
             self._answered.set()
             return
         try:
-            self._party.on_order(order)
+            if order.roll_call:
+                self.send(Event(roll_call=order.roll_call))
+            else:
+                self._party.on_order(order)
         except Exception:
             log.exception("KVLink: could not carry out a %s order", order.WhichOneof("order"))
 
@@ -159,16 +163,6 @@ class SidecarClient:
         elif not self._closing.is_set():
             log.warning("KVLink: lost the sidecar at %s; existing links go on", self.socket)
 
-    def _pressed(self) -> bool:
-        return self._urgent or self._resend_state or self._closing.is_set()
-
-    def _wait_for_batch(self) -> None:
-        if not (self._pressed() or self._queue):
-            watching = time.monotonic() < self._watch_until
-            self._changed.wait(DEFERRAL if watching else TOTALS_INTERVAL)
-        if self._queue and not self._pressed():
-            self._changed.wait(max(0.0, self._due - time.monotonic()))
-
     def _requests(self, attempt: int) -> Iterator[AttachRequest]:
         """Runs on a thread of gRPC's, which pulls a batch when the stream has room for it."""
         events = [*self._party.whole_state(), Event(totals=self.tally.take())]
@@ -177,29 +171,30 @@ class SidecarClient:
             oldest_protocol_version=OLDEST_PROTOCOL_VERSION,
             session=self._session,
             takes_more=True,
+            answers_roll_calls=True,
             events=events,
         )
-        totals_due = reminders_due = time.monotonic()
-        closing = False
+        batch_due, closing = 0.0, False
         while not closing:
             with self._changed:
-                self._wait_for_batch()
+                if not (self._urgent or self._resend_state or self._closing.is_set()):
+                    self._changed.wait(max(LOOK_INTERVAL, batch_due - time.monotonic()))
                 if attempt != self._attempt:
                     return
                 queued, closing = list(self._queue), self._closing.is_set()
                 resend_state, self._resend_state = self._resend_state, False
+                urgent, self._urgent = self._urgent, False
                 self._queue.clear()
-                self._urgent = False
             built = (event if isinstance(event, Event) else event() for event in queued)
             events = [event for event in built if event is not None]
-            now = time.monotonic()
             if resend_state:
                 events += self._party.whole_state()
-            if now >= reminders_due:
-                reminders_due = now + REMINDER_INTERVAL
-                events += self._party.reminders()
-            if self.tally.changed and (closing or now >= totals_due):
-                totals_due = now + TOTALS_INTERVAL
-                events.append(Event(totals=self.tally.take()))
+            if (now := time.monotonic()) >= batch_due or closing:
+                routine = self._party.reminders()
+                if self.tally.changed:
+                    routine.append(Event(totals=self.tally.take()))
+                if routine or (queued and not urgent):
+                    batch_due = now + BATCH_INTERVAL
+                events += routine
             if events:
                 yield AttachRequest(events=events)

@@ -71,6 +71,7 @@ class EngineListing:
     def on_order(self, order: AttachResponse) -> None:
         if order.HasField("drain"):
             self._draining = order.drain
+            self._client.batching = not order.drain  # An older sidecar makes no roll call.
             self._client.resend_state()
         elif order.warm and order.warm == self.entry.incarnation:
             self._started.set()

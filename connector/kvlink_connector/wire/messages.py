@@ -66,6 +66,7 @@ class Payload(msgspec.Struct, frozen=True):
     family: str = ""
     registration: int = 0  # Grows with each publication, so that the hash changes.
     profile: bytes = b""  # Empty from a connector that takes no fingerprint.
+    relays_claims: bool = False  # From NIXL's notifications to its ledger.
     # The rest is for stock prefillers: where `fence_address` lies, and their clock minus ours.
     memory: str = "DRAM"
     device: int = 0

@@ -75,9 +75,10 @@ class Attempt:
     def claim(self) -> Event | None:
         return self.source.claim(self.decoder, self.number)
 
-    def report(self, outcome: Outcome.ValueType, rank: int = 0, readers: int = 1) -> Event | None:
+    def report(self, outcome: Outcome.ValueType) -> Event | None:
+        """The scheduler speaks for all its ranks."""
         if event := self.claim():
-            event.notice.report.CopyFrom(Report(outcome=outcome, rank=rank, readers=readers))
+            event.notice.report.CopyFrom(Report(outcome=outcome, readers=1))
         return event
 
     def done(self, senders: int) -> bytes:

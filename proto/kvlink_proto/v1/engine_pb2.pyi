@@ -70,6 +70,7 @@ class AttachRequest(google.protobuf.message.Message):
     EVENTS_FIELD_NUMBER: builtins.int
     OLDEST_PROTOCOL_VERSION_FIELD_NUMBER: builtins.int
     TAKES_MORE_FIELD_NUMBER: builtins.int
+    ANSWERS_ROLL_CALLS_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
     """The newest version that the connector speaks. Only in the first batch, as is the oldest."""
     session: builtins.str
@@ -78,6 +79,10 @@ class AttachRequest(google.protobuf.message.Message):
     """0 means only the newest."""
     takes_more: builtins.bool
     """The connector reads `AttachResponse.more`. Only in the first batch."""
+    answers_roll_calls: builtins.bool
+    """The connector holds good news back for up to a second, and answers `roll_call`. Only in the
+    first batch.
+    """
     @property
     def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Event]: ...
     def __init__(
@@ -88,8 +93,9 @@ class AttachRequest(google.protobuf.message.Message):
         events: collections.abc.Iterable[global___Event] | None = ...,
         oldest_protocol_version: builtins.int = ...,
         takes_more: builtins.bool = ...,
+        answers_roll_calls: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["events", b"events", "oldest_protocol_version", b"oldest_protocol_version", "protocol_version", b"protocol_version", "session", b"session", "takes_more", b"takes_more"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answers_roll_calls", b"answers_roll_calls", "events", b"events", "oldest_protocol_version", b"oldest_protocol_version", "protocol_version", b"protocol_version", "session", b"session", "takes_more", b"takes_more"]) -> None: ...
 
 global___AttachRequest = AttachRequest
 
@@ -108,6 +114,7 @@ class AttachResponse(google.protobuf.message.Message):
     WARM_FIELD_NUMBER: builtins.int
     WELCOME_FIELD_NUMBER: builtins.int
     DRAIN_FIELD_NUMBER: builtins.int
+    ROLL_CALL_FIELD_NUMBER: builtins.int
     MORE_FIELD_NUMBER: builtins.int
     close: builtins.str
     """Close the link to this incarnation once its reads have ended, and forget its payloads."""
@@ -117,6 +124,8 @@ class AttachResponse(google.protobuf.message.Message):
     """The first message of every stream: the name of the sidecar's node."""
     drain: builtins.bool
     """Begin or end draining. The process remembers it, so that it outlasts the sidecar."""
+    roll_call: builtins.int
+    """Send all news now, and then this number."""
     @property
     def assignment(self) -> global___Assignment: ...
     @property
@@ -143,11 +152,12 @@ class AttachResponse(google.protobuf.message.Message):
         warm: builtins.str = ...,
         welcome: builtins.str = ...,
         drain: builtins.bool = ...,
+        roll_call: builtins.int = ...,
         more: collections.abc.Iterable[global___AttachResponse] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "order", b"order", "probe", b"probe", "refusal", b"refusal", "release", b"release", "warm", b"warm", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "more", b"more", "order", b"order", "probe", b"probe", "refusal", b"refusal", "release", b"release", "warm", b"warm", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["assignment", "connect", "probe", "close", "refusal", "release", "warm", "welcome", "drain"] | None: ...
+    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "order", b"order", "probe", b"probe", "refusal", b"refusal", "release", b"release", "roll_call", b"roll_call", "warm", b"warm", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "more", b"more", "order", b"order", "probe", b"probe", "refusal", b"refusal", "release", b"release", "roll_call", b"roll_call", "warm", b"warm", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["assignment", "connect", "probe", "close", "refusal", "release", "warm", "welcome", "drain", "roll_call"] | None: ...
 
 global___AttachResponse = AttachResponse
 
@@ -167,10 +177,13 @@ class Event(google.protobuf.message.Message):
     NOTICE_FIELD_NUMBER: builtins.int
     TOTALS_FIELD_NUMBER: builtins.int
     PROBE_TIME_FIELD_NUMBER: builtins.int
+    ROLL_CALL_FIELD_NUMBER: builtins.int
     used: builtins.str
     """Requests have used the link to this incarnation."""
     freed: builtins.str
     """The id of a lease whose blocks are free."""
+    roll_call: builtins.int
+    """All that happened before the roll call with this number has been said."""
     @property
     def worker(self) -> global___WorkerState: ...
     @property
@@ -202,10 +215,11 @@ class Event(google.protobuf.message.Message):
         notice: kvlink_proto.v1.lease_pb2.Notice | None = ...,
         totals: global___Totals | None = ...,
         probe_time: global___ProbeTime | None = ...,
+        roll_call: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "notice", b"notice", "probe_time", b"probe_time", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "notice", b"notice", "probe_time", b"probe_time", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["worker", "scheduler", "link", "lookup", "used", "held", "freed", "notice", "totals", "probe_time"] | None: ...
+    def HasField(self, field_name: typing.Literal["freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "notice", b"notice", "probe_time", b"probe_time", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "notice", b"notice", "probe_time", b"probe_time", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["worker", "scheduler", "link", "lookup", "used", "held", "freed", "notice", "totals", "probe_time", "roll_call"] | None: ...
 
 global___Event = Event
 

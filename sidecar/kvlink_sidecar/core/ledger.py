@@ -32,8 +32,8 @@ GRACE = 2.0
 # A notice can outrun the scheduler's word on its lease, or a restarted sidecar's replay.
 EARLY_NOTICE_TTL = 30.0
 MAX_EARLY_NOTICES = 20_000
-# NIXL's notification usually outruns a report, which must not then be kept as an early one.
-MAX_FREED = 8192
+# NIXL's notification outruns a good report, which must not then be kept as an early one.
+MAX_FREED = 32_768
 MAX_ATTEMPTS = 64
 
 Key = tuple[str, str]  # The prefiller's incarnation, and the lease id.
@@ -81,18 +81,19 @@ class Ledger:
         self._early: OrderedDict[Key, _Entry] = OrderedDict()
         self._freed: OrderedDict[Key, None] = OrderedDict()
         self._pending: set[Key] = set()  # Those that may have a release time.
-        self._retired: frozenset[str] = frozenset()
+        self._retired: dict[str, float] = {}  # Since when.
 
     def on_held(self, prefiller: str, lease: Lease, now: float) -> None:
         key = prefiller, lease.lease_id
         entry = self._held.get(key) or self._early.pop(key, None) or _Entry(now)
         entry.request_id = lease.request_id
         self._held[key] = entry
-        self._end_orphans(key, entry, now)
+        self._end_orphans(key, entry)
         self._pending.add(key)  # Its notices may have come first.
 
     def on_freed(self, prefiller: str, lease_id: str) -> None:
         self._held.pop((prefiller, lease_id), None)
+        self._early.pop((prefiller, lease_id), None)
         self._freed[prefiller, lease_id] = None
         if len(self._freed) > MAX_FREED:
             self._freed.popitem(last=False)
@@ -124,13 +125,14 @@ class Ledger:
                 attempt.ended = True
                 cause, grace = _verdict(set(attempt.outcomes.values()))
                 self._release_unless_claimed(key, entry, cause, now + grace)
-        self._end_orphans(key, entry, now)  # Word of a decoder's exit can outrun its notices.
+        self._end_orphans(key, entry)  # Word of a decoder's exit can outrun its notices.
 
     def on_retired(self, retired: frozenset[str], now: float) -> None:
         """Takes all the incarnations that are known to have exited."""
-        news, self._retired = retired - self._retired, retired
+        news = retired - self._retired.keys()
+        self._retired = {decoder: self._retired.get(decoder, now) for decoder in retired}
         for key, entry in self._held.items() if news else ():
-            self._end_orphans(key, entry, now)
+            self._end_orphans(key, entry)
 
     def on_running(self, decoders: Container[str]) -> None:
         """Takes incarnations that are known to be whole, which may have been retired before."""
@@ -144,7 +146,7 @@ class Ledger:
             self._early.popitem(last=False)
         releases = []
         for key in list(self._pending):
-            entry = self._held.get(key)
+            entry = self._held.get(key) or self._given_up(key)
             if entry is None or entry.release_at is None:
                 self._pending.remove(key)
             elif now >= entry.release_at:
@@ -153,19 +155,26 @@ class Ledger:
         return releases
 
     def attempts(self, key: Key) -> list[tuple[str, int]]:
-        """The decoder and number of every attempt on a held lease, also of those that ended."""
-        return list(self._held[key].attempts)
+        """The decoder and number of every attempt on a lease, also of those that ended."""
+        return list((self._held.get(key) or self._early[key]).attempts)
 
     def leases(self) -> Iterator[tuple[str, str, bool]]:
         """Each lease's prefiller and request id, and whether it is claimed."""
         for (prefiller, _), entry in self._held.items():
             yield prefiller, entry.request_id, entry.claimed
 
-    def _end_orphans(self, key: Key, entry: _Entry, now: float) -> None:
+    def _given_up(self, key: Key) -> _Entry | None:
+        """Bad news does not wait for a scheduler's batch. Good news has outrun the ledger."""
+        entry = self._early.get(key)
+        return entry if entry and entry.cause != CAUSE_READ else None
+
+    def _end_orphans(self, key: Key, entry: _Entry) -> None:
+        """The grace runs from the exit, however late the claim or the lease became known."""
         for (decoder, _), attempt in entry.attempts.items():
             if decoder in self._retired and attempt.live and entry.cause != CAUSE_READ:
                 attempt.orphaned = True
-                self._release_unless_claimed(key, entry, CAUSE_DECODER_GONE, now + GRACE)
+                at = self._retired[decoder] + GRACE
+                self._release_unless_claimed(key, entry, CAUSE_DECODER_GONE, at)
 
     def _release_unless_claimed(
         self, key: Key, entry: _Entry, cause: Cause.ValueType, at: float

@@ -278,7 +278,10 @@ class Planner:
         own = self._directory.owners.get(reader.payload_hash)
         if own is not None and own.state == EngineState.ENGINE_STATE_DRAINING:
             return
-        room = self._max_links - sum(link.open for link in reader.links.values())
+        # A worker that closes nothing may be stuck, and must not collect links without end.
+        closing = sum(link.state == CLOSING for link in reader.links.values())
+        room = min(self._max_links, 2 * self._max_links - closing)
+        room -= sum(link.open for link in reader.links.values())
         for target in reader.candidates:
             if room <= 0:
                 return

@@ -72,7 +72,8 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
         address = replace(address, port=address.port or port)
         node = _build_node(settings, address)
         peers = Peers(settings, credentials, refusals)
-        runtime, survey = Runtime(node, peers, refusals, settings.join), Survey(node, peers)
+        runtime = Runtime(node, peers, refusals, settings.join)
+        survey = Survey(runtime, peers)
         doctor = Doctor(settings, node, peers, survey, refusals, credentials)
         about = GetStatusResponse(
             node=settings.node_name,

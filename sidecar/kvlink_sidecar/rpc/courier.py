@@ -1,11 +1,12 @@
 """Carries notices to other nodes' ledgers, in batches and with retries."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import deque
 
-from kvlink_proto.v1.lease_pb2 import Notice
+from kvlink_proto.v1.lease_pb2 import OUTCOME_DONE, Notice
 from kvlink_proto.v1.peer_pb2 import NotifyRequest
 from kvlink_sidecar.core.limits import PAGE_BYTES
 from kvlink_sidecar.node import Node
@@ -21,6 +22,8 @@ GIVE_UP_AFTER = 30.0
 BATCH = 1000
 CALL_TIMEOUT = 2.0
 RETRY_DELAY = 0.2
+# Word of a good read matters only if NIXL has lost its own, so it waits for company.
+GOOD_NEWS_DELAY = 5.0
 
 
 class Courier:
@@ -28,21 +31,31 @@ class Courier:
         self._node = node
         self._peers = peers
         self._waiting: dict[str, deque[Notice]] = {}
+        self._pressing: dict[str, asyncio.Event] = {}
 
     def post(self, destination: str, notice: Notice) -> bool:
         """Returns whether the caller has to start `deliver` for this destination."""
         new = destination not in self._waiting
         if new:
-            stranger = self._node.address_of(destination) is None
-            if stranger and len(self._waiting) >= MAX_ROUTES_TO_STRANGERS:
+            address_of = self._node.address_of
+            if not address_of(destination) and (
+                sum(not address_of(node) for node in self._waiting) >= MAX_ROUTES_TO_STRANGERS
+            ):
                 return False
             self._waiting[destination] = deque(maxlen=MAX_WAITING)
+            self._pressing[destination] = asyncio.Event()
         self._waiting[destination].append(notice)
+        # An older decoder reports rank by rank, and one rank's good read may end a failed attempt.
+        good = notice.report.outcome == OUTCOME_DONE and notice.report.readers == 1
+        if not good or len(self._waiting[destination]) >= BATCH:
+            self._pressing[destination].set()
         return new
 
     async def deliver(self, destination: str) -> None:
         waiting = self._waiting[destination]
         try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._pressing[destination].wait(), GOOD_NEWS_DELAY)
             while waiting:
                 batch, size = NotifyRequest(), 0
                 while waiting and len(batch.notices) < BATCH and size < PAGE_BYTES:
@@ -50,7 +63,7 @@ class Courier:
                     batch.notices.append(waiting.popleft())
                 await self._send(destination, batch)
         finally:
-            del self._waiting[destination]
+            del self._waiting[destination], self._pressing[destination]
 
     async def _send(self, destination: str, request: NotifyRequest) -> None:
         deadline = time.monotonic() + GIVE_UP_AFTER

@@ -11,10 +11,10 @@ from kvlink_proto import versions
 from kvlink_proto.v1.engine_pb2 import AttachRequest, AttachResponse
 from kvlink_proto.v1.engine_pb2_grpc import EngineServiceServicer
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
-from kvlink_sidecar.core.limits import PAGE_BYTES
 from kvlink_sidecar.errors import RefusalError
 from kvlink_sidecar.rpc.guard import Context
 from kvlink_sidecar.rpc.runtime import Runtime
+from kvlink_sidecar.rpc.sessions import Session
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +33,15 @@ class EngineService(EngineServiceServicer):
             raise RefusalError(RefusalCause.REFUSAL_CAUSE_PROTOCOL, f"the sidecar {mismatch}")
         session, sessions = first.session, self._runtime.sessions
         if replaced := sessions.get(session):
-            replaced.put_nowait(None)
-        orders = sessions[session] = asyncio.Queue()
-        orders.put_nowait(AttachResponse(welcome=self._runtime.node.name))
+            replaced.close()
+        orders = sessions[session] = Session(first.takes_more, first.answers_roll_calls)
+        orders.put(AttachResponse(welcome=self._runtime.node.name))
 
         async def receive() -> RefusalError | None:
             try:
                 async for request in requests:
                     self._feed(session, request)
+                    orders.answered = max([orders.answered, *(e.roll_call for e in request.events)])
             except RefusalError as refusal:
                 return refusal
             except grpc.aio.BaseError:
@@ -48,14 +49,14 @@ class EngineService(EngineServiceServicer):
             except Exception:
                 log.exception("dropped the stream of a worker or scheduler")
             finally:
-                orders.put_nowait(None)
+                orders.close()
             return None
 
         receiving = asyncio.create_task(receive())
         try:
             self._feed(session, first)  # Before the welcome leaves, as it may be refused.
-            while (order := await orders.get()) is not None:
-                yield _with_more(order, orders) if first.takes_more else order
+            while (order := await orders.take()) is not None:
+                yield order
             if receiving.done() and not receiving.cancelled() and (refusal := receiving.result()):
                 raise refusal
         finally:
@@ -69,22 +70,3 @@ class EngineService(EngineServiceServicer):
     def _feed(self, session: str, request: AttachRequest) -> None:
         self._runtime.node.on_events(session, request.events, time.monotonic())
         self._runtime.wake()
-
-
-def _with_more(
-    order: AttachResponse, orders: asyncio.Queue[AttachResponse | None]
-) -> AttachResponse:
-    """A message costs far more than the orders in it, so those that wait share one."""
-    more: list[AttachResponse] = []
-    size = order.ByteSize()
-    while size < PAGE_BYTES and not orders.empty():
-        if (following := orders.get_nowait()) is None:
-            orders.put_nowait(None)
-            break
-        more.append(following)
-        size += following.ByteSize()
-    if not more:
-        return order
-    batch = AttachResponse(more=more)  # Not `order` itself, which other streams may share.
-    batch.MergeFrom(order)
-    return batch

@@ -14,12 +14,14 @@ from kvlink_sidecar.core.gossip.actions import Close, Complain, Dial, Send
 from kvlink_sidecar.core.gossip.protocol import TICK
 from kvlink_sidecar.core.planner import Fetch, Order
 from kvlink_sidecar.node import Action, Forward, Node, Tell, WarmUp
+from kvlink_sidecar.observe import listings
 from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.rpc.courier import Courier
 from kvlink_sidecar.rpc.gossip_streams import GossipStreams
 from kvlink_sidecar.rpc.payloads import Payloads
 from kvlink_sidecar.rpc.peer_client import Unreachable
 from kvlink_sidecar.rpc.peers import Peers, resolve
+from kvlink_sidecar.rpc.sessions import Session
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +30,7 @@ RESOLVE_WHILE_ALONE = 2.0
 RESOLVE_IN_COMPANY = 30.0
 # The most that slow or lost decoders add to a prefiller's start.
 DECODER_PATIENCE = 3.0
-# Orders other than probes are bounded by a process's own links and leases.
-MAX_BACKLOG_FOR_PROBES = 1024
+ROLL_CALL_TIMEOUT = 1.0
 LEAVE_TIMEOUT = 1.0
 
 
@@ -39,7 +40,7 @@ class Runtime:
     ) -> None:
         self.node = node
         self.streams = GossipStreams(node.gossip, peers, self.wake)
-        self.sessions: dict[str, asyncio.Queue[AttachResponse | None]] = {}
+        self.sessions: dict[str, Session] = {}
         self._peers = peers
         self._seeds = seeds
         self._payloads = Payloads(node, peers)
@@ -63,6 +64,23 @@ class Runtime:
             await met
         finally:
             del self._waiters[met]
+
+    async def count_leases(self) -> dict[str, int]:
+        """By incarnation. Schedulers hold news back, so a zero needs a scheduler's word, now."""
+        counts, calls = listings.lease_counts(self.node), {}
+        for name, engine in self.node.agents.schedulers.items():
+            if not counts[engine.incarnation]:
+                calls[engine.incarnation] = self.sessions[name], self.sessions[name].call_roll()
+
+        def heard() -> list[str]:
+            return [life for life, (session, call) in calls.items() if session.answered >= call]
+
+        with contextlib.suppress(TimeoutError):
+            everyone = self.until(lambda: len(heard()) == len(calls))
+            await asyncio.wait_for(everyone, ROLL_CALL_TIMEOUT)
+        fresh = listings.lease_counts(self.node)
+        known = {life: count for life, count in counts.items() if count}
+        return known | {life: fresh[life] for life in heard() if life in fresh}
 
     async def run_until(self, stop: asyncio.Event, *beside: Coroutine[Any, Any, None]) -> None:
         """A bug in any task ends the process, which is safe, rather than leave it half alive."""
@@ -125,11 +143,8 @@ class Runtime:
     def _carry_out(self, action: Action) -> None:
         match action:
             case Order(session, message):
-                orders = self.sessions.get(session)
-                if orders and not (
-                    message.HasField("probe") and orders.qsize() > MAX_BACKLOG_FOR_PROBES
-                ):
-                    orders.put_nowait(message)
+                if orders := self.sessions.get(session):
+                    orders.put(message)
             case Forward(node, notice):
                 if self._courier.post(node, notice):
                     self._spawn(self._courier.deliver(node))

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from kvlink_proto.v1.admin_pb2 import ListLinksResponse
 from kvlink_proto.v1.peer_pb2 import InspectRequest, InspectResponse
-from kvlink_sidecar.node import Node
 from kvlink_sidecar.observe import listings
 from kvlink_sidecar.rpc.peer_client import Unreachable
 from kvlink_sidecar.rpc.peers import Peers
+from kvlink_sidecar.rpc.runtime import Runtime
 
 TIMEOUT = 2.0
 CALLS_AT_ONCE = 256
@@ -17,8 +17,9 @@ NO_LINKS = InspectRequest(engine_id="\0")
 
 
 class Survey:
-    def __init__(self, node: Node, peers: Peers) -> None:
-        self._node = node
+    def __init__(self, runtime: Runtime, peers: Peers) -> None:
+        self._node = runtime.node
+        self._count_leases = runtime.count_leases
         self._peers = peers
         self._room = asyncio.Semaphore(CALLS_AT_ONCE)
 
@@ -27,10 +28,12 @@ class Survey:
         if request.call_back:
             _, silent = await self.ask([request.call_back], NO_LINKS, TIMEOUT)
             failure = silent.get(request.call_back, "")
+        # That is how a drain asks, in every release.
+        leases = await self._count_leases() if request == NO_LINKS else listings.lease_counts(node)
         return InspectResponse(
             node=node.name,
             links=listings.links(node, request.engine_id),
-            leases=listings.lease_counts(node),
+            leases=leases,
             call_back_failure=failure,
         )
 
