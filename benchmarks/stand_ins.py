@@ -3,7 +3,10 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+import grpc
+
 from kvlink_proto import payload_hash
+from kvlink_proto.channels import socket_target
 from kvlink_proto.v1 import engine_pb2 as api
 from kvlink_proto.v1.engine_pb2_grpc import EngineServiceStub
 from rig import records
@@ -11,9 +14,13 @@ from rig import records
 PAYLOAD_BYTES = 20_000
 
 
-def states(name, role, ranks=1, **profile):
+def channel_to(sidecar):
+    return grpc.aio.insecure_channel(socket_target(sidecar.socket))
+
+
+def states(name, role, ranks=1, payload_bytes=PAYLOAD_BYTES, **profile):
     """The first event of an engine's scheduler, and of each of its workers."""
-    payloads = [f"{name}/{rank}".encode().ljust(PAYLOAD_BYTES) for rank in range(ranks)]
+    payloads = [f"{name}/{rank}".encode().ljust(payload_bytes) for rank in range(ranks)]
     entry = records.engine(name, map(payload_hash, payloads), role)
     entry.profile.CopyFrom(records.profile(role, **profile))
     workers = [api.WorkerState(engine_id=name, payload=p, profile=entry.profile) for p in payloads]
@@ -22,11 +29,14 @@ def states(name, role, ranks=1, **profile):
 
 
 @asynccontextmanager
-async def attach_engine(channel, name, role, **options):
-    """Returns once the sidecar says that the engine's links are ready."""
+async def attach_engine(channel, name, role, reading=None, **options):
+    """Returns once the sidecar says that the engine's links are ready.
+
+    It takes its orders only while the event `reading` is set, if there is one.
+    """
     warm = asyncio.Event()
     streams = [
-        asyncio.create_task(_obey(channel, f"{name}/{number}", state, warm))
+        asyncio.create_task(_obey(channel, f"{name}/{number}", state, warm, reading))
         for number, state in enumerate(states(name, role, **options))
     ]
     try:
@@ -37,12 +47,14 @@ async def attach_engine(channel, name, role, **options):
             stream.cancel()
 
 
-async def _obey(channel, session, state, warm):
+async def _obey(channel, session, state, warm, reading):
     """Says that each order is carried out."""
     call = EngineServiceStub(channel).Attach()
     first = api.AttachRequest(protocol_version=1, session=session, takes_more=True, events=[state])
     await call.write(first)
     async for message in call:
+        if reading:
+            await reading.wait()
         reports = api.AttachRequest()
         for order in message, *message.more:
             if order.warm:

@@ -10,13 +10,16 @@ import click
 
 from rig.engines import CPU_BUILD, OFFICIAL
 from rig.fleet import fork_server
-from versus import arms, delay, fan_in, fan_out, growth, pair, report, sidecar_alone
+from versus import arms, delay, fan_in, fan_out, growth, pair, report, sidecar_alone, tenfold
 from versus.sizes import FULL, TOY
 
 RELEASES = [OFFICIAL[0], OFFICIAL[-1]]
 ON_ANY_NETWORK = [pair.warm, fan_in.fan_in, fan_out.fan_out]
 ON_LOOPBACK = [pair.idle, growth.real_fleets]
-WITHOUT_VLLM = [sidecar_alone.lookups, sidecar_alone.completions, growth.stand_in_fleets]
+WITHOUT_VLLM = [
+    *(sidecar_alone.lookups, sidecar_alone.completions, growth.stand_in_fleets),
+    *(tenfold.engines, tenfold.leases, tenfold.members, tenfold.stuck_worker),
+]
 TRIALS = [trial.__name__ for trial in (*ON_ANY_NETWORK, *ON_LOOPBACK, *WITHOUT_VLLM)]
 
 

@@ -4,13 +4,11 @@ import asyncio
 import time
 from contextlib import AsyncExitStack
 
-import grpc
 import psutil
 
-from kvlink_proto.channels import socket_target
 from rig import records
 from rig.waiting import wait_equal
-from stand_ins import attach_engine
+from stand_ins import attach_engine, channel_to
 from versus.arms import CONSUMER, PAUSE, PRODUCER, KVLink, kv_waits, nodes_of
 from versus.geometry import IN_ORDER, SHORT
 from versus.rows import NO_MORE, Row
@@ -44,7 +42,7 @@ async def _link_to_stand_ins(arm, sizes):
         for count in sizes.stand_in_fleets:
             for size in nodes_of(count - attached):
                 node = await asyncio.to_thread(arm.node, PRODUCER)
-                channel = await stack.enter_async_context(_channel(node))
+                channel = await stack.enter_async_context(channel_to(node))
                 names = [f"P{attached + number}" for number in range(size)]
                 engines = (attach_engine(channel, name, records.PRODUCER) for name in names)
                 await asyncio.gather(*map(stack.enter_async_context, engines))
@@ -58,17 +56,13 @@ async def _link(arm, count):
     await asyncio.to_thread(wait_equal, lambda: node.status().engines["ready"], count)
     await asyncio.sleep(10 * PAUSE)  # Its new neighbours compare digests with it.
     sidecar = psutil.Process(node.process.pid)
-    async with _channel(node) as channel:
+    async with channel_to(node) as channel:
         memory, started = sidecar.memory_info().rss, time.monotonic()
         async with attach_engine(channel, node.name, records.CONSUMER):
             cost = time.monotonic() - started, sidecar.memory_info().rss - memory
             assert node.status().links["ready"] == count
     await asyncio.to_thread(node.process.stop)
     return cost
-
-
-def _channel(node):
-    return grpc.aio.insecure_channel(socket_target(node.socket))
 
 
 def _rows(costs, fleet, whose, memory_unit):

@@ -15,6 +15,11 @@ class Sizes:
     seconds: float = 15  # Of each trial that samples a steady state.
     real_fleets: tuple[int, ...] = (8, 32, 128)
     stand_in_fleets: tuple[int, ...] = (8, 32, 128, 320)
+    # What one sidecar usually has. It is also tried with ten times as many.
+    engines: int = 16
+    leases: int = 1600
+    members: int = 100
+    passers_by: int = 300  # Prefillers that come and go beside a stuck worker.
 
     def shortened(self):
         fewer = {"rounds": 3, "joins": 5, "short_reads": 100, "long_reads": 11}
@@ -36,4 +41,8 @@ TOY = Sizes(
     seconds=0.5,
     real_fleets=(1, 2),
     stand_in_fleets=(1, 2),
+    engines=1,
+    leases=10,
+    members=2,
+    passers_by=2,
 )
