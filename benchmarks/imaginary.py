@@ -26,9 +26,11 @@ async def cluster(size):
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     add_PeerServiceServicer_to_server(others := Others(size, address), server)
     await server.start()
+    pinging = asyncio.create_task(others.keep_pinging())
     try:
         yield others
     finally:
+        pinging.cancel()
         await server.stop(None)
 
 
@@ -49,8 +51,10 @@ class Others(PeerServiceServicer):
         self.members.merge(record := Record(workers=workers, engines=[engine], **stamp), 0)
         self._tell_all(*pages([record]))
 
-    def ping(self):
-        self._tell_all(peer_api.Gossip(ping=peer_api.Ping(summary=self.members.summary)))
+    async def keep_pinging(self):
+        while True:
+            self._tell_all(peer_api.Gossip(ping=peer_api.Ping(summary=self.members.summary)))
+            await asyncio.sleep(1)
 
     async def FetchPayloads(self, request, context):
         for key in request.hashes:

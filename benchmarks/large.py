@@ -29,7 +29,6 @@ async def measure(others, size, seconds):
         process.cpu_percent()
         started = time.monotonic()
         for second in range(duration):
-            others.ping()
             if churn:
                 life = next(lives)
                 others.restart_engine(others.names[life % len(others.names)], life)

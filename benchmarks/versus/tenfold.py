@@ -114,11 +114,12 @@ async def _meet(fleet, count, scraped):
         async with _metered(sidecar, scraped) as spent:
             for name in others.names:
                 others.restart_engine(name, life=2)
-                others.ping()
                 await asyncio.sleep(0.001)
             others.restart_engine("the-last", life=1)
             await until("nodes", "alive", count + 1)
-            return spent()
+            cost = spent()
+        await asyncio.to_thread(sidecar.process.stop)
+    return cost
 
 
 def stuck_worker(bench):

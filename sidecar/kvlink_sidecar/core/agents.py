@@ -34,6 +34,7 @@ class Agents:
         self._settings = settings
         self._agents: dict[str, Agent] = {}
         self.schedulers: dict[str, EngineEntry] = {}  # By session, as are the agents.
+        self._sizes: dict[str, int] = {}  # In the record, by session.
         # Oldest first. A stream can break while its process lives, and its return takes these back.
         self._retired: dict[_Identity, tuple[float, Agent | EngineEntry]] = {}
         self.changed = False  # Cleared by whoever publishes the entries.
@@ -61,26 +62,27 @@ class Agents:
             entry.payload_hash = payload_hash(state.payload)
         if state.draining:
             entry.state = AgentState.AGENT_STATE_DRAINING
-        self._check_room(session, entry, entry)
+        size = self._check_room(session, entry, entry)
         settings = state.settings if state.HasField("settings") else self._settings
         known = self._agents.get(session)
         if known is not None and known.payload not in (b"", state.payload):
             self.on_exit(session, now)  # It has gone to sleep, and that payload is void.
-        self._agents[session] = Agent(entry, settings, state.payload)
+        self._agents[session], self._sizes[session] = Agent(entry, settings, state.payload), size
         self._retired.pop((name, entry.payload_hash), None)
         self.changed = True
         return Assignment(agent_name=name, settings=self._settings)
 
     def on_scheduler(self, session: str, engine: EngineEntry, now: float) -> None:
-        self._check_room(session, engine, EngineEntry(incarnation=engine.incarnation))
+        size = self._check_room(session, engine, EngineEntry(incarnation=engine.incarnation))
         known = self.schedulers.get(session)
         if known is not None and known.incarnation != engine.incarnation:
             self.on_exit(session, now)
-        self.schedulers[session] = engine
+        self.schedulers[session], self._sizes[session] = engine, size
         self._retired.pop(engine.incarnation, None)
         self.changed = True
 
     def on_exit(self, session: str, now: float) -> None:
+        self._sizes.pop(session, None)
         if agent := self._agents.pop(session, None):
             agent.entry.state = AgentState.AGENT_STATE_RETIRED
             agent.payload = b""
@@ -116,16 +118,16 @@ class Agents:
         published = (agent for agent in self._agents.values() if agent.payload)
         return next((a.payload for a in published if a.entry.payload_hash == wanted), None)
 
-    def _check_room(self, session: str, entry: _Entry, retired: _Entry) -> None:
-        others: list[_Entry] = [a.entry for s, a in self._agents.items() if s != session]
-        others += [engine for s, engine in self.schedulers.items() if s != session]
+    def _check_room(self, session: str, entry: _Entry, retired: _Entry) -> int:
+        """Returns what the entry takes of the record."""
+        size = entry.ByteSize() + 4
         if retired.ByteSize() > MAX_ENTRY_BYTES:
             problem = f"an engine's names take more than {MAX_ENTRY_BYTES} bytes: shorten engine_id"
-        elif sum(item.ByteSize() + 4 for item in (entry, *others)) > MAX_LIVE_BYTES:
+        elif sum(self._sizes.values()) - self._sizes.get(session, 0) + size > MAX_LIVE_BYTES:
             problem = (
                 f"with engine {entry.engine_id!r}, this node's workers and engines "
                 f"would take more than {MAX_LIVE_BYTES} bytes of its record"
             )
         else:
-            return
+            return size
         raise RefusalError(RefusalCause.REFUSAL_CAUSE_RECORD_SIZE, problem)

@@ -35,10 +35,16 @@ class Engine:
         return self.state in (EngineState.ENGINE_STATE_READY, EngineState.ENGINE_STATE_DRAINING)
 
 
+@dataclass(frozen=True)
+class _Hosted:
+    workers: dict[bytes, AgentState.ValueType]  # By payload hash.
+    engines: list[EngineEntry]
+
+
 class Directory:
     """Ranks are matched by payload hash, so the workers of two lives of one id never mix.
 
-    A change costs what the changed nodes host, whatever the size of the cluster.
+    Only the entries that have changed are joined again, whatever the size of the cluster.
     """
 
     def __init__(self) -> None:
@@ -55,13 +61,13 @@ class Directory:
         """Takes members that are new, changed or forgotten. Returns the incarnations affected."""
         affected: set[str] = set()
         for name, member in changes.items():
-            if before := self._members.pop(name, None):
-                affected.update(self._touched_by(before.record))
-                self._remove(before.record)
+            gone, come = _difference(self._members.pop(name, None), member)
             if member:
                 self._members[name] = member
-                self._add(member.record)
-                affected.update(self._touched_by(member.record))
+            affected.update(self._touched_by(gone))
+            self._remove(name, gone)
+            self._add(name, come)
+            affected.update(self._touched_by(come))
         for incarnation in affected:
             self._drop(incarnation)
         for incarnation in (ordered := sorted(affected)):
@@ -101,28 +107,27 @@ class Directory:
             for node in engine.homes.values()
         }
 
-    def _touched_by(self, record: Record) -> Iterator[str]:
-        yield from (entry.incarnation for entry in record.engines)
-        for worker in record.workers:
-            yield from (listed for _, listed in self._listers.get(worker.payload_hash, ()))
+    def _touched_by(self, hosted: _Hosted) -> Iterator[str]:
+        yield from (entry.incarnation for entry in hosted.engines)
+        for key in hosted.workers:
+            yield from (listed for _, listed in self._listers.get(key, ()))
 
-    def _add(self, record: Record) -> None:
-        node = record.node
-        for worker in record.workers:
-            self._workers.setdefault(worker.payload_hash, {})[node] = worker.state
-        for entry in record.engines:
+    def _add(self, node: str, hosted: _Hosted) -> None:
+        for key, state in hosted.workers.items():
+            self._workers.setdefault(key, {})[node] = state
+        for entry in hosted.engines:
             lister = node, entry.incarnation
             self._entries.setdefault(entry.incarnation, {})[node] = entry
             for rank in entry.ranks:
                 self._listers.setdefault(rank.payload_hash, {})[lister] = None
 
-    def _remove(self, record: Record) -> None:
-        for worker in record.workers:
-            _discard(self._workers, worker.payload_hash, record.node)
-        for entry in record.engines:
-            _discard(self._entries, entry.incarnation, record.node)
+    def _remove(self, node: str, hosted: _Hosted) -> None:
+        for key in hosted.workers:
+            _discard(self._workers, key, node)
+        for entry in hosted.engines:
+            _discard(self._entries, entry.incarnation, node)
             for rank in entry.ranks:
-                _discard(self._listers, rank.payload_hash, (record.node, entry.incarnation))
+                _discard(self._listers, rank.payload_hash, (node, entry.incarnation))
 
     def _drop(self, incarnation: str) -> None:
         self.retired.discard(incarnation)
@@ -151,6 +156,27 @@ class Directory:
 
     def _best(self, nodes: Iterable[str]) -> str:
         return max(nodes, key=lambda name: (self._members[name].live, name))
+
+
+def _difference(before: Member | None, after: Member | None) -> tuple[_Hosted, _Hosted]:
+    """What a node no longer has, and what is new. All of it, if the node has died or come back."""
+    records = [member.record if member else Record() for member in (before, after)]
+    workers = [{w.payload_hash: w.state for w in record.workers} for record in records]
+    # As bytes, which compare fast, and whose copies keep no outdated record in memory.
+    engines = [{e.incarnation: e.SerializeToString() for e in record.engines} for record in records]
+    comparable = before and after and before.live == after.live
+
+    def only(side: int) -> _Hosted:
+        other_workers, other_engines = (
+            (workers[1 - side], engines[1 - side]) if comparable else ({}, {})
+        )
+        changed = engines[side].items() - other_engines.items()
+        return _Hosted(
+            dict(workers[side].items() - other_workers.items()),
+            [EngineEntry.FromString(entry) for _, entry in changed],
+        )
+
+    return only(0), only(1)
 
 
 def _discard(index: dict[Any, dict[Any, Any]], key: object, inner_key: object) -> None:

@@ -163,6 +163,10 @@ class Ledger:
         for (prefiller, _), entry in self._held.items():
             yield prefiller, entry.request_id, entry.claimed
 
+    def count(self) -> tuple[int, int]:
+        """All leases, and those that are claimed."""
+        return len(self._held), sum([e.claimed for e in self._held.values() if e.attempts])
+
     def _given_up(self, key: Key) -> _Entry | None:
         """Bad news does not wait for a scheduler's batch. Good news has outrun the ledger."""
         entry = self._early.get(key)

@@ -51,10 +51,11 @@ class TotalsBook:
 
     def sums(self) -> Values:
         """Every known series, also those that are still zero."""
-        sums = dict(self._folded)
-        for values in (*self._attached.values(), *self._departed.values()):
-            _add(sums, values)
-        return sums
+        rows = {key: [values] for key, values in self._folded.items()}
+        for session in (*self._attached.values(), *self._departed.values()):
+            for key, values in session.items():
+                rows[key].append(values)
+        return {key: [*map(sum, zip(*found, strict=True))] for key, found in rows.items()}
 
 
 def _add(sums: Values, more: Values) -> None:

@@ -1,7 +1,8 @@
 """What a node knows, in the shape that the tool and the metrics show."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from google.protobuf.descriptor import EnumDescriptor
 
@@ -18,8 +19,10 @@ from kvlink_proto.v1.admin_pb2 import (
 )
 from kvlink_proto.v1.engine_pb2 import LinkState
 from kvlink_proto.v1.record_pb2 import AgentState
+from kvlink_sidecar.core.agents import Agent
 from kvlink_sidecar.node import Node
 
+_STARTING = EngineState.ENGINE_STATE_STARTING
 _BEST_TO_WORST = (
     LinkState.LINK_STATE_READY,
     LinkState.LINK_STATE_CONNECTING,
@@ -52,19 +55,14 @@ def engines(node: Node) -> list[EngineInfo]:
         )
         for incarnation, engine in node.directory.engines.items()
     ]
-    starting = EngineState.ENGINE_STATE_STARTING
-    listed = {row.engine_id for row in rows if row.state == starting}
     rows += [
-        EngineInfo(engine_id=engine_id, state=starting, nodes=sorted(homes))
-        for engine_id, homes in node.directory.unclaimed().items()
-        if engine_id not in listed
+        EngineInfo(engine_id=engine_id, state=_STARTING, nodes=sorted(homes))
+        for engine_id, homes in _unlisted(node).items()
     ]
     return sorted(rows, key=lambda row: (row.engine_id, row.state))
 
 
 def agents(node: Node) -> list[AgentInfo]:
-    # An agent that has slept is also among the retired, with its former payloads.
-    latest = {agent.entry.agent_name: agent for agent in reversed(node.agents.agents())}
     rows = [
         AgentInfo(
             name=agent.entry.agent_name,
@@ -76,7 +74,7 @@ def agents(node: Node) -> list[AgentInfo]:
             threads=agent.settings.threads,
             progress_delay_seconds=agent.settings.progress_delay_us / 1e6,
         )
-        for agent in latest.values()
+        for agent in _latest(node)
     ]
     return sorted(rows, key=lambda row: row.name)
 
@@ -136,25 +134,43 @@ def status_line(node: Node) -> str:
 
 
 def census(node: Node) -> dict[str, dict[str, int]]:
-    """For each listing, how many rows are in each state."""
+    """For each listing, how many rows are in each state. Every scrape asks, so it builds few."""
+    engine_states = Counter([engine.state for engine in node.directory.engines.values()])
+    engine_states[_STARTING] += len(_unlisted(node))
+    held, claimed = node.ledger.count()
+    lease_states = {
+        LeaseState.LEASE_STATE_HELD: held - claimed,
+        LeaseState.LEASE_STATE_CLAIMED: claimed,
+    }
     return {
-        "nodes": _count(nodes(node), NodeState.DESCRIPTOR),
-        "engines": _count(engines(node), EngineState.DESCRIPTOR),
-        "agents": _count(agents(node), AgentState.DESCRIPTOR),
-        "links": _count(links(node), LinkState.DESCRIPTOR, _BEST_TO_WORST),
-        "leases": _count(leases(node), LeaseState.DESCRIPTOR),
+        "nodes": _named(Counter([m.state for m in node.gossip.everyone()]), NodeState.DESCRIPTOR),
+        "engines": _named(engine_states, EngineState.DESCRIPTOR),
+        "agents": _named(Counter([a.entry.state for a in _latest(node)]), AgentState.DESCRIPTOR),
+        "links": _named(
+            Counter([link.state for link in links(node)]), LinkState.DESCRIPTOR, _BEST_TO_WORST
+        ),
+        "leases": _named(lease_states, LeaseState.DESCRIPTOR),
     }
 
 
-def _count(
-    rows: Iterable[NodeInfo | EngineInfo | AgentInfo | LinkInfo | LeaseInfo],
-    enum: EnumDescriptor,
-    states: Sequence[int] = (),
+def _unlisted(node: Node) -> dict[str, set[str]]:
+    """The nodes of each engine of which only workers are known, by its id."""
+    if unclaimed := node.directory.unclaimed():
+        for engine in node.directory.engines.values():
+            if engine.state == _STARTING:
+                unclaimed.pop(engine.entry.engine_id, None)
+    return unclaimed
+
+
+def _latest(node: Node) -> Iterable[Agent]:
+    """An agent that has slept is also among the retired, with its former payloads."""
+    return {agent.entry.agent_name: agent for agent in reversed(node.agents.agents())}.values()
+
+
+def _named(
+    counts: Mapping[Any, int], enum: EnumDescriptor, states: Sequence[int] = ()
 ) -> dict[str, int]:
-    found = [int(row.state) for row in rows]
-    return {
-        word(enum, state): found.count(state) for state in states or enum.values_by_number if state
-    }
+    return {word(enum, s): counts.get(s, 0) for s in states or enum.values_by_number if s}
 
 
 def _severity(row: LinkInfo) -> tuple[int, float]:
