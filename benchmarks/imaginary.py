@@ -31,13 +31,13 @@ async def cluster(size):
         yield others
     finally:
         pinging.cancel()
-        await server.stop(None)
+        await server.stop(grace=1)
 
 
 class Others(PeerServiceServicer):
     def __init__(self, size, address):
         self.members, self.names = Members(), [f"gpu-node-{n:04}" for n in range(size - 1)]
-        self.address, self._payloads, self._outboxes = address, {}, []
+        self.address, self._payloads, self._outboxes = address, {}, set()
         for name in self.names:
             self.restart_engine(name, life=1)
 
@@ -61,14 +61,14 @@ class Others(PeerServiceServicer):
             yield peer_api.FetchPayloadsResponse(payload=self._payloads[key])
 
     async def Gossip(self, requests, context):
-        self._outboxes.append(outbox := asyncio.Queue())
+        outbox = asyncio.Queue()
         receiving = asyncio.create_task(self._receive(requests, outbox))
         receiving.add_done_callback(lambda _: outbox.put_nowait(None))
         try:
             while message := await outbox.get():
                 yield peer_api.GossipResponse(gossip=message)
         finally:
-            self._outboxes.remove(outbox)
+            self._outboxes.discard(outbox)
 
     async def _receive(self, requests, outbox):
         async for request in requests:
@@ -80,6 +80,7 @@ class Others(PeerServiceServicer):
                 own = self.members.by_name[gossip.hello.expected or self.names[0]].record
                 hello = peer_api.Hello(protocol_version=1, cluster="default", record=own)
                 replies = [peer_api.Gossip(hello=hello)]
+                self._outboxes.add(outbox)  # No news may come before the greeting.
             elif gossip.HasField("digest"):
                 stamps = [stamp_of(member.record) for member in self.members.by_name.values()]
                 digest = peer_api.Gossip(digest=peer_api.Digest(stamps=stamps, reply=True))

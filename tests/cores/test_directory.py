@@ -84,3 +84,12 @@ def test_an_obstacle_names_the_field_and_leniency_lifts_only_vllms_own_check():
     assert obstacle(lenient, other_dtype) is None
     for reader in (strict, lenient):
         assert obstacle(reader, profile(revision="newer")).startswith("revision differs")
+
+
+def test_a_change_reports_only_the_engines_that_it_touches():
+    workers, engines = [worker(b"0"), worker(b"1")], [engine("P", [b"0"]), engine("Q", [b"1"])]
+    directory = join([node("a", workers, engines)])
+    workers[1] = worker(b"1", state=AGENT_STATE_RETIRED)
+    assert directory.update({"a": node("a", workers, engines)}) == ["Q"]
+    assert directory.update({"a": node("a", workers, engines, NODE_STATE_SUSPECT)}) == []
+    assert directory.update({"a": node("a", workers, engines, NODE_STATE_DEAD)}) == ["P", "Q"]

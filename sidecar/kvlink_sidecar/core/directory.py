@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvlink_proto.pairing import meant_to_pair, obstacle
@@ -37,8 +37,23 @@ class Engine:
 
 @dataclass(frozen=True)
 class _Hosted:
-    workers: dict[bytes, AgentState.ValueType]  # By payload hash.
-    engines: list[EngineEntry]
+    """What a node lists. As bytes, entries compare fast and keep no outdated record in memory."""
+
+    workers: dict[bytes, AgentState.ValueType] = field(default_factory=dict)  # By payload hash.
+    engines: dict[str, bytes] = field(default_factory=dict)  # By incarnation.
+
+    @classmethod
+    def of(cls, record: Record) -> "_Hosted":
+        return cls(
+            {worker.payload_hash: worker.state for worker in record.workers},
+            {entry.incarnation: entry.SerializeToString() for entry in record.engines},
+        )
+
+    def without(self, other: "_Hosted") -> "_Hosted":
+        return _Hosted(
+            {key: s for key, s in self.workers.items() if other.workers.get(key) != s},
+            {key: e for key, e in self.engines.items() if other.engines.get(key) != e},
+        )
 
 
 class Directory:
@@ -52,6 +67,7 @@ class Directory:
         self.retired: set[str] = set()
         self.owners: dict[bytes, Engine] = {}  # By payload hash.
         self._members: dict[str, Member] = {}
+        self._hosted: dict[str, _Hosted] = {}
         # A sidecar can come back under a new name, so two nodes may list the same thing.
         self._workers: dict[bytes, dict[str, AgentState.ValueType]] = {}  # By hash and node.
         self._entries: dict[str, dict[str, EngineEntry]] = {}  # By incarnation and node.
@@ -61,9 +77,13 @@ class Directory:
         """Takes members that are new, changed or forgotten. Returns the incarnations affected."""
         affected: set[str] = set()
         for name, member in changes.items():
-            gone, come = _difference(self._members.pop(name, None), member)
+            before, gone = self._members.pop(name, None), self._hosted.pop(name, _Hosted())
+            come = _Hosted()
             if member:
                 self._members[name] = member
+                self._hosted[name] = come = _Hosted.of(member.record)
+                if before and before.live == member.live:
+                    gone, come = gone.without(come), come.without(gone)
             affected.update(self._touched_by(gone))
             self._remove(name, gone)
             self._add(name, come)
@@ -108,14 +128,14 @@ class Directory:
         }
 
     def _touched_by(self, hosted: _Hosted) -> Iterator[str]:
-        yield from (entry.incarnation for entry in hosted.engines)
+        yield from hosted.engines
         for key in hosted.workers:
             yield from (listed for _, listed in self._listers.get(key, ()))
 
     def _add(self, node: str, hosted: _Hosted) -> None:
         for key, state in hosted.workers.items():
             self._workers.setdefault(key, {})[node] = state
-        for entry in hosted.engines:
+        for entry in map(EngineEntry.FromString, hosted.engines.values()):
             lister = node, entry.incarnation
             self._entries.setdefault(entry.incarnation, {})[node] = entry
             for rank in entry.ranks:
@@ -124,7 +144,7 @@ class Directory:
     def _remove(self, node: str, hosted: _Hosted) -> None:
         for key in hosted.workers:
             _discard(self._workers, key, node)
-        for entry in hosted.engines:
+        for entry in map(EngineEntry.FromString, hosted.engines.values()):
             _discard(self._entries, entry.incarnation, node)
             for rank in entry.ranks:
                 _discard(self._listers, rank.payload_hash, (node, entry.incarnation))
@@ -156,27 +176,6 @@ class Directory:
 
     def _best(self, nodes: Iterable[str]) -> str:
         return max(nodes, key=lambda name: (self._members[name].live, name))
-
-
-def _difference(before: Member | None, after: Member | None) -> tuple[_Hosted, _Hosted]:
-    """What a node no longer has, and what is new. All of it, if the node has died or come back."""
-    records = [member.record if member else Record() for member in (before, after)]
-    workers = [{w.payload_hash: w.state for w in record.workers} for record in records]
-    # As bytes, which compare fast, and whose copies keep no outdated record in memory.
-    engines = [{e.incarnation: e.SerializeToString() for e in record.engines} for record in records]
-    comparable = before and after and before.live == after.live
-
-    def only(side: int) -> _Hosted:
-        other_workers, other_engines = (
-            (workers[1 - side], engines[1 - side]) if comparable else ({}, {})
-        )
-        changed = engines[side].items() - other_engines.items()
-        return _Hosted(
-            dict(workers[side].items() - other_workers.items()),
-            [EngineEntry.FromString(entry) for _, entry in changed],
-        )
-
-    return only(0), only(1)
 
 
 def _discard(index: dict[Any, dict[Any, Any]], key: object, inner_key: object) -> None:

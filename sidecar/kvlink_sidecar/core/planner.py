@@ -101,19 +101,23 @@ class Planner:
         self._max_links = max_links
         self._directory = directory
         self.readers: dict[str, Reader] = {}
+        self._linking_ahead: dict[str, Reader] = {}  # A prefiller's workers cost a change nothing.
 
     def on_reader(self, reader: Reader, links: Iterable[LinkReport], now: float) -> None:
         self.readers[reader.session] = reader
         for report in links:
             self.on_report(reader.session, report, now)
-        self._choose_candidates(reader, ())
+        if reader.profile.reads:
+            self._linking_ahead[reader.session] = reader
+            self._choose_candidates(reader, ())
 
     def on_exit(self, session: str) -> None:
         self.readers.pop(session, None)
+        self._linking_ahead.pop(session, None)
 
     def on_engines(self, changed: Collection[str]) -> None:
         """Takes the incarnations that have changed in the directory."""
-        for reader in self.readers.values():
+        for reader in self._linking_ahead.values():
             self._choose_candidates(reader, changed)
 
     def on_report(self, session: str, report: LinkReport, now: float) -> None:
@@ -171,7 +175,7 @@ class Planner:
 
     def plan(self, now: float) -> list[Order | Fetch]:
         actions: list[Order | Fetch] = []
-        for reader in self.readers.values():
+        for reader in [r for r in self.readers.values() if r.links or r.lookups or r.candidates]:
             actions += self._tend(reader, now)
             actions += self._answer_lookups(reader, now)
             actions += self._trim(reader, now)

@@ -90,7 +90,9 @@ class Protocol:
         return actions
 
     def publish(self, workers: Sequence[WorkerEntry], engines: Sequence[EngineEntry]) -> None:
-        if (list(self.record.workers), list(self.record.engines)) != (workers, engines):
+        before = self.record
+        resized = len(before.workers) + len(before.engines) != len(workers) + len(engines)
+        if resized or (list(before.workers), list(before.engines)) != (workers, engines):
             self._announce(Record(workers=workers, engines=engines), self.record.generation)
 
     def leave(self) -> None:
