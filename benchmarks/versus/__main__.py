@@ -10,12 +10,24 @@ import click
 
 from rig.engines import CPU_BUILD, OFFICIAL
 from rig.fleet import fork_server
-from versus import arms, delay, fan_in, fan_out, growth, pair, report, sidecar_alone, tenfold
+from versus import (
+    arms,
+    delay,
+    fan_in,
+    fan_out,
+    growth,
+    pair,
+    report,
+    sidecar_alone,
+    tenfold,
+    upkeep,
+    warm,
+)
 from versus.sizes import FULL, TOY
 
 RELEASES = [OFFICIAL[0], OFFICIAL[-1]]
-ON_ANY_NETWORK = [pair.warm, fan_in.fan_in, fan_out.fan_out]
-ON_LOOPBACK = [pair.idle, growth.real_fleets]
+ON_ANY_NETWORK = [warm.warm, fan_in.fan_in, fan_out.fan_out]
+ON_LOOPBACK = [warm.bursts, upkeep.upkeep, pair.idle, growth.real_fleets]
 WITHOUT_VLLM = [
     *(sidecar_alone.lookups, sidecar_alone.completions, growth.stand_in_fleets),
     *(tenfold.engines, tenfold.leases, tenfold.members, tenfold.stuck_worker),
@@ -28,7 +40,7 @@ class Bench:
 
     def __init__(self, sizes, server=None, places=(None, None)):
         self.sizes, self._server, self._places = sizes, server, places
-        self.round_trips = delay.round_trips(places)
+        self.delayed, self.round_trips = any(places), delay.round_trips(places)
 
     def arm(self, kind):
         return arms.arm(kind, self._server, self._places)
@@ -37,7 +49,7 @@ class Bench:
         release = self._server and self._server.release.removesuffix(".0")
         for trial in trials:
             for row in trial(self):
-                yield {"vllm": release, "delayed": any(self._places), **row.as_json()}
+                yield {"vllm": release, "delayed": self.delayed, **row.as_json()}
 
 
 def measure(sizes, servers, names=TRIALS, delayed=True):

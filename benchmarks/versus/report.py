@@ -7,6 +7,8 @@ import re
 from importlib.metadata import version
 from pathlib import Path
 
+from versus.rows import GEOMEAN
+
 HEADER = (
     "| Measure | Where | KVLink | Peer | Ratio | Target | Also |\n|---|---|---|---|---|---|---|"
 )
@@ -30,18 +32,29 @@ def figure(value):
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
+def ratio(found):
+    if found["ratio"] is None:
+        return ""
+    interval = " ({:.3g} to {:.3g})".format(*found["interval"]) if found["interval"] else ""
+    return f"{found['ratio']:.3g}{interval}"
+
+
 def line(row):
     def shown(summary):
         return figure(summary[row["statistic"]])
 
+    verdict = "met" if row["met"] else "**missed**"
+    also = [f"{name}: {shown(summary)}" for name, summary in row["also"].items()]
+    if "control" in row:
+        also.append(f"stock against stock: {ratio(row['control'])}")
     cells = [
         _title(row),
         _where(row),
         f"{shown(row['kvlink'])} {row['unit']}",
         f"{row['peer']['name']}: {shown(row['peer'])}",
-        f"{row['ratio']:.3g}" if row["ratio"] is not None else "",
-        f"{row['target']}: {'met' if row['met'] else '**missed**'}",
-        "; ".join(f"{name}: {shown(summary)}" for name, summary in row["also"].items()),
+        ratio(row),
+        f"{row['target']}: {verdict}{', within noise' if row['within_noise'] else ''}",
+        "; ".join(also),
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -87,7 +100,8 @@ def _stock(row):
 
 
 def _title(row):
-    return row["measure"] + ("" if row["statistic"] == "median" else f" ({row['statistic']})")
+    typical = row["statistic"] in ("median", GEOMEAN)
+    return row["measure"] + ("" if typical else f" ({row['statistic']})")
 
 
 def _where(row):

@@ -22,7 +22,7 @@ from stand_ins import states
 from versus.arms import CONSUMER, PRODUCER, KVLink
 from versus.rows import Row, Target, within
 
-IN_FLIGHT, BATCH = 4000, 50
+IN_FLIGHT, BATCH = 12_000, 50  # Enough that no client waits to fill a batch.
 FLAT = 2e6  # Bytes. What the allocator's own ups and downs come to.
 
 
@@ -73,7 +73,10 @@ def lookups(bench):
 
 
 def completions(bench):
-    """Each is held, claimed, reported, released and freed. Both sidecars share one core."""
+    """Each is held, claimed, reported, released and freed. Both sidecars share one core.
+
+    That is the most that a lease can cost: no notification from NIXL comes first.
+    """
     with bench.arm(KVLink) as arm, ExitStack() as stack:
         cores = sorted(os.sched_getaffinity(0))
         stack.callback(os.sched_setaffinity, 0, cores)
@@ -81,7 +84,7 @@ def completions(bench):
         nodes = arm.node(PRODUCER), arm.node(CONSUMER)
         os.sched_setaffinity(0, cores[1:] or cores)
         (party, prefiller), _ = _attach(stack, nodes[0], "P", records.PRODUCER)
-        (_, decoder), (_, worker) = _attach(stack, nodes[1], "D", records.CONSUMER)
+        (_, decoder), _ = _attach(stack, nodes[1], "D", records.CONSUMER)
         wait_equal(lambda: nodes[1].status().engines["ready"], 2)
         held, room = set(), threading.Semaphore(IN_FLIGHT // BATCH)
         releases = itertools.count(1)
@@ -100,8 +103,8 @@ def completions(bench):
                 Ticketed(peer=Peer("P", "P"), lease=lease, ticket=ticket), "D", number
             )
             prefiller.defer(lambda: Event(held=Lease(lease_id=lease, request_id=lease)))
-            decoder.defer(attempt.claim)
-            worker.defer(lambda: attempt.report(OUTCOME_DONE))
+            prefiller.defer(attempt.claim)
+            decoder.defer(lambda: attempt.report(OUTCOME_DONE))
 
         def complete_for(seconds):
             started, count = time.monotonic(), 0

@@ -8,8 +8,11 @@ class Sizes:
     decoders: int = 8
     rounds: int = 5  # Of each trial that needs a new engine.
     joins: int = 11  # Rounds of the trial with a new prefiller, which is short and uneven.
-    short_reads: int = 150
-    long_reads: int = 31
+    pairs: int = 12  # Of new engines for each arm of a warm trial.
+    short_reads: int = 31  # On each of those, as are the next two.
+    long_reads: int = 7
+    bursts: int = 15
+    rates: tuple[int, ...] = (10, 30, 100)  # Requests a second.
     long_tokens: int = 32_768
     lookups: int = 5000
     seconds: float = 15  # Of each trial that samples a steady state.
@@ -22,7 +25,7 @@ class Sizes:
     passers_by: int = 300  # Prefillers that come and go beside a stuck worker.
 
     def shortened(self):
-        fewer = {"rounds": 3, "joins": 5, "short_reads": 100, "long_reads": 11}
+        fewer = {"rounds": 3, "joins": 5, "pairs": 8, "long_reads": 5}
         return replace(self, **{name: min(n, getattr(self, name)) for name, n in fewer.items()})
 
 
@@ -34,6 +37,9 @@ TOY = Sizes(
     decoders=1,
     rounds=1,
     joins=1,
+    pairs=1,
+    bursts=1,
+    rates=(10,),
     short_reads=2,
     long_reads=1,
     long_tokens=1024,

@@ -1,5 +1,6 @@
 """Splits the time of an engine's thread by what it was doing. It runs in a host process."""
 
+import functools
 import itertools
 import time
 
@@ -34,11 +35,10 @@ def watch(host, name):
 
     for part, paths in PARTS.items():
         for root, *between, method in (path.split(".") for path in paths):
-            owner = roots[root]
-            for attribute in between:
-                owner = getattr(owner, attribute, None)
-            if owner is not None:  # Stock has no fence.
-                setattr(owner, method, timed(part, getattr(owner, method)))
+            if "_decode" in between and not hasattr(roots[root], "_links"):
+                continue  # Stock has no fence.
+            owner = functools.reduce(getattr, between, roots[root])
+            setattr(owner, method, timed(part, getattr(owner, method)))
 
 
 def between(host, start, end):

@@ -235,6 +235,8 @@ class Engine(weightless.Engine):
         self._scheduler.update_from_output = watching
 
     def _arrange(self, layout):
+        if layout is None:
+            return
         blocks = sorted(self._queue.popleft_n(self.free_blocks()), key=lambda b: b.block_id)
         if layout == geometry.SCATTERED:
             self._random.shuffle(blocks)

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 from rig.engines import RELEASES
 from versus import __main__ as versus
-from versus import delay, pair, report
+from versus import delay, report, warm
 from versus.sizes import TOY
 
 
@@ -25,6 +25,6 @@ def test_every_trial_runs_and_is_reported(fork_servers, tmp_path):
 def test_kv_crosses_the_delayed_link(fork_servers, tmp_path):
     with delay.delayed_link(tmp_path) as places:
         bench = versus.Bench(TOY, fork_servers(RELEASES[-1]), places)
-        rows = list(bench.run([pair.warm]))
+        rows = list(bench.run([warm.warm]))
     assert min(bench.round_trips) >= 2 * delay.ONE_WAY  # No load can make the wire faster.
     assert [row["delayed"] for row in rows] == [True] * 4

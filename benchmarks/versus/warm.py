@@ -1,0 +1,91 @@
+"""Reads over links that are in use.
+
+Two pairs of engines differ by more than two connectors do, so each sample is the median of a new
+pair. A second stock arm is the control.
+"""
+
+import statistics
+from collections import defaultdict
+from contextlib import ExitStack
+
+from versus.arms import CONSUMER, KVLink, Stock, kv_waits, nodes_of
+from versus.geometry import IN_ORDER, LAYOUTS, SCATTERED, SHORT
+from versus.rows import GEOMEAN, NO_MORE, Row, Target, within
+
+KINDS = [KVLink, Stock, Stock]
+WARM_UP_READS = 8  # Enough for stock to have used each of NIXL's threads.
+
+
+def warm(bench):
+    sizes, medians = bench.sizes, defaultdict(list)
+    lengths = {SHORT: sizes.short_reads, sizes.long_tokens: sizes.long_reads}
+    for number in range(sizes.pairs):
+        with ExitStack() as stack:
+            pairs = {}
+            for side in _turned(number):
+                arm = stack.enter_context(bench.arm(KINDS[side]))
+                prefillers = arm.prefillers([1], sizes.long_tokens)
+                decoder = stack.enter_context(arm.newcomer(CONSUMER, sizes.long_tokens))
+                pairs[side] = decoder, prefillers
+            _medians(pairs, min(WARM_UP_READS, sizes.short_reads), SCATTERED, 4 * SHORT)
+            for layout in LAYOUTS:
+                for tokens, reads in lengths.items():
+                    medians[layout, tokens].append(_medians(pairs, reads, layout, tokens))
+    for (layout, tokens), found in medians.items():
+        also = {"round trip": bench.round_trips}
+        target = _target(bench, tokens)
+        yield _row(f"Warm KV wait, {tokens:,} tokens", found, target, case=layout, also=also)
+
+
+def bursts(bench):
+    """The decoders are new each time, and so are their connections."""
+    sizes, medians = bench.sizes, defaultdict(list)
+    count = sizes.prefillers
+    with ExitStack() as fleets:
+        arms = {kind: fleets.enter_context(bench.arm(kind)) for kind in (KVLink, Stock)}
+        engines = {k: arm.prefillers(nodes_of(count), count * SHORT) for k, arm in arms.items()}
+        for number in range(sizes.pairs):
+            with ExitStack() as stack:
+                many, one = {}, {}
+                for side in _turned(number):
+                    newcomer = arms[KINDS[side]].newcomer(CONSUMER, count * SHORT)
+                    decoder, prefillers = stack.enter_context(newcomer), engines[KINDS[side]]
+                    many[side] = decoder, prefillers
+                    one[side] = decoder, [prefillers[number % count]] * count
+                for source, pairs in (count, many), ("one", one):
+                    _medians(pairs, 1, IN_ORDER)
+                    medians[source].append(_medians(pairs, sizes.bursts, IN_ORDER))
+    for source, found in medians.items():
+        measure = f"{count} warm requests at once, from {source}: slowest"
+        yield _row(measure, found, NO_MORE, case=IN_ORDER)
+
+
+def _turned(number):
+    """The sides in an order in which each follows each other as often."""
+    sides = [(number + side) % len(KINDS) for side in range(len(KINDS))]
+    return sides[:: -1 if number // len(KINDS) % 2 else 1]
+
+
+def _medians(pairs, rounds, layout, tokens=SHORT):
+    waits = [[] for _ in KINDS]
+    for number in range(rounds):
+        for side in _turned(number):
+            waits[side].append(max(kv_waits(*pairs[side], layout, tokens)))
+    return [statistics.median(found) for found in waits]
+
+
+def _target(bench, tokens):
+    round_trip = statistics.median(bench.round_trips)
+    if bench.delayed:
+        return Target("one round trip and 5% more", lambda stock: 1.05 * stock + round_trip)
+    if tokens > SHORT:
+        return within(1.05)
+    return Target(
+        "within 5%, or one round trip and 0.3 ms",
+        lambda stock: max(1.05 * stock, stock + round_trip + 0.0003),
+    )
+
+
+def _row(measure, medians, target, **options):
+    ours, stock, control = map(list, zip(*medians, strict=True))
+    return Row(measure, ours, "stock", stock, target, statistic=GEOMEAN, control=control, **options)
