@@ -8,6 +8,7 @@ import statistics
 import sys
 import time
 
+from kvlink_connector.settings import Settings
 from rig.engines import RELEASES, assert_loaded
 from rig.fleet import Fleet, fork_server
 from rig.model import prompt
@@ -72,6 +73,22 @@ def decoder_killed(trial):
     return trial.blocks_free
 
 
+def decoder_killed_after_one_step(trial):
+    trial.decoder.faults.on("hold-reads")
+    trial.decoder.send(prompt(0), trial.params)
+    wait_equal(trial.decoder.reads_in_flight, 1)
+    trial.decoder.host.kill()
+    return trial.blocks_free
+
+
+def request_for_a_long_stalled_link(trial):
+    late = trial.prefiller.prefill(prompt(1))
+    wait_for(prefiller_frozen_under_a_read(trial))
+    time.sleep(Settings().lookup_timeout)
+    request = trial.decoder.send(prompt(1), late)
+    return lambda: trial.decoder.result(request)
+
+
 def read_failed(trial):
     trial.decoder.faults.on("fail-reads")
     trial.decoder.send(prompt(0), trial.params)
@@ -124,6 +141,7 @@ def sidecar_thawed(trial):
 
 FAULTS = [
     *(prefiller_killed, prefiller_killed_while_its_sidecar_is_down, prefiller_frozen_under_a_read),
+    *(request_for_a_long_stalled_link, decoder_killed_after_one_step),
     *(decoder_killed, read_failed, aborted_in_the_queue, aborted_under_a_read, rejected_by_the_api),
     *(seeds_sidecar_restarted, both_sidecars_restarted, sidecar_thawed),
 ]

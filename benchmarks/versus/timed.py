@@ -18,7 +18,7 @@ from vllm import envs
 from vllm.distributed.nixl_utils import NixlWrapper
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
-from rig import model, weightless
+from rig import model, rank, weightless
 from rig.connector_config import PREFILL
 from rig.waiting import DEADLINE
 from versus import geometry
@@ -40,12 +40,12 @@ def _untouched(size, **_):
     return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.int8)
 
 
-def _allocate(*arguments, allocate=weightless.allocate_kv_cache):
+def _allocate(*arguments, allocate=rank.allocate_kv_cache):
     with patch("torch.zeros", _untouched):
         return allocate(*arguments)
 
 
-weightless.allocate_kv_cache = _allocate
+rank.allocate_kv_cache = _allocate
 
 
 class Rank(weightless.Rank):
@@ -82,9 +82,7 @@ class Engine(weightless.Engine):
     def __init__(self, model_dir, transfer, room, **options):
         """Requests get the first `room` tokens of the cache. The rest counts as taken."""
         envs.disable_envs_cache()  # Or a host's stock engines would all want one port.
-        kind = weightless.KVConnectorFactory.get_connector_class(
-            weightless.KVTransferConfig(**transfer)
-        )
+        kind = rank.KVConnectorFactory.get_connector_class(weightless.KVTransferConfig(**transfer))
         publish = kind.set_xfer_handshake_metadata_pp_aware
 
         def timed_publish(*arguments):

@@ -121,7 +121,7 @@ def use_gelu(config):
 
 
 def after_loading_weights(host, function, *arguments):
-    from rig.weightless import Rank
+    from rig.rank import Rank
 
     load_model = Rank.load_model
     Rank.load_model = lambda rank: (load_model(rank), function(*arguments))
@@ -129,7 +129,7 @@ def after_loading_weights(host, function, *arguments):
 
 def claim_quantization(host, method):
     """Only in the config, once the layers are built: quantised layers need a GPU."""
-    from rig.weightless import Rank
+    from rig.rank import Rank
 
     initialize = Rank.initialize_from_config
 
@@ -153,7 +153,7 @@ def unwatched_ways_to_replace_weights(host):
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
     from vllm.v1.worker.gpu_worker import Worker
 
-    from rig.weightless import Rank
+    from rig.rank import Rank
 
     real = {name: getattr(Worker, name) for name in dir(Worker) if name.endswith("weight_update")}
     real |= {
@@ -209,7 +209,7 @@ def watch_position_deltas(host):
     """Records what vLLM's model runner would take from each request that is computed."""
     from vllm.distributed.kv_transfer.kv_connector.utils import get_transferred_mrope_position_delta
 
-    from rig.weightless import Rank
+    from rig.rank import Rank
 
     host.deltas, step = [], Rank.step
 
@@ -224,3 +224,13 @@ def watch_position_deltas(host):
 
 def position_deltas(host):
     return host.deltas
+
+
+def messages_to_the_sidecar(host):
+    """How many the host's clients have sent since the first of these calls."""
+    from kvlink_connector.sidecar import client
+
+    if not hasattr(host, "messages"):
+        host.messages, build = [], client.AttachRequest
+        client.AttachRequest = lambda **fields: host.messages.append(1) or build(**fields)
+    return len(host.messages)

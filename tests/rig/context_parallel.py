@@ -11,6 +11,7 @@ from vllm.distributed import parallel_state
 from vllm.model_executor.layers.attention import MLAAttention
 
 from rig import weightless
+from rig.rank import across_processes
 
 
 class Rank(weightless.Rank):
@@ -58,7 +59,7 @@ class Rank(weightless.Rank):
         if (metadata := self.connector.get_handshake_metadata()) is None:
             return None
         place = self.rank if self.dcp_size > 1 else self.tp_rank
-        return {(self.stage, place): weightless.across_processes(metadata)}
+        return {(self.stage, place): across_processes(metadata)}
 
     def forward(self, hashes, cached, blocks, result):
         """Runs of tokens are dealt to the ranks in turn, and each packs its own into its blocks."""

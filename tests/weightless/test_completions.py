@@ -1,7 +1,10 @@
 import signal
+import time
 
 import pytest
 
+from kvlink_connector.sidecar.client import BATCH_INTERVAL
+from rig import calls
 from rig.engines import assert_failed_load, assert_loaded
 from rig.model import prompt
 from rig.waiting import wait_equal, wait_for
@@ -23,6 +26,55 @@ def test_the_sidecar_route_alone_frees_the_blocks(weightless, nodes, decoder_tp)
     wait_equal(prefiller.used_blocks, 0)
     wait_equal(lambda: node_p.metric(RELEASES, cause="read"), 1)
     assert decoder.faults.struck("drop-notifications")
+
+
+def test_good_news_travels_in_batches_and_is_counted_exactly(weightless, nodes):
+    node_p, node_d = nodes
+    engines = prefiller, decoder = weightless.prefiller(node_p), weightless.decoder(node_d)
+    started = time.monotonic()
+    for engine in engines:
+        engine.host.call(calls.messages_to_the_sidecar)
+    for seed in range(40):
+        assert_loaded(decoder.run(prompt(seed), prefiller.prefill(prompt(seed))), prompt(seed))
+
+    wait_equal(lambda: node_d.metric("kvlink_reads_total", result="ok"), 40)
+    wait_equal(lambda: (node_p.metric(RELEASES), node_p.rows("leases")), (40, []))
+    sent = [engine.host.call(calls.messages_to_the_sidecar) for engine in engines]
+    batches = 2 + (time.monotonic() - started) / BATCH_INTERVAL
+    assert 0 < min(sent) <= max(sent) <= 2 * batches  # A scheduler's, and a worker's.
+
+
+def test_a_decoder_that_dies_after_one_step_has_claimed_over_nixl(weightless, nodes):
+    node_p, node_d = nodes
+    prefiller, decoder = weightless.prefiller(node_p), weightless.decoder(node_d, faulty=True)
+    params = prefiller.prefill(prompt(1))
+    decoder.faults.on("hold-reads")
+    node_d.process.signal(signal.SIGSTOP)
+    decoder.send(prompt(1), params)
+    wait_equal(lambda: node_p.metric("kvlink_leases", state="claimed"), 1)
+
+    decoder.host.kill()
+    node_d.process.signal(signal.SIGCONT)
+    wait_equal(prefiller.used_blocks, 0)
+    wait_equal(lambda: node_p.metric(RELEASES, cause="decoder_gone"), 1)
+
+
+def test_a_retry_that_queues_on_a_decoder_with_no_sidecar_keeps_the_lease(weightless, nodes):
+    node_p, node_d = nodes
+    lonely = weightless.sidecar("lonely", join=node_p)
+    prefiller = weightless.prefiller(node_p)
+    first, second = weightless.decoder(node_d), weightless.decoder(lonely, "E")
+    retried, dropped = (prefiller.prefill(prompt(seed)) for seed in (1, 2))
+    lonely.process.kill()
+    first.pause()
+    first.abort(first.send(prompt(1), retried))
+    second.hold_back("retry")
+    second.send(prompt(1), retried, request_id="retry")
+
+    first.abort(first.send(prompt(2), dropped))  # Its grace ends later, and is the clock.
+    wait_equal(lambda: node_p.metric(RELEASES, cause="aborted"), 1)
+    second.hold_back(None)
+    assert_loaded(second.wait("retry"), prompt(1))
 
 
 def test_a_lease_is_held_then_claimed_then_gone(weightless, nodes):

@@ -63,6 +63,17 @@ def test_drain_fails_on_its_timeout_and_on_an_engine_of_another_node(weightless,
     assert node_d.run_tool("drain").stdout == "no engine is on this node\n"
 
 
+def test_drain_takes_no_silent_schedulers_word_for_it(weightless, nodes):
+    node_p, _ = nodes
+    prefiller = weightless.prefiller(node_p)
+    assert node_p.run_tool("drain").stdout.endswith("P is drained\n")
+
+    prefiller.host.signal(signal.SIGSTOP)  # It may have a lease that it has not told of yet.
+    assert node_p.run_tool("drain", "--timeout", "2s", check=False).returncode == 1
+    prefiller.host.signal(signal.SIGCONT)
+    assert node_p.run_tool("drain").stdout.endswith("P is drained\n")
+
+
 def test_wait_returns_when_the_links_are_ready_on_either_side(weightless, nodes):
     node_p, node_d = nodes
     waiting = begin(weightless, node_d, "wait", "D")
