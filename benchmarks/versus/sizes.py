@@ -15,7 +15,7 @@ class Sizes:
     rates: tuple[int, ...] = (10, 30, 100)  # Requests a second.
     long_tokens: int = 32_768
     lookups: int = 5000
-    seconds: float = 15  # Of each trial that samples a steady state.
+    seconds: float = 20  # Of each trial that samples a steady state: two rounds of probes.
     real_fleets: tuple[int, ...] = (8, 32, 128)
     stand_in_fleets: tuple[int, ...] = (8, 32, 128, 320)
     # What one sidecar usually has. It is also tried with ten times as many.

@@ -37,11 +37,12 @@ def upkeep(bench):
                 ]
                 return *used, count
 
-            *idle, _ = spent(rate=0)
+            spent(sizes.rates[0])  # What is done only once must not pass for idling.
             runs = {rate: spent(rate) for rate in sizes.rates}
             reads = decoder.node, "kvlink_reads_total"
             releases = prefiller.node, "kvlink_lease_releases_total"
             wait_equal(lambda: [n.metric(name) for n, name in (reads, releases)], [served] * 2)
+            *idle, _ = spent(rate=0)
     for rate, (*used, count) in runs.items():
         sidecars, clients = ((busy - rest) / count for busy, rest in zip(used, idle, strict=True))
         yield Row(

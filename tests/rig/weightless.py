@@ -45,8 +45,12 @@ def build_config(model_dir, transfer=None, tp=1, pp=1, **options):
         "skip_tokenizer_init": True,
         "tensor_parallel_size": tp,
     }
-    # 0.35 insists on a Triton for the CPU, which only a forward pass needs.
-    with patch("vllm.triton_utils.HAS_TRITON", True):
+    # For the sake of a forward pass, 0.35 insists on a Triton for the CPU, and on some processors
+    # overrides the type of Mamba's states.
+    with (
+        patch("vllm.triton_utils.HAS_TRITON", True),
+        patch("torch.cpu._is_avx512_bf16_supported", lambda: False),
+    ):
         return EngineArgs(**arguments | options).create_engine_config()
 
 
