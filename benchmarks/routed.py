@@ -7,6 +7,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import geometric_mean
 
 import aiohttp
 import click
@@ -19,6 +20,7 @@ from rig.fleet import Fleet
 from rig.processes import free_port
 from versus import report
 from versus.arms import in_turns
+from versus.rows import ratio_interval
 
 ARMS = {"stock": None, "KVLink": "kvlink_connector", "quiet stock": "versus.quiet"}
 PROMPT_TOKENS, ANSWER_TOKENS = 300, 8
@@ -149,14 +151,22 @@ def main(arms, seconds, turns, out):
         ran = compare(arms, model.write_model(scratch.folder), shape)
     results = {name: arm.figures() for name, arm in ran.items()}
     rates = {name: arm.rates().tolist() for name, arm in ran.items()}
-    report.write_json(
-        out / "routed.json",
-        {"shape": vars(shape), "arms": results, "requests a second, by turn": rates},
-    )
+    ratios = {
+        name: {
+            "ratio": geometric_mean(rates["KVLink"]) / geometric_mean(theirs),
+            "interval": ratio_interval(rates["KVLink"], theirs),
+        }
+        for name, theirs in rates.items()
+        if name != "KVLink" and "KVLink" in rates
+    }
+    by_turn = {"requests a second, by turn": rates, "KVLink's ratio to": ratios}
+    report.write_json(out / "routed.json", {"shape": vars(shape), "arms": results, **by_turn})
     for arm, figures in results.items():
         click.echo(arm)
         for name, value in figures.items():
             click.echo(f"  {name:45}{report.figure(value)}")
+    for arm, ratio in ratios.items():
+        click.echo(f"KVLink's requests a second, against {arm}: {report.ratio(ratio)}")
 
 
 if __name__ == "__main__":
