@@ -21,6 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # Its main branch can move.
 QUESTION = "What is the capital of France? Answer in one sentence."
 START_TIMEOUT = 1200.0
 BIN = Path(sys.executable).parent
@@ -158,6 +159,7 @@ class Node:
         self._programs.start(
             self.name,
             *("vllm", "serve", MODEL, "--host", host, "--port", port, "--enforce-eager"),
+            *("--revision", REVISION),
             *("--max-model-len", "2048", "--kv-cache-memory-bytes", str(256 << 20)),
             *("--gpu-memory-utilization", "0.2", "--kv-transfer-config", json.dumps(transfer)),
             *(("--dtype", "bfloat16") if ON_CPU else ()),

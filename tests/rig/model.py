@@ -5,6 +5,7 @@ import random
 import shutil
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # Its main branch can move.
 LAYERS, HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, INNER, VOCABULARY = 2, 128, 8, 4, 64, 256, 49152
 
 
@@ -28,9 +29,16 @@ def write_config(folder):
     return folder
 
 
+def copy_real_model(folder, *patterns):
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(
+        REAL_MODEL, revision=REAL_REVISION, allow_patterns=list(patterns), local_dir=folder
+    )
+
+
 def write_model(folder, seed=0):
     import torch
-    from huggingface_hub import snapshot_download
     from safetensors.torch import save_file
 
     generator = torch.Generator().manual_seed(seed)
@@ -58,7 +66,7 @@ def write_model(folder, seed=0):
         }
         weights |= {f"model.layers.{layer}.{name}.weight": part for name, part in parts.items()}
     save_file({name: w.bfloat16() for name, w in weights.items()}, folder / "model.safetensors")
-    snapshot_download(REAL_MODEL, allow_patterns=["tokenizer*.json"], local_dir=folder)
+    copy_real_model(folder, "tokenizer*.json")
     return write_config(folder)
 
 

@@ -7,11 +7,10 @@ from types import SimpleNamespace
 from urllib.error import HTTPError
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from rig.connector_config import PREFILL, transfer_config
 from rig.fleet import Fleet
-from rig.model import REAL_MODEL
+from rig.model import REAL_MODEL, REAL_REVISION, copy_real_model
 from rig.waiting import wait_equal, wait_for
 
 POLICIES = ["fail", "recompute"]
@@ -33,13 +32,13 @@ def job():
             transfer = transfer_config(name, role, node.socket, kv_lease_duration=LEASE, **extra)
             # With no prefix cache, no test finds another's KV on the decoder.
             flags = ("--max-model-len", 512, "--no-enable-prefix-caching")
+            flags += ("--revision", REAL_REVISION) if model == REAL_MODEL else ()
             env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
             return fleet.serve(name, model, transfer, flags=flags, env=env)
 
         prefiller, sides = serve("P", "kv_producer", node_p), {}
         # One decoder has the hub's name for the model, and the other a local copy.
-        files = ["*.json", "*.safetensors", "*.txt"]
-        copy = snapshot_download(REAL_MODEL, allow_patterns=files, local_dir=fleet.folder / "copy")
+        copy = copy_real_model(fleet.folder / "copy", "*.json", "*.safetensors", "*.txt")
         for policy, model in zip(POLICIES, (copy, REAL_MODEL), strict=True):
             node = fleet.sidecar(f"node-{policy}", join=node_p)
             decoder = serve(policy, "kv_consumer", node, model, policy=policy)
