@@ -10,19 +10,22 @@ MAX_SOCKET_PATH_BYTES = 107
 
 Options = list[tuple[str, int | str]]
 
-_SIZES: Options = [
+_SHARED: Options = [
+    # Otherwise each message draws a ping and its answer, by which gRPC tunes this window.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1 << 20),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
 ]
 CHANNEL_OPTIONS: Options = [
-    *_SIZES,
+    *_SHARED,
     ("grpc.enable_http_proxy", 0),  # `http_proxy` would divert even loopback.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),  # The default grows to two minutes.
     ("grpc.use_local_subchannel_pool", 1),  # A new channel must not inherit an old one's backoff.
 ]
 SERVER_OPTIONS: Options = [
-    *_SIZES,
+    *_SHARED,
     ("grpc.so_reuseport", 0),  # By default two servers share a port in silence.
 ]
 
