@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from kvlink_connector.wire.digest import Proof, seal
@@ -90,3 +92,8 @@ def test_scratch_memory_does_not_grow_with_the_checks_that_have_ended(fence, end
         else:
             (fence.reader.verdict if end == "verdict" else fence.reader.abandon)(fence.start())
     assert sum(map(len, fence.memory.buffers)) <= 16 * (SLOTS + 2 * PAGE)
+
+
+def test_checks_in_flight_do_not_share_a_byte(fence):
+    cells = sorted(fence.start().cell for _ in range(PAGE + 1))
+    assert min(after - before for before, after in itertools.pairwise(cells)) >= len(token_of(0))

@@ -240,3 +240,11 @@ def test_the_lease_that_was_freed_first_is_forgotten_first(monkeypatch):
     for lease_id in "abc":
         read(ledger, lease_id)
     assert known_as_read(ledger) == {"a"}
+
+
+def test_the_count_has_all_leases_and_those_with_a_live_attempt():
+    ledger = ledger_after(claim())
+    ledger.on_held("P", Lease(lease_id="other"), 0)
+    assert ledger.count() == (2, 1)
+    ledger.on_notice(report(OUTCOME_FAILED), 0)
+    assert ledger.count() == (2, 0)

@@ -148,3 +148,13 @@ def test_a_full_cluster_makes_room_only_by_forgetting_the_gone(monkeypatch):
     kill(members, "a", NOW)
     assert members.merge(record("c"), NOW)
     assert list(members.by_name) == ["b", "c"]
+
+
+def test_a_member_that_comes_back_is_not_forgotten_and_each_change_has_its_own_revision():
+    members = members_of("a")
+    revisions = [members.roster_revision]
+    for change in record(version=6, left=True), record(version=7):
+        assert members.merge(change, 0)
+        revisions.append(members.roster_revision)
+    members.expire(FORGET_AFTER)
+    assert (members.live, len(set(revisions))) == ({"a"}, 3)

@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 
 from kvlink_proto.v1.admin_pb2 import NODE_STATE_DEAD
@@ -302,3 +304,22 @@ def test_a_link_that_a_restarted_sidecar_is_told_of_is_not_idle_yet():
     decoder.reports("P", LINK_STATE_READY, 1000)
     assert decoder.plan(1000 + IDLE_AFTER - 1, probes=False) == []
     assert decoder.plan(1000 + IDLE_AFTER, probes=False) == [("close", "P")]
+
+
+def test_a_worker_that_closes_nothing_gets_twice_the_cap_of_links_and_no_more():
+    decoder, linked = Decoder(max_links=2), []
+    for number in range(6):
+        decoder.sees(node_with(name := f"P{number}"))
+        linked += [target for kind, target in decoder.plan() if kind == "fetch"]
+        if name in linked:
+            decoder.reports(name, LINK_STATE_FAILED)
+    assert linked == ["P0", "P1", "P2", "P3"]
+    decoder.reports("P0", LINK_STATE_CLOSED)
+    assert decoder.plan() == [("fetch", "P5")]
+
+
+def test_a_worker_that_has_exited_is_forgotten():
+    decoder = Decoder(node_with("P"))
+    reader = weakref.ref(decoder.planner.readers["session"])
+    decoder.planner.on_exit("session")
+    assert reader() is None

@@ -117,3 +117,10 @@ def test_with_no_lease_held_nixl_is_asked_only_now_and_then(rank, monkeypatch):
     rank.on_freed(REQUEST)
     due = 100 + DROP_NOTIFICATIONS_EVERY
     assert [is_asked(due - 0.1), is_asked(due), is_asked(due)] == [False, True, False]
+
+
+def test_a_rank_that_has_never_held_a_lease_drops_what_it_is_sent():
+    memory = OwnMemory()
+    memory.inbox = {"reader": [b"junk"]}
+    assert PrefillWorker(None, memory, 4, Stock(False), News()).take_released(()) == set()
+    assert memory.inbox == {}

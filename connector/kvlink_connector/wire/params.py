@@ -134,7 +134,7 @@ def read_ticket(params: dict[str, Any]) -> Ticketed:
         raise Refused(
             "foreign", f"they have no {KEY!r} key: for a stock prefiller, set kvlink_stock_peers"
         )
-    ticket = convert(params[KEY], Ticket, f"their {KEY!r} key is", strict=True)
+    ticket = convert(params[KEY], Ticket, f"their {KEY!r} key is")
     return Ticketed(
         ticket=ticket,
         peer=Peer("", ticket.incarnation),
@@ -170,9 +170,9 @@ def for_vllm(params: dict[str, Any], offer: Offer, source: Source) -> dict[str, 
     }
 
 
-def convert(value: object, kind: type[_T], subject: str = "they are", strict: bool = False) -> _T:
-    """Unless it is strict, it takes 7.0 for 7."""
+def convert(value: object, kind: type[_T], subject: str = "they are") -> _T:
+    """It takes 7.0 for 7."""
     try:
-        return msgspec.convert(value, kind, strict=strict)
+        return msgspec.convert(value, kind, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise Refused("malformed", f"{subject} malformed: {error}") from None
