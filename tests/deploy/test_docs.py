@@ -84,4 +84,5 @@ def test_every_link_between_pages_leads_somewhere():
             assert target.exists(), (source, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-                assert anchor in [h.lower().replace(" ", "-") for h in headings], (source, anchor)
+                slugs = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+                assert anchor in slugs, (source, anchor)
