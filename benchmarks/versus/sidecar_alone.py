@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from kvlink_connector.sidecar.client import SidecarClient
+from kvlink_connector.sidecar.client import MAX_QUEUED, SidecarClient
 from kvlink_connector.wire.params import Ticket, Ticketed
 from kvlink_connector.wire.source import Attempt, Peer
 from kvlink_proto.channels import socket_channel
@@ -22,7 +22,9 @@ from stand_ins import states
 from versus.arms import CONSUMER, PRODUCER, KVLink
 from versus.rows import Row, Target, within
 
-IN_FLIGHT, BATCH = 12_000, 50  # Enough that no client waits to fill a batch.
+# A client sends early once a quarter of its queue is full. A lease takes up to three places there,
+# and a full queue drops events, which these stand-ins could not make good as an engine does.
+IN_FLIGHT, BATCH = MAX_QUEUED * 3 // 10, 50
 FLAT = 2e6  # Bytes. What the allocator's own ups and downs come to.
 
 

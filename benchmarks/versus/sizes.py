@@ -10,8 +10,8 @@ class Sizes:
     joins: int = 11  # Rounds of the trial with a new prefiller, which is short and uneven.
     pairs: int = 12  # Of new engines for each arm of a warm trial.
     short_reads: int = 31  # On each of those, as are the next two.
-    long_reads: int = 7
-    bursts: int = 15
+    long_reads: int = 15
+    bursts: int = 25
     rates: tuple[int, ...] = (10, 30, 100)  # Requests a second.
     long_tokens: int = 32_768
     lookups: int = 5000
@@ -25,7 +25,7 @@ class Sizes:
     passers_by: int = 300  # Prefillers that come and go beside a stuck worker.
 
     def shortened(self):
-        fewer = {"rounds": 3, "joins": 5, "pairs": 8, "long_reads": 5}
+        fewer = {"rounds": 3, "joins": 5, "pairs": 8, "long_reads": 11}
         return replace(self, **{name: min(n, getattr(self, name)) for name, n in fewer.items()})
 
 
