@@ -37,7 +37,7 @@ async def cluster(size):
 class Others(PeerServiceServicer):
     def __init__(self, size, address):
         self.members, self.names = Members(), [f"gpu-node-{n:04}" for n in range(size - 1)]
-        self.address, self._payloads, self._outboxes = address, {}, set()
+        self.address, self._payloads, self.outboxes = address, {}, set()
         for name in self.names:
             self.restart_engine(name, life=1)
 
@@ -68,7 +68,7 @@ class Others(PeerServiceServicer):
             while message := await outbox.get():
                 yield peer_api.GossipResponse(gossip=message)
         finally:
-            self._outboxes.discard(outbox)
+            self.outboxes.discard(outbox)
 
     async def _receive(self, requests, outbox):
         async for request in requests:
@@ -80,7 +80,7 @@ class Others(PeerServiceServicer):
                 own = self.members.by_name[gossip.hello.expected or self.names[0]].record
                 hello = peer_api.Hello(protocol_version=1, cluster="default", record=own)
                 replies = [peer_api.Gossip(hello=hello)]
-                self._outboxes.add(outbox)  # No news may come before the greeting.
+                self.outboxes.add(outbox)  # No news may come before the greeting.
             elif gossip.HasField("digest"):
                 stamps = [stamp_of(member.record) for member in self.members.by_name.values()]
                 digest = peer_api.Gossip(digest=peer_api.Digest(stamps=stamps, reply=True))
@@ -89,5 +89,5 @@ class Others(PeerServiceServicer):
                 outbox.put_nowait(reply)
 
     def _tell_all(self, message):
-        for outbox in self._outboxes:
+        for outbox in self.outboxes:
             outbox.put_nowait(message)

@@ -9,9 +9,10 @@ import psutil
 import imaginary
 from kvlink_proto.v1.engine_pb2 import AttachRequest, Event, Lease
 from kvlink_proto.v1.engine_pb2_grpc import EngineServiceStub
+from kvlink_sidecar.core.gossip.rings import RINGS
 from rig import records
 from rig.fleet import Fleet
-from rig.waiting import wait_equal
+from rig.waiting import wait_equal, wait_for
 from stand_ins import attach_engine, channel_to, states
 from versus.arms import in_turns
 from versus.cpu import cpu_seconds
@@ -111,6 +112,8 @@ async def _meet(fleet, count, scraped):
             )
 
         await until("nodes", "alive", count)
+        # Each stream carries each change, so a short run must not be over before they are open.
+        await asyncio.to_thread(wait_for, lambda: len(others.outboxes) >= min(RINGS, count - 1))
         async with _metered(sidecar, scraped) as spent:
             for name in others.names:
                 others.restart_engine(name, life=2)

@@ -66,6 +66,14 @@ def test_changes_one_by_one_give_the_same_directory_as_all_at_once(changes):
         reported = directory.update({name: members[name]})
         assert {i for i in "PQ" if before.get(i) != directory.engines.get(i)} <= set(reported)
     assert vars(directory) == vars(join(filter(None, members.values())))
+    present = [member for member in members.values() if member]
+    listed = {r.payload_hash for m in present for e in m.record.engines for r in e.ranks}
+    assert set().union(*directory.unclaimed().values()) == {
+        m.record.node
+        for m in present
+        for w in m.record.workers
+        if m.live and w.payload_hash not in listed and w.state != AGENT_STATE_RETIRED
+    }
 
 
 def test_other_pools_and_models_do_not_pair():

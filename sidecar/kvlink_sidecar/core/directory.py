@@ -11,6 +11,7 @@ from kvlink_proto.v1.record_pb2 import AgentState, EngineEntry, Record
 from kvlink_sidecar.core.gossip.members import Member
 
 RETIRED = AgentState.AGENT_STATE_RETIRED
+_VOUCHED_FOR = EngineState.ENGINE_STATE_READY, EngineState.ENGINE_STATE_DRAINING
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Engine:
     @property
     def vouched_for(self) -> bool:
         """Whether live sidecars will say so when any part of it exits."""
-        return self.state in (EngineState.ENGINE_STATE_READY, EngineState.ENGINE_STATE_DRAINING)
+        return self.state in _VOUCHED_FOR
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Directory:
         self._workers: dict[bytes, dict[str, AgentState.ValueType]] = {}  # By hash and node.
         self._entries: dict[str, dict[str, EngineEntry]] = {}  # By incarnation and node.
         self._listers: dict[bytes, dict[tuple[str, str], None]] = {}  # By hash: node, incarnation.
+        self._unlisted: set[bytes] = set()  # Workers with no lister.
 
     def update(self, changes: Mapping[str, Member | None]) -> list[str]:
         """Takes members that are new, changed or forgotten. Returns the incarnations affected."""
@@ -96,12 +98,11 @@ class Directory:
 
     def unclaimed(self) -> dict[str, set[str]]:
         """The nodes of workers that no scheduler has listed yet, by engine id."""
-        unlisted = self._workers.keys() - self._listers.keys()
         found: dict[str, set[str]] = defaultdict(set)
-        for node in {node for key in unlisted for node in self._workers[key]}:
+        for node in {node for key in self._unlisted for node in self._workers[key]}:
             member = self._members[node]
             for worker in member.record.workers if member.live else ():
-                if worker.payload_hash in unlisted and worker.state != RETIRED:
+                if worker.payload_hash in self._unlisted and worker.state != RETIRED:
                     found[worker.engine_id].add(node)
         return found
 
@@ -118,12 +119,13 @@ class Directory:
 
     def nodes_that_read(self, source: Engine) -> set[str]:
         """The nodes with workers that may link to this engine ahead of traffic."""
+        profile = source.entry.profile
         return {
             node
             for engine in self.engines.values()
-            if engine.vouched_for
-            and meant_to_pair(engine.entry.profile, source.entry.profile)
-            and not obstacle(engine.entry.profile, source.entry.profile)
+            if meant_to_pair(engine.entry.profile, profile)
+            and engine.vouched_for
+            and not obstacle(engine.entry.profile, profile)
             for node in engine.homes.values()
         }
 
@@ -135,19 +137,26 @@ class Directory:
     def _add(self, node: str, hosted: _Hosted) -> None:
         for key, state in hosted.workers.items():
             self._workers.setdefault(key, {})[node] = state
+            if key not in self._listers:
+                self._unlisted.add(key)
         for entry in map(EngineEntry.FromString, hosted.engines.values()):
             lister = node, entry.incarnation
             self._entries.setdefault(entry.incarnation, {})[node] = entry
             for rank in entry.ranks:
                 self._listers.setdefault(rank.payload_hash, {})[lister] = None
+                self._unlisted.discard(rank.payload_hash)
 
     def _remove(self, node: str, hosted: _Hosted) -> None:
         for key in hosted.workers:
             _discard(self._workers, key, node)
+            if key not in self._workers:
+                self._unlisted.discard(key)
         for entry in map(EngineEntry.FromString, hosted.engines.values()):
             _discard(self._entries, entry.incarnation, node)
-            for rank in entry.ranks:
-                _discard(self._listers, rank.payload_hash, (node, entry.incarnation))
+            for key in (rank.payload_hash for rank in entry.ranks):
+                _discard(self._listers, key, (node, entry.incarnation))
+                if key in self._workers and key not in self._listers:
+                    self._unlisted.add(key)
 
     def _drop(self, incarnation: str) -> None:
         self.retired.discard(incarnation)
