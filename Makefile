@@ -83,7 +83,7 @@ check-proto: .venv-protoc/.done
 .venv-gpu/.done: pyproject.toml
 	@echo "Setting up .venv-gpu with official vLLM (several GB, once)"
 	@$(PYTHON) -m venv .venv-gpu
-	@.venv-gpu/bin/pip install -e '.[vllm]'
+	@.venv-gpu/bin/pip install -e '.[vllm,routers]' vllm-router==0.1.17
 	@touch $@
 
 # A release lies beside the CPU build and shares its dependencies; tests put it first on the path.

@@ -5,10 +5,12 @@ set -eu
 HOME_DIR=/opt/kvlink
 CONFIG=/etc/kvlink/sidecar.toml
 UNIT=/etc/systemd/system/kvlink-sidecar.service
+FEED_UNIT=/etc/systemd/system/kvlink-feed@.service
 USERS=/etc/sysusers.d/kvlink.conf
 COMPLETION=/usr/local/share/bash-completion/completions/kvlink
-USAGE="usage: install.sh [--uninstall | --purge]
+USAGE="usage: install.sh [--routers | --uninstall | --purge]
   (nothing)    install from this clone, or upgrade and keep the config
+  --routers    the same, with what \`kvlink feed\` needs; later upgrades keep that
   --uninstall  remove it, and keep /etc/kvlink and the user and group kvlink
   --purge      remove those too"
 
@@ -25,7 +27,8 @@ install_or_upgrade() {
 
     echo "Installing into $HOME_DIR"
     "$python" -m venv "$HOME_DIR"
-    "$HOME_DIR/bin/pip" install --quiet --disable-pip-version-check "$here/.."
+    [ ! -e "$FEED_UNIT" ] || extra="[routers]"
+    "$HOME_DIR/bin/pip" install --quiet --disable-pip-version-check "$(dirname "$here")$extra"
     ln -sf "$HOME_DIR/bin/kvlink" "$HOME_DIR/bin/kvlink-sidecar" /usr/local/bin/
     mkdir -p "$(dirname "$COMPLETION")"
     "$HOME_DIR/bin/kvlink" completion bash >"$COMPLETION"
@@ -34,12 +37,18 @@ install_or_upgrade() {
     systemd-sysusers "$USERS"
     [ -e "$CONFIG" ] || install -D -m 644 "$here/sidecar.toml" "$CONFIG"
     install -m 644 "$here/kvlink-sidecar.service" "$UNIT"
+    if [ -n "$extra" ]; then
+        install -m 644 "$here/kvlink-feed@.service" "$FEED_UNIT"
+        install -d /etc/kvlink/feeds
+        install -d -g kvlink -m 2775 /var/lib/kvlink-feed
+    fi
     systemctl daemon-reload
 
     # As the user that will run it, who may not be able to read the interpreter or the key.
     runuser -u kvlink -- "$HOME_DIR/bin/kvlink-sidecar" --check >/dev/null ||
         fail "installed, but the sidecar cannot start, for the reason above; nothing was restarted"
     if systemctl is-active --quiet kvlink-sidecar; then
+        systemctl try-restart 'kvlink-feed@*' # First, or they would wait for the sidecar.
         systemctl restart kvlink-sidecar
         echo "Upgraded and restarted."
     else
@@ -49,13 +58,15 @@ install_or_upgrade() {
 
 uninstall() {
     [ ! -e "$UNIT" ] || systemctl disable --quiet --now kvlink-sidecar
+    [ ! -e "$FEED_UNIT" ] || systemctl stop 'kvlink-feed@*'
+    rm -f /etc/systemd/system/*.wants/kvlink-feed@*.service "$FEED_UNIT"
     rm -f "$UNIT" "$USERS" "$COMPLETION" /usr/local/bin/kvlink /usr/local/bin/kvlink-sidecar
     rm -rf "$HOME_DIR"
     systemctl daemon-reload
 }
 
 case "$#:${1:-}" in
-0: | 1:--uninstall | 1:--purge) ;;
+0: | 1:--routers | 1:--uninstall | 1:--purge) ;;
 1:-h | 1:--help) echo "$USAGE" && exit ;;
 *) fail "$USAGE" ;;
 esac
@@ -64,14 +75,15 @@ esac
 umask 022
 
 case "${1:-}" in
-"") install_or_upgrade ;;
+"") extra="" && install_or_upgrade ;;
+--routers) extra="[routers]" && install_or_upgrade ;;
 --uninstall)
     uninstall
     echo "Removed. /etc/kvlink, and the user and group kvlink, are kept; --purge removes them."
     ;;
 --purge)
     uninstall
-    rm -rf /etc/kvlink /run/kvlink
+    rm -rf /etc/kvlink /run/kvlink /var/lib/kvlink-feed
     ! getent passwd kvlink >/dev/null || userdel kvlink
     ! getent group kvlink >/dev/null || groupdel kvlink
     echo "Removed, with the config and the user."

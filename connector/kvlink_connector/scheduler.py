@@ -7,6 +7,7 @@ from vllm.v1.request import RequestStatus
 
 from kvlink_connector.decode.claims import Claims
 from kvlink_connector.decode.scheduler import DecodeScheduler
+from kvlink_connector.decode.traces import Traces
 from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.prefill.leases import Leases
@@ -16,9 +17,11 @@ from kvlink_connector.seam.scheduler import SeamScheduler
 from kvlink_connector.settings import Settings
 from kvlink_connector.sidecar.client import SidecarClient
 from kvlink_connector.sidecar.engine import ByRanks, EngineListing
+from kvlink_connector.sidecar.pulse import Pulse
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.messages import StepOrders
 from kvlink_proto.v1.engine_pb2 import AttachResponse, Event
+from kvlink_proto.v1.record_pb2 import EngineEntry
 
 
 class Scheduler(SeamScheduler):
@@ -27,7 +30,14 @@ class Scheduler(SeamScheduler):
     ) -> None:
         super().__init__(vllm_config, engine_id, kv_cache_config)
         self._client = client = SidecarClient(settings.socket, self)
-        self._listing = EngineListing(engine_id, client, settings.startup_timeout)
+        names = EngineEntry(
+            engine_id=engine_id,
+            http_address=settings.http_address or "",
+            served_model=vllm_config.model_config.served_model_name,
+        )
+        self._listing = EngineListing(names, client, settings.startup_timeout)
+        self._pulse = Pulse()
+        self._traces = Traces(vllm_config)
         self._stock = Stock(settings.stock_peers)
         self._adapters = Adapters(vllm_config.lora_config)
         self._absent = AbsentMedia(vllm_config.model_config)
@@ -35,7 +45,9 @@ class Scheduler(SeamScheduler):
         self._claims = Claims(client)
         shared = self, self._adapters, self._absent
         self._prefill = PrefillScheduler(self._leases, *shared)
-        self._decode = DecodeScheduler(self._claims, *shared, self._stock, client.tally)
+        self._decode = DecodeScheduler(
+            self._claims, *shared, self._stock, client.tally, self._traces
+        )
 
     def set_xfer_handshake_metadata(self, metadata: ByRanks) -> None:
         """Publishes the engine where stock vLLM opens its ZMQ port."""
@@ -56,6 +68,7 @@ class Scheduler(SeamScheduler):
         self._listing.attach()
 
     def on_new_request(self, request: Any) -> None:
+        self._pulse.on_request()
         if request.lora_request:
             self._prefill.drop_replaced_adapters()
         # Always a new dict: siblings may share the old one.
@@ -77,6 +90,7 @@ class Scheduler(SeamScheduler):
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
         meta, orders = super().build_connector_meta(scheduler_output), StepOrders()
+        self._pulse.on_step()
         self._leases.fill(orders, meta.reqs_in_batch)
         self._decode.fill(orders, meta, computing=scheduler_output.total_num_scheduled_tokens > 0)
         if orders:
@@ -93,10 +107,13 @@ class Scheduler(SeamScheduler):
             self._leases.on_news(from_workers.news)
             for request_id in from_workers.news.stale:
                 self._claims.on_stale(request_id)
+            for timing in from_workers.news.timings:
+                self._traces.on_timing(timing)
             if from_workers.news.unlisted:
                 self._follow_ranks()
         for request_id in connector_output.finished_recving or ():
             self._claims.on_loaded(request_id, request_id in connector_output.failed_recving)
+            self._traces.forget(request_id)
         for request_id in connector_output.finished_sending or ():
             self._leases.on_freed(request_id)
 
@@ -106,6 +123,9 @@ class Scheduler(SeamScheduler):
         if params := self._prefill.offer(request, block_ids, incarnation, self._client.node):
             self._stock.stamp(params)
         self._absent.forget(request_id)
+        if request_id not in self._claims:  # Or its read has yet to be reported.
+            self._traces.forget(request_id)
+        self._pulse.on_request()
         return params is not None, params
 
     def shutdown(self) -> None:
@@ -125,7 +145,11 @@ class Scheduler(SeamScheduler):
     def on_order(self, order: AttachResponse) -> None:
         if order.HasField("release"):
             self._leases.on_release(order.release)
+        elif order.pulse or order.roll_call:
+            self._client.send(Event(activity=self._pulse.take(*self.open_requests())))
         else:
+            if order.drain:
+                self._pulse.on_drain()
             self._listing.on_order(order)
 
     # What a change of weights or adapters sets off.

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from kvlink_proto import DEFAULT_SOCKET
+from kvlink_proto.address import http_address
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS
 
 PREFIX = "kvlink_"
@@ -26,6 +27,7 @@ class Settings(msgspec.Struct, frozen=True, rename=lambda name: PREFIX + name):
     weights_id: (
         Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_ID_LENGTH)] | int | None
     ) = None
+    http_address: str | None = None
     stock_peers: bool = False
     startup_timeout: Seconds = 30.0
     lookup_timeout: Seconds = 5.0
@@ -51,4 +53,10 @@ def read_settings(extra_config: Mapping[str, Any]) -> Settings:
         raise ValueError(f"kvlink_weights_id {settings.weights_id!r} names no weights")
     if extra_config.get("transfer_mode", "pull") != "pull":
         raise ValueError(PULL_ONLY)
-    return settings
+    if settings.http_address is None:
+        return settings
+    try:
+        address = http_address(settings.http_address)
+    except ValueError as error:
+        raise ValueError(f"bad kvlink_http_address {settings.http_address!r}: {error}") from None
+    return msgspec.structs.replace(settings, http_address=str(address))

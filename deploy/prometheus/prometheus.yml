@@ -8,5 +8,6 @@ rule_files:
 scrape_configs:
   # The rules and the dashboard know a sidecar that is down by this job's name.
   - job_name: kvlink
-    static_configs:
-      - targets: ["gpu-1:7411", "gpu-2:7411"]
+    # Any one sidecar lists all sidecars, and as the job `vllm` the engines with an HTTP address.
+    http_sd_configs:
+      - url: http://gpu-1:7411/targets

@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from kvlink_proto import payload_hash
 from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, Release, SchedulerState, WorkerState
 from kvlink_proto.v1.lease_pb2 import Notice
+from kvlink_proto.v1.record_pb2 import Trouble
 from kvlink_sidecar.core.agents import Agents
-from kvlink_sidecar.core.directory import Directory
+from kvlink_sidecar.core.directory import Directory, whole_id
+from kvlink_sidecar.core.feeds import FeedBook
 from kvlink_sidecar.core.gossip import actions as gossip_actions
 from kvlink_sidecar.core.gossip.members import Member
 from kvlink_sidecar.core.gossip.protocol import Protocol
 from kvlink_sidecar.core.ledger import Ledger
 from kvlink_sidecar.core.news import News
 from kvlink_sidecar.core.planner import CONNECTING, READY, Fetch, Order, Planner, Reader
+from kvlink_sidecar.core.pulses import Pulses
 from kvlink_sidecar.core.totals import TotalsBook
 
 # The planner's shortest timer is a second, and a plan visits every link.
@@ -55,6 +58,10 @@ class Node:
         self.planner = Planner(max_links, self.directory)
         self.ledger = Ledger()
         self.totals = TotalsBook()
+        self.feeds = FeedBook()
+        self.pulses = Pulses()
+        # Changes with the records, and differs between two lives of a sidecar.
+        self.revision = gossip.record.generation
         self._news = News()
         self._actions: list[Action] = []
         self._beat = 0.0
@@ -77,6 +84,9 @@ class Node:
                     self.planner.on_used(session, event.used, now)
                 case "totals":
                     self.totals.on_totals(session, event.totals, now)
+                case "activity":
+                    self.pulses.on_answer(session, event.activity, now)
+                    self._replan |= bool(self.pulses.trouble(session))
                 case "probe_time":
                     self.planner.on_probe_time(session, event.probe_time)
                 case "link":
@@ -97,12 +107,18 @@ class Node:
         self.agents.on_exit(session, now)
         self.planner.on_exit(session)
         self.totals.on_exit(session)
+        self.pulses.on_exit(session)
 
     def tick(self, now: float) -> None:
         self.gossip.tick(now)
         self.agents.tick(now)
-        self._replan |= now // PLAN_INTERVAL != self._beat
-        self._beat = now // PLAN_INTERVAL
+        if now // PLAN_INTERVAL != self._beat:
+            self._beat, self._replan = now // PLAN_INTERVAL, True
+            self.feeds.tick(now)
+            for session, engine in self.agents.schedulers.items() if self.feeds.hosts else ():
+                if engine.http_address:
+                    self.pulses.on_asked(session)
+                    self._actions.append(Order(session, AttachResponse(pulse=True)))
 
     def advance(self, now: float) -> list[Action]:
         """Brings each core up to date with the others, and returns what to do."""
@@ -110,6 +126,9 @@ class Node:
             self.agents.changed = False
             workers = [agent.entry for agent in self.agents.agents()]
             self.gossip.publish(workers, self.agents.engines())
+        has_feed = bool(self.feeds.reports())
+        if self._replan or has_feed != self.gossip.record.has_feed:
+            self.gossip.remark(has_feed, self._troubles(now) if self.feeds.hosts else [])
         if changes := self.gossip.take_changes():
             self._on_members(changes, now)
         actions, self._actions = self._actions, []
@@ -131,7 +150,7 @@ class Node:
         """For this engine or for all, whether its processes here have already taken the order."""
         marked: dict[str, bool] = {}
         for session, owner, is_draining in self.agents.processes():
-            if engine_id in ("", owner):
+            if engine_id in ("", owner, whole_id(owner)):
                 marked[owner] = marked.get(owner, True) and is_draining == draining
                 if is_draining != draining:
                     self._actions.append(Order(session, AttachResponse(drain=draining)))
@@ -156,7 +175,17 @@ class Node:
         member = self.gossip.members.by_name.get(node)
         return member.record.address if member else None
 
+    def _troubles(self, now: float) -> list[Trouble]:
+        hung = [
+            Trouble(incarnation=engine.incarnation, reason=reason)
+            for session, engine in self.agents.schedulers.items()
+            if (reason := self.pulses.trouble(session))
+        ]
+        return hung + self.planner.troubles(now)
+
     def _on_members(self, changes: Mapping[str, Member | None], now: float) -> None:
+        self.revision += 1
+        self.feeds.on_members(changes, now)
         others = {name: member for name, member in changes.items() if name != self.name}
         self._actions += map(Tell, self._news.of_nodes(others))
         if changed := self.directory.update(changes):

@@ -7,8 +7,8 @@ import os
 import re
 from dataclasses import replace
 
+from kvlink_proto.address import Address
 from kvlink_proto.channels import socket_target
-from kvlink_sidecar.address import Address
 from kvlink_sidecar.core.limits import MAX_NAME_BYTES
 
 _DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?) ?(us|ms|s|m|h|)")

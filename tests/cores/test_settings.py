@@ -3,7 +3,7 @@ import re
 import pytest
 
 from kvlink_connector.settings import read_settings
-from kvlink_sidecar.address import Address
+from kvlink_proto.address import Address
 from kvlink_sidecar.daemon import config
 from kvlink_sidecar.errors import StartupError
 from rig.processes import ROOT
@@ -107,3 +107,14 @@ def test_the_connectors_socket_comes_from_its_key_then_the_variable(monkeypatch)
 def test_a_bad_connector_key_is_named(extra, cause):
     with pytest.raises(ValueError, match=cause):
         read_settings(extra)
+
+
+@pytest.mark.parametrize("typed", ["gpu-1:8000", " GPU-1:8000\n", "HTTP://gpu-1:8000/v1/"])
+def test_an_http_address_as_people_type_it(typed):
+    assert read_settings({"kvlink_http_address": typed}).http_address == "gpu-1:8000"
+
+
+@pytest.mark.parametrize("typed", ["", "8000", "gpu-1", "0.0.0.0:8000", "https://gpu-1:8000", 8000])
+def test_an_http_address_that_no_router_could_use(typed):
+    with pytest.raises(ValueError, match="kvlink_http_address"):
+        read_settings({"kvlink_http_address": typed})

@@ -46,6 +46,18 @@ kvlink status | grep "in cluster kept"
 kvlink status | grep "mutual TLS"
 eventually "journalctl -u kvlink-sidecar -p warning -o cat | grep '^no gossip with'"
 
+# The steps of docs/routers.md.
+kvlink feed llm-d /tmp/never 2>&1 | grep "needs the extra"
+/clone/systemd/install.sh --routers
+echo 'FEED=llm-d /var/lib/kvlink-feed/endpoints.json --pool "two words"' >/etc/kvlink/feeds/main
+systemctl enable --now kvlink-feed@main
+eventually "runuser -u outsider -- grep endpoints /var/lib/kvlink-feed/endpoints.json"
+systemd-analyze security --threshold=20 kvlink-feed@main >/security.log
+rm /var/lib/kvlink-feed/endpoints.json
+systemctl kill --signal KILL kvlink-feed@main
+eventually "systemctl show -p NRestarts kvlink-feed@main | grep -x NRestarts=1"
+eventually "test -e /var/lib/kvlink-feed/endpoints.json"
+
 # A config that would not start does not cost the running sidecar.
 running=$(show MainPID)
 echo 'max_link = 1' >>/etc/kvlink/sidecar.toml
@@ -58,6 +70,7 @@ test -d /run/kvlink
 
 /clone/systemd/install.sh --uninstall
 test "$(show LoadState)" = not-found
+test "$(systemctl show --value -p ActiveState kvlink-feed@main)" = inactive
 test ! -e /opt/kvlink -a ! -L /usr/local/bin/kvlink -a -e /etc/kvlink/tls/tls.key
 /clone/systemd/install.sh --purge
 test ! -e /etc/kvlink -a -z "$(getent passwd kvlink)$(getent group kvlink)"

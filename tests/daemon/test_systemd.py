@@ -32,6 +32,7 @@ def test_install_start_crash_hang_upgrade_stop_and_uninstall(tmp_path):
     copy_working_tree(root / "clone")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     needs = project["project"]["dependencies"] + project["build-system"]["requires"]
+    needs += project["project"]["optional-dependencies"]["routers"]
     for_container = (
         "--python-version",
         "3.11",

@@ -9,9 +9,9 @@ import grpc
 import psutil
 import pytest
 
+from kvlink_proto.address import Address
 from kvlink_proto.channels import CHANNEL_OPTIONS
 from kvlink_proto.v1 import peer_pb2, peer_pb2_grpc
-from kvlink_sidecar.address import Address
 from rig.certificates import DAY, Authority, CertManager, expiry_of, mount
 from rig.clone import run
 from rig.processes import BIN

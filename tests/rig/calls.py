@@ -234,3 +234,17 @@ def messages_to_the_sidecar(host):
         host.messages, build = [], client.AttachRequest
         client.AttachRequest = lambda **fields: host.messages.append(1) or build(**fields)
     return len(host.messages)
+
+
+def start_tracing(host, endpoint):
+    """As vLLM's engine core does in its own process."""
+    from vllm.tracing import init_tracer
+
+    os.environ["OTEL_BSP_SCHEDULE_DELAY"] = "100"
+    init_tracer("vllm.engine_core", endpoint)
+
+
+def flush_traces(host):
+    from opentelemetry import trace
+
+    assert trace.get_tracer_provider().force_flush()

@@ -12,6 +12,7 @@ import subprocess
 import sys
 from unittest.mock import patch
 
+from rig.namespace import enter
 from rig.processes import Process, vllm_environment
 
 # Not UCX: vLLM forks again with threads running, and a child then hangs on a lock of UCX's.
@@ -25,19 +26,19 @@ PRELOAD = [
 
 
 @functools.cache
-def _context():
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOAD)
+def context():
+    forking = multiprocessing.get_context("forkserver")
+    forking.set_forkserver_preload(PRELOAD)
     with patch.dict(os.environ, vllm_environment(), clear=True):
         multiprocessing.forkserver.ensure_running()
-    return context
+    return forking
 
 
 class _Child:
     """As much of Popen as Process uses."""
 
     def __init__(self, *arguments):
-        self._process = _context().Process(target=_become_vllm, args=arguments)
+        self._process = context().Process(target=_become_vllm, args=arguments)
         self._process.start()
         self.pid, self.terminate = self._process.pid, self._process.terminate
         self.returncode = None
@@ -69,6 +70,8 @@ def _become_vllm(arguments, log_path, env):
     os.setsid()
     os.chdir(log_path.parent)
     os.environ.update(env)
+    if network := env.get("RIG_NETWORK"):
+        enter(f"/run/netns/{network}")
     with log_path.open("ab") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)

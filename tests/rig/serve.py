@@ -15,22 +15,22 @@ START_TIMEOUT = 400
 class Endpoint:
     """A process that serves the OpenAI API."""
 
-    def __init__(self):
-        self.port = free_port()
+    def __init__(self, port=None):
+        self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
 
-    def wait_healthy(self):
-        wait_for(self._healthy, f"{self.url} to be healthy", START_TIMEOUT)
+    def wait_healthy(self, **polling):
+        wait_for(self._healthy, f"{self.url} to be healthy", START_TIMEOUT, **polling)
         return self
 
-    def post(self, path, headers=None, **body):
+    def post(self, path, headers=None, timeout=120, **body):
         """Returns the answer, or a stream's list of chunks."""
         request = urllib.request.Request(
             f"{self.url}/v1/{path}",
             json.dumps({"model": "tiny", "temperature": 0} | body).encode(),
             {"Content-Type": "application/json"} | (headers or {}),
         )
-        with http.open(request, timeout=120) as response:
+        with http.open(request, timeout=timeout) as response:
             if not body.get("stream"):
                 return json.load(response)
             return [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
@@ -74,8 +74,9 @@ class Server(Endpoint):
         python=None,
         flags=(),
         plain=False,
+        port=None,
     ):
-        super().__init__()
+        super().__init__(port)
         command = [
             *("serve", model, "--host", "127.0.0.1", "--port", self.port),
             *("--served-model-name", "tiny", "--enforce-eager", "--dtype", "bfloat16"),

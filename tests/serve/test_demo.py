@@ -21,19 +21,20 @@ def demo(fleet):
     demo.stop()
 
 
-def test_the_demo_sends_a_prompt_across(demo):
+def test_the_demo_sends_a_prompt_across_and_drains_under_load(demo):
     assert demo.popen.wait() == 0, demo.log
     assert re.search(r"decoder +prefiller +ready", demo.log)
     assert re.search(r"Answer: .*Paris", demo.log)
     assert re.search(r"\n([1-9]\d*) of \1 prompt tokens came by NIXL", demo.log)
-    assert re.search(r"kvlink_handshakes_total result=ok trigger=preconnect +1\n", demo.log)
+    assert re.search(r"kvlink_handshakes_total result=ok trigger=preconnect +2\n", demo.log)
+    assert re.search(r"prefiller is drained\n.*\n0 of [1-9]\d* requests failed", demo.log, re.S)
 
 
 def test_ctrl_c_leaves_nothing_behind(demo, fleet):
     def children():
         return psutil.Process(demo.pid).children(recursive=True)
 
-    wait_for(lambda: len(children()) >= 4, "two sidecars and two engines")
+    wait_for(lambda: len(children()) >= 6, "three sidecars and three engines")
     started = children()
     demo.signal(signal.SIGINT)
     assert demo.popen.wait(60) == 130

@@ -1,5 +1,6 @@
 """Real `vllm serve` in many shapes, all in one pool."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from rig.fleet import Fleet
 from rig.model import prompt
 from rig.pairs import EXACT, check_pair, own, same_tokens
 from rig.processes import free_port
+from rig.routers import start_feed
 from rig.waiting import wait_equal, wait_for
 
 pytestmark = pytest.mark.timeout(1200)
@@ -27,7 +29,11 @@ def job(tiny_model):
             return transfer_config(name, role, nodes[node].socket, **extra)
 
         def serve(name, transfer, *flags, **env):
-            return fleet.serve(name, tiny_model, transfer, flags=(*EXACT, *flags), env=env)
+            port = free_port()
+            if name in ("head", "tp2"):
+                transfer["kv_connector_extra_config"]["kvlink_http_address"] = f"127.0.0.1:{port}"
+            flags = (*EXACT, *flags)
+            return fleet.serve(name, tiny_model, transfer, flags=flags, env=env, port=port)
 
         spanning = (
             *("-tp", 2, "--nnodes", 2, "--distributed-executor-backend", "mp"),
@@ -143,6 +149,30 @@ def test_a_stock_engine_reads_from_ours_and_is_read_by_ours(job, tiny_model):
     for node in ("head", "multi"):
         wait_equal(lambda n=node: job.nodes[n].metric("kvlink_unfenced_reads_total"), 1)
     stock.process.kill()
+
+
+def test_a_feed_offers_each_api_once_and_a_drain_takes_all_its_ranks(job, tiny_model):
+    node, port, path = job.nodes["tail"], free_port(), job.fleet.folder / "endpoints.json"
+    address = {"kvlink_http_address": f"127.0.0.1:{port}"}
+    transfer = transfer_config("ranks", "kv_producer", node.socket, **address)
+    flags = (*EXACT, "-dp", 2, "--api-server-count", 1)
+    engine = job.fleet.serve("ranks", tiny_model, transfer, flags=flags, port=port)
+    feed = start_feed(job.fleet, job.nodes["multi"], "llm-d", path)
+    engine.wait_healthy()
+
+    def listed():
+        endpoints = json.loads(path.read_text())["endpoints"]
+        return sorted((int(e["port"]), e["labels"]["llm-d.ai/role"]) for e in endpoints)
+
+    others = [(job.engines["head"].port, "prefill"), (job.engines["tp2"].port, "decode")]
+    wait_equal(listed, sorted([*others, (port, "prefill")]))
+    offered = {row["engine_id"] for row in node.tool("engines") if row["offered"]}
+    assert offered == {"spanning", "tp2", "ranks_dp0", "ranks_dp1"}
+    drained = node.run_tool("drain", "ranks").stdout
+    assert drained.endswith("ranks_dp0 is drained; ranks_dp1 is drained\n")
+    assert listed() == sorted(others)
+    engine.process.kill()
+    feed.stop()
 
 
 def test_an_engine_is_withdrawn_when_one_of_its_nodes_goes(job):

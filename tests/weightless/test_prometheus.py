@@ -7,6 +7,7 @@ from urllib.parse import urlencode
 
 import yaml
 
+from rig.apis import health_endpoint
 from rig.certificates import Authority
 from rig.clone import run
 from rig.engines import assert_loaded
@@ -50,7 +51,8 @@ def test_every_shipped_query_is_valid_and_finds_its_series(weightless):
     config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "1s"}
     config["rule_files"] = [str(FOLDER / name) for name in config["rule_files"]]
     targets = [node.metrics_address for node in (node_p, node_d)]
-    config["scrape_configs"][0]["static_configs"] = [{"targets": targets}]
+    discovery = {"url": f"http://{targets[0]}/targets", "refresh_interval": "1s"}
+    config["scrape_configs"][0]["http_sd_configs"] = [discovery]
     (weightless.folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     address = f"127.0.0.1:{free_port()}"
     command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
@@ -77,7 +79,10 @@ def test_every_shipped_query_is_valid_and_finds_its_series(weightless):
     count = [next(seeds)]
     wait_equal(lambda: values("sum(kvlink_reads_total)"), count)
     wait_equal(lambda: values('sum(kvlink_lease_releases_total{cause="read"})'), count)
-    assert values("up") == [1, 1]
+    assert values('up{job="kvlink"}') == [1, 1]
+    with health_endpoint() as endpoint:
+        weightless.prefiller(node_d, "listed", extra={"kvlink_http_address": endpoint.address})
+        wait_equal(lambda: values(f'up{{job="vllm",instance="{endpoint.address}"}}'), [1])
 
     for query in shipped_queries():
         values(query)  # An invalid one is an HTTP error.

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from rig import calls
+from rig.apis import health_endpoint
 from rig.checkpoints import write_adapter, write_checkpoint
 from rig.clone import run
 from rig.engines import assert_computed, assert_loaded
@@ -14,6 +15,7 @@ from rig.marks import newest_only
 from rig.model import prompt
 from rig.processes import ROOT
 from rig.programs import need
+from rig.routers import start_feed
 from rig.waiting import wait_equal
 
 RELEASED = "ada2245"
@@ -65,6 +67,15 @@ def test_a_fleet_of_both_releases(weightless, release, installed):
             params = prefiller.prefill(tokens, image="cat")
             assert_computed(decoder.run(tokens, params, image="dog"), tokens)
         wait_equal(lambda: sum(engine.used_blocks() for engine in prefillers.values()), 0)
+
+        with health_endpoint() as one, health_endpoint() as other:
+            # The old sidecar passes on what feeds need, without knowing it.
+            for role, api in ("prefiller", one), ("decoder", other):
+                extra = {"kvlink_http_address": api.address}
+                getattr(weightless, role)(nodes["old"], role, model_dir=path, extra=extra)
+            feed = start_feed(weightless, nodes["new"], "llm-d", weightless.folder / "endpoints")
+            wait_equal(lambda: sum(row["offered"] for row in nodes["new"].tool("engines")), 2)
+            feed.stop()
 
         # The old sidecar would link these two, and the decoder's worker does not let it.
         prefiller, decoder = prefillers["new", "new"], decoders["new", "old"]

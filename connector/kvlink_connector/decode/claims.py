@@ -47,6 +47,9 @@ class Claims:
     def __bool__(self) -> bool:
         return bool(self._claims)
 
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._claims
+
     def claim(self, request_id: str, source: Source, shared: bool = False) -> bool:
         """Returns whether this request is to load the lease.
 

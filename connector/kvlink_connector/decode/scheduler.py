@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvlink_connector.decode.claims import Claims
+from kvlink_connector.decode.traces import Traces
 from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.logs import RateLimitedWarnings
@@ -29,6 +30,7 @@ class DecodeScheduler:
     _absent: AbsentMedia
     _stock: Stock
     _tally: Tally
+    _traces: Traces
     _computed: bool = False
     _warnings: RateLimitedWarnings = field(default_factory=RateLimitedWarnings)
 
@@ -43,6 +45,7 @@ class DecodeScheduler:
                 self._absent.note(request)
             return local
         source = None
+        self._traces.follow(request)
         try:
             source = self._stock.read_params(given) or kv_params.read_ticket(given)
             if request.abort_immediately:  # The API turned it down, and only wants the lease gone.
@@ -57,6 +60,7 @@ class DecodeScheduler:
                 request.request_id,
                 refusal,
             )
+            self._traces.on_refusal(request.request_id, given.get("remote_engine_id"), refusal)
             if source is not None:
                 self.claims.decline(source, Outcome.OUTCOME_FAILED)
             self._absent.note(request, stated_end=(source and source.media_end) or 0)
@@ -89,6 +93,8 @@ class DecodeScheduler:
     def fill(self, orders: StepOrders, meta: Any, computing: bool) -> None:
         for request_id, read in meta.reqs_to_recv.items():
             orders.attempts[request_id] = self.claims.dispatch(request_id, read.awaiting_kvs)
+            if request_id in self._traces.followed:
+                orders.traced.append(request_id)
         self.claims.fill(orders, time.monotonic())
         if meta.heartbeat_by_engine:  # Renewals need a link too.
             orders.needed = self.claims.waiting_prefillers()

@@ -12,7 +12,7 @@ from kvlink_connector.links.thread import Links
 from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.sidecar.client import Outlet
 from kvlink_connector.wire.fence import Check, FenceReader
-from kvlink_connector.wire.messages import News, Renew, StepOrders
+from kvlink_connector.wire.messages import News, Renew, StepOrders, Timing
 from kvlink_connector.wire.source import Attempt
 from kvlink_proto.metrics import REQUEST_WAIT
 from kvlink_proto.v1.engine_pb2 import Event
@@ -41,6 +41,8 @@ class _Read:
     landed: float = 0.0
     aborted: bool = False
     void: bool = False
+    traced_since: float = 0.0
+    error: str = ""
 
 
 class DecodeWorker:
@@ -63,6 +65,9 @@ class DecodeWorker:
     def before_reads(self, orders: StepOrders) -> None:
         for request_id, attempt in orders.attempts.items():
             self._reads[request_id] = _Read(attempt)
+        for request_id in orders.traced:
+            self._reads[request_id].traced_since = time.monotonic()
+            self._vllm.bytes_read[request_id] = 0
         for peer in orders.needed:
             self._links.wait_for(peer, time.monotonic())
         for attempt in *orders.rejected, *orders.shared:
@@ -165,6 +170,8 @@ class DecodeWorker:
         self._waits.pop(request_id, None)
         if check := self._checks.pop(request_id, None):  # vLLM failed it before the verdict.
             self._fence.abandon(check)
+        if read.traced_since:
+            self._news.timings.add(self._timing(request_id, read, failed))
         attempt, link = read.attempt, read.link
         if link is None:
             if failed:
@@ -232,6 +239,20 @@ class DecodeWorker:
         waited = time.monotonic() - read.waiting_since if read.waiting_since else 0.0
         self._sidecar.tally.observe(REQUEST_WAIT, waited)
 
+    def _timing(self, request_id: str, read: _Read, failed: bool) -> Timing:
+        ended, now = time.time_ns(), time.monotonic()
+        starts = {"link_wait": read.traced_since, "read": read.posted, "fence": read.landed}
+        return Timing(
+            request_id,
+            read.attempt.source.peer.engine_id,
+            tuple(
+                (name, ended - int((now - at) * 1e9) if at else 0) for name, at in starts.items()
+            ),
+            ended,
+            self._vllm.bytes_read.pop(request_id),
+            (read.error or "NIXL's READ failed") if failed else "",
+        )
+
     def _verdict(self, request_id: str, now: float) -> bool | None:
         check, read = self._checks[request_id], self._reads[request_id]
         assert read.link is not None
@@ -258,4 +279,5 @@ class DecodeWorker:
                 self._links.probe(read.link.key)
 
     def _warn(self, kind: str, request_id: str, why: str) -> None:
+        self._reads[request_id].error = why
         self._warnings.warn(kind, "KVLink: the load for request %r failed: %s", request_id, why)

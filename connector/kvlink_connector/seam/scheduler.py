@@ -98,6 +98,13 @@ class SeamScheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
     def requests(self) -> Iterable[Any]:
         return self._vllm_scheduler.requests.values() if self._vllm_scheduler else ()
 
+    def open_requests(self) -> tuple[list[Any], bool]:
+        """Those not finished, oldest first, and whether any is due a step. For any thread."""
+        if self._vllm_scheduler is None:
+            return [], False
+        requests = [r for r in list(self.requests()) if not r.is_finished()]
+        return requests, self._vllm_scheduler.get_num_unfinished_requests() > 0
+
     def end_with_error(self, request_id: str) -> None:
         """After this step, by vLLM's own way to fail a request whose media it cannot encode."""
         self._vllm_scheduler.encoder_cache_mismatch_reqs.add(request_id)

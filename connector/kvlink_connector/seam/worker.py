@@ -9,7 +9,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -160,6 +160,7 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
         with rebound(base_worker, "NixlWrapper", build_agent):
             super().__init__(vllm_config, engine_id, kv_cache_config)
         require(self, "NIXL worker", *_ATTRIBUTES)
+        self.bytes_read: dict[str, int] = {}  # Counted for the request ids that are put here.
 
     @abstractmethod
     def start_read(self, request_id: str, meta: Any) -> None:
@@ -247,7 +248,8 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
         done: set[str] = set()
         failed: set[str] = set()
         while True:
-            ended, newly_failed = super()._pop_done_transfers(transfers)
+            with self._counting_bytes(transfers) if self.bytes_read else nullcontext():
+                ended, newly_failed = super()._pop_done_transfers(transfers)
             failed |= newly_failed
             landed = ended - failed - self._recv_failures
             good, bad = self.confirm_reads(landed)
@@ -256,6 +258,24 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
             if not self.worth_waiting(any_ended=bool(done)):
                 return done, failed
             time.sleep(POLL)  # A tight loop would keep the progress thread from its lock.
+
+    @contextmanager
+    def _counting_bytes(self, transfers: Any) -> Iterator[None]:
+        """vLLM asks for each READ's telemetry as it ends, and keeps no note of whose it was."""
+        owners = {id(h): owner for owner in self.bytes_read for h in transfers.get(owner, ())}
+        telemetry_of = self.nixl_wrapper.get_xfer_telemetry
+
+        def counting(handle: Any) -> Any:
+            telemetry = telemetry_of(handle)
+            if owner := owners.get(id(handle)):
+                self.bytes_read[owner] += telemetry.totalBytes
+            return telemetry
+
+        self.nixl_wrapper.get_xfer_telemetry = counting
+        try:
+            yield
+        finally:
+            del self.nixl_wrapper.get_xfer_telemetry
 
     def _get_new_notifs(self) -> set[str]:
         released = self.take_released(self._reqs_to_send)

@@ -147,12 +147,11 @@ class SidecarClient:
             self._answered.set()
             return
         try:
-            if order.roll_call:
-                self.send(Event(roll_call=order.roll_call))
-            else:
-                self._party.on_order(order)
+            self._party.on_order(order)
         except Exception:
             log.exception("KVLink: could not carry out a %s order", order.WhichOneof("order"))
+        if order.roll_call:
+            self.send(Event(roll_call=order.roll_call))
 
     def _on_break(self, error: grpc.RpcError) -> None:
         if error.code() == grpc.StatusCode.FAILED_PRECONDITION:

@@ -18,8 +18,8 @@ ByRanks = Mapping[tuple[int, int], Published]
 
 
 class EngineListing:
-    def __init__(self, engine_id: str, client: SidecarClient, startup_timeout: float) -> None:
-        self.entry = EngineEntry(engine_id=engine_id)
+    def __init__(self, names: EngineEntry, client: SidecarClient, startup_timeout: float) -> None:
+        self.entry = names
         self.ranks: ByRanks = {}
         self._client = client
         self._timeout = startup_timeout
@@ -51,6 +51,8 @@ class EngineListing:
             profile=profile,
             ranks=ranks,
             replaces=former[:FORMER_LISTED],
+            http_address=self.entry.http_address,
+            served_model=self.entry.served_model,
         )
 
     def attach(self) -> None:

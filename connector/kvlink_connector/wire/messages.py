@@ -28,9 +28,22 @@ class StepOrders:
     shared: list[Attempt] = field(default_factory=list)
     # The engine has nothing to do but wait for loads, so a worker may wait for them in the step.
     only_loading: bool = False
+    traced: list[str] = field(default_factory=list)  # Those of `attempts` that want a Timing.
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One rank's load of one request. Times are nanoseconds on the wall clock."""
+
+    request_id: str
+    prefiller: str
+    phases: tuple[tuple[str, int], ...]  # Each one's name and start, which is 0 if it never began.
+    ended: int
+    bytes: int
+    error: str
 
 
 @dataclass
@@ -41,6 +54,7 @@ class News:
     expired: set[str] = field(default_factory=set)
     read_unfenced: set[str] = field(default_factory=set)
     claimed: set[tuple[str, Claimant]] = field(default_factory=set)  # With a lease id instead.
+    timings: set[Timing] = field(default_factory=set)
     unlisted: bool = False  # A rank has a payload that the scheduler has not taken.
 
     def __bool__(self) -> bool:

@@ -11,6 +11,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import kvlink_proto.v1.engine_pb2
 import kvlink_proto.v1.record_pb2
+import kvlink_proto.v1.serving_pb2
 import sys
 import typing
 
@@ -350,13 +351,19 @@ global___NodeInfo = NodeInfo
 
 @typing.final
 class ListEnginesRequest(google.protobuf.message.Message):
-    """Takes no arguments."""
+    """What to find out about each engine."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    OFFERS_FIELD_NUMBER: builtins.int
+    offers: builtins.bool
+    """Ask the nodes that have feeds, to fill in `offered` and `reason`."""
     def __init__(
         self,
+        *,
+        offers: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["offers", b"offers"]) -> None: ...
 
 global___ListEnginesRequest = ListEnginesRequest
 
@@ -392,6 +399,9 @@ class EngineInfo(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
     WEIGHTS_FIELD_NUMBER: builtins.int
+    HTTP_ADDRESS_FIELD_NUMBER: builtins.int
+    OFFERED_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     role: kvlink_proto.v1.record_pb2.Role.ValueType
     state: global___EngineState.ValueType
@@ -400,6 +410,11 @@ class EngineInfo(google.protobuf.message.Message):
     incarnation: builtins.str
     weights: builtins.str
     """As in `Profile`."""
+    http_address: builtins.str
+    offered: builtins.bool
+    """Some feed offers it to a router."""
+    reason: builtins.str
+    """Why none does."""
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -413,8 +428,11 @@ class EngineInfo(google.protobuf.message.Message):
         model: builtins.str = ...,
         incarnation: builtins.str = ...,
         weights: builtins.str = ...,
+        http_address: builtins.str = ...,
+        offered: builtins.bool = ...,
+        reason: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "incarnation", b"incarnation", "model", b"model", "nodes", b"nodes", "pool", b"pool", "role", b"role", "state", b"state", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "http_address", b"http_address", "incarnation", b"incarnation", "model", b"model", "nodes", b"nodes", "offered", b"offered", "pool", b"pool", "reason", b"reason", "role", b"role", "state", b"state", "weights", b"weights"]) -> None: ...
 
 global___EngineInfo = EngineInfo
 
@@ -681,23 +699,78 @@ class DrainProgress(google.protobuf.message.Message):
     ENGINE_ID_FIELD_NUMBER: builtins.int
     MARKED_FIELD_NUMBER: builtins.int
     LEASES_FIELD_NUMBER: builtins.int
+    FED_FIELD_NUMBER: builtins.int
+    WAITS_FOR_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     marked: builtins.bool
     """Its processes here have taken the order."""
     leases: builtins.int
     """Unset while there is no word from its scheduler."""
+    fed: builtins.bool
+    """A feed answers for it, or may. Otherwise draining stops no traffic."""
+    waits_for: builtins.str
+    """What can still bring it requests or keeps it busy, in words. Empty if nothing does."""
     def __init__(
         self,
         *,
         engine_id: builtins.str = ...,
         marked: builtins.bool = ...,
         leases: builtins.int | None = ...,
+        fed: builtins.bool = ...,
+        waits_for: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_leases", b"_leases", "leases", b"leases"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_leases", b"_leases", "engine_id", b"engine_id", "leases", b"leases", "marked", b"marked"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_leases", b"_leases", "engine_id", b"engine_id", "fed", b"fed", "leases", b"leases", "marked", b"marked", "waits_for", b"waits_for"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_leases", b"_leases"]) -> typing.Literal["leases"] | None: ...
 
 global___DrainProgress = DrainProgress
+
+@typing.final
+class FeedRequest(google.protobuf.message.Message):
+    """A feed's turn."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPORT_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    revision: builtins.int
+    """From the last answer."""
+    @property
+    def report(self) -> kvlink_proto.v1.serving_pb2.FeedReport: ...
+    def __init__(
+        self,
+        *,
+        report: kvlink_proto.v1.serving_pb2.FeedReport | None = ...,
+        revision: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["report", b"report"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["report", b"report", "revision", b"revision"]) -> None: ...
+
+global___FeedRequest = FeedRequest
+
+@typing.final
+class FeedResponse(google.protobuf.message.Message):
+    """The sidecar's turn."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REVISION_FIELD_NUMBER: builtins.int
+    FLEET_FIELD_NUMBER: builtins.int
+    revision: builtins.int
+    @property
+    def fleet(self) -> kvlink_proto.v1.serving_pb2.Fleet:
+        """Unset if the revision is the same, or the sidecar has not joined its cluster yet."""
+
+    def __init__(
+        self,
+        *,
+        revision: builtins.int = ...,
+        fleet: kvlink_proto.v1.serving_pb2.Fleet | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["fleet", b"fleet"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fleet", b"fleet", "revision", b"revision"]) -> None: ...
+
+global___FeedResponse = FeedResponse
 
 @typing.final
 class DiagnoseRequest(google.protobuf.message.Message):

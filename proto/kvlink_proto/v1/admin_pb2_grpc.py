@@ -75,6 +75,11 @@ class AdminServiceStub(object):
                 request_serializer=kvlink__proto_dot_v1_dot_admin__pb2.DiagnoseRequest.SerializeToString,
                 response_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.DiagnoseResponse.FromString,
                 _registered_method=True)
+        self.Feed = channel.unary_unary(
+                '/kvlink_proto.v1.AdminService/Feed',
+                request_serializer=kvlink__proto_dot_v1_dot_admin__pb2.FeedRequest.SerializeToString,
+                response_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.FeedResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer(object):
@@ -137,6 +142,13 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Feed(self, request, context):
+        """A feed calls this several times a second, to report and to learn of changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -179,6 +191,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.Diagnose,
                     request_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.DiagnoseRequest.FromString,
                     response_serializer=kvlink__proto_dot_v1_dot_admin__pb2.DiagnoseResponse.SerializeToString,
+            ),
+            'Feed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Feed,
+                    request_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.FeedRequest.FromString,
+                    response_serializer=kvlink__proto_dot_v1_dot_admin__pb2.FeedResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -398,6 +415,33 @@ class AdminService(object):
             '/kvlink_proto.v1.AdminService/Diagnose',
             kvlink__proto_dot_v1_dot_admin__pb2.DiagnoseRequest.SerializeToString,
             kvlink__proto_dot_v1_dot_admin__pb2.DiagnoseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Feed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvlink_proto.v1.AdminService/Feed',
+            kvlink__proto_dot_v1_dot_admin__pb2.FeedRequest.SerializeToString,
+            kvlink__proto_dot_v1_dot_admin__pb2.FeedResponse.FromString,
             options,
             channel_credentials,
             insecure,

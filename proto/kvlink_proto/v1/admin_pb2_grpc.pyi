@@ -69,6 +69,12 @@ class AdminServiceStub:
     ]
     """Checks this node, or one pair."""
 
+    Feed: grpc.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.admin_pb2.FeedRequest,
+        kvlink_proto.v1.admin_pb2.FeedResponse,
+    ]
+    """A feed calls this several times a second, to report and to learn of changes."""
+
 class AdminServiceAsyncStub:
     """Serves operators."""
 
@@ -119,6 +125,12 @@ class AdminServiceAsyncStub:
         kvlink_proto.v1.admin_pb2.DiagnoseResponse,
     ]
     """Checks this node, or one pair."""
+
+    Feed: grpc.aio.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.admin_pb2.FeedRequest,
+        kvlink_proto.v1.admin_pb2.FeedResponse,
+    ]
+    """A feed calls this several times a second, to report and to learn of changes."""
 
 class AdminServiceServicer(metaclass=abc.ABCMeta):
     """Serves operators."""
@@ -186,5 +198,13 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[kvlink_proto.v1.admin_pb2.DiagnoseResponse, collections.abc.Awaitable[kvlink_proto.v1.admin_pb2.DiagnoseResponse]]:
         """Checks this node, or one pair."""
+
+    @abc.abstractmethod
+    def Feed(
+        self,
+        request: kvlink_proto.v1.admin_pb2.FeedRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kvlink_proto.v1.admin_pb2.FeedResponse, collections.abc.Awaitable[kvlink_proto.v1.admin_pb2.FeedResponse]]:
+        """A feed calls this several times a second, to report and to learn of changes."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -115,6 +115,7 @@ class AttachResponse(google.protobuf.message.Message):
     WELCOME_FIELD_NUMBER: builtins.int
     DRAIN_FIELD_NUMBER: builtins.int
     ROLL_CALL_FIELD_NUMBER: builtins.int
+    PULSE_FIELD_NUMBER: builtins.int
     MORE_FIELD_NUMBER: builtins.int
     close: builtins.str
     """Close the link to this incarnation once its reads have ended, and forget its payloads."""
@@ -126,6 +127,8 @@ class AttachResponse(google.protobuf.message.Message):
     """Begin or end draining. The process remembers it, so that it outlasts the sidecar."""
     roll_call: builtins.int
     """Send all news now, and then this number."""
+    pulse: builtins.bool
+    """Send `activity`."""
     @property
     def assignment(self) -> global___Assignment: ...
     @property
@@ -153,11 +156,12 @@ class AttachResponse(google.protobuf.message.Message):
         welcome: builtins.str = ...,
         drain: builtins.bool = ...,
         roll_call: builtins.int = ...,
+        pulse: builtins.bool = ...,
         more: collections.abc.Iterable[global___AttachResponse] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "order", b"order", "probe", b"probe", "refusal", b"refusal", "release", b"release", "roll_call", b"roll_call", "warm", b"warm", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "more", b"more", "order", b"order", "probe", b"probe", "refusal", b"refusal", "release", b"release", "roll_call", b"roll_call", "warm", b"warm", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["assignment", "connect", "probe", "close", "refusal", "release", "warm", "welcome", "drain", "roll_call"] | None: ...
+    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "order", b"order", "probe", b"probe", "pulse", b"pulse", "refusal", b"refusal", "release", b"release", "roll_call", b"roll_call", "warm", b"warm", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "more", b"more", "order", b"order", "probe", b"probe", "pulse", b"pulse", "refusal", b"refusal", "release", b"release", "roll_call", b"roll_call", "warm", b"warm", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["assignment", "connect", "probe", "close", "refusal", "release", "warm", "welcome", "drain", "roll_call", "pulse"] | None: ...
 
 global___AttachResponse = AttachResponse
 
@@ -178,6 +182,7 @@ class Event(google.protobuf.message.Message):
     TOTALS_FIELD_NUMBER: builtins.int
     PROBE_TIME_FIELD_NUMBER: builtins.int
     ROLL_CALL_FIELD_NUMBER: builtins.int
+    ACTIVITY_FIELD_NUMBER: builtins.int
     used: builtins.str
     """Requests have used the link to this incarnation."""
     freed: builtins.str
@@ -202,6 +207,10 @@ class Event(google.protobuf.message.Message):
     def probe_time(self) -> global___ProbeTime:
         """Only older connectors send it. Newer ones report the link again."""
 
+    @property
+    def activity(self) -> global___Activity:
+        """A scheduler's answer to a pulse. It also precedes its answer to a roll call."""
+
     def __init__(
         self,
         *,
@@ -216,12 +225,43 @@ class Event(google.protobuf.message.Message):
         totals: global___Totals | None = ...,
         probe_time: global___ProbeTime | None = ...,
         roll_call: builtins.int = ...,
+        activity: global___Activity | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "notice", b"notice", "probe_time", b"probe_time", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "notice", b"notice", "probe_time", b"probe_time", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["worker", "scheduler", "link", "lookup", "used", "held", "freed", "notice", "totals", "probe_time", "roll_call"] | None: ...
+    def HasField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "notice", b"notice", "probe_time", b"probe_time", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "notice", b"notice", "probe_time", b"probe_time", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["worker", "scheduler", "link", "lookup", "used", "held", "freed", "notice", "totals", "probe_time", "roll_call", "activity"] | None: ...
 
 global___Event = Event
+
+@typing.final
+class Activity(google.protobuf.message.Message):
+    """What an engine is doing."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: builtins.int
+    STILL_SECONDS_FIELD_NUMBER: builtins.int
+    QUIET_SECONDS_FIELD_NUMBER: builtins.int
+    OLDEST_PREFILL_SECONDS_FIELD_NUMBER: builtins.int
+    requests: builtins.int
+    """Those that wait or run."""
+    still_seconds: builtins.float
+    """For how long it has had requests to run, and not stepped."""
+    quiet_seconds: builtins.float
+    """Since it last took or ended a request, or was ordered to drain."""
+    oldest_prefill_seconds: builtins.float
+    """Every prefill that arrived longer ago than this has ended."""
+    def __init__(
+        self,
+        *,
+        requests: builtins.int = ...,
+        still_seconds: builtins.float = ...,
+        quiet_seconds: builtins.float = ...,
+        oldest_prefill_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["oldest_prefill_seconds", b"oldest_prefill_seconds", "quiet_seconds", b"quiet_seconds", "requests", b"requests", "still_seconds", b"still_seconds"]) -> None: ...
+
+global___Activity = Activity
 
 @typing.final
 class WorkerState(google.protobuf.message.Message):

@@ -11,9 +11,11 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
 import kvlink_proto.v1.admin_pb2
+import kvlink_proto.v1.engine_pb2
 import kvlink_proto.v1.lease_pb2
 import kvlink_proto.v1.record_pb2
 import kvlink_proto.v1.refusal_pb2
+import kvlink_proto.v1.serving_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -396,10 +398,30 @@ class InspectResponse(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class ActivityEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> kvlink_proto.v1.engine_pb2.Activity: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: kvlink_proto.v1.engine_pb2.Activity | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NODE_FIELD_NUMBER: builtins.int
     LINKS_FIELD_NUMBER: builtins.int
     LEASES_FIELD_NUMBER: builtins.int
     CALL_BACK_FAILURE_FIELD_NUMBER: builtins.int
+    ACTIVITY_FIELD_NUMBER: builtins.int
+    FEEDS_FIELD_NUMBER: builtins.int
     node: builtins.str
     call_back_failure: builtins.str
     """Why the call back failed, if it did."""
@@ -409,6 +431,12 @@ class InspectResponse(google.protobuf.message.Message):
     def leases(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """How many leases each engine with its scheduler here holds, by incarnation."""
 
+    @property
+    def activity(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, kvlink_proto.v1.engine_pb2.Activity]:
+        """By incarnation, for the engines with a scheduler here that do not hang."""
+
+    @property
+    def feeds(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[kvlink_proto.v1.serving_pb2.FeedReport]: ...
     def __init__(
         self,
         *,
@@ -416,7 +444,9 @@ class InspectResponse(google.protobuf.message.Message):
         links: collections.abc.Iterable[kvlink_proto.v1.admin_pb2.LinkInfo] | None = ...,
         leases: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         call_back_failure: builtins.str = ...,
+        activity: collections.abc.Mapping[builtins.str, kvlink_proto.v1.engine_pb2.Activity] | None = ...,
+        feeds: collections.abc.Iterable[kvlink_proto.v1.serving_pb2.FeedReport] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["call_back_failure", b"call_back_failure", "leases", b"leases", "links", b"links", "node", b"node"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "call_back_failure", b"call_back_failure", "feeds", b"feeds", "leases", b"leases", "links", b"links", "node", b"node"]) -> None: ...
 
 global___InspectResponse = InspectResponse

@@ -82,6 +82,9 @@ class Record(google.protobuf.message.Message):
     LEFT_FIELD_NUMBER: builtins.int
     WORKERS_FIELD_NUMBER: builtins.int
     ENGINES_FIELD_NUMBER: builtins.int
+    METRICS_ADDRESS_FIELD_NUMBER: builtins.int
+    HAS_FEED_FIELD_NUMBER: builtins.int
+    TROUBLES_FIELD_NUMBER: builtins.int
     node: builtins.str
     address: builtins.str
     """Where other sidecars reach this one, as HOST:PORT."""
@@ -90,10 +93,18 @@ class Record(google.protobuf.message.Message):
     version: builtins.int
     left: builtins.bool
     """The sidecar stopped on purpose. Its engines may well be running."""
+    metrics_address: builtins.str
+    """Where it serves /metrics, as it was bound."""
+    has_feed: builtins.bool
+    """A feed asks this sidecar."""
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerEntry]: ...
     @property
     def engines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EngineEntry]: ...
+    @property
+    def troubles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Trouble]:
+        """Listed only while the cluster has a feed."""
+
     def __init__(
         self,
         *,
@@ -104,10 +115,37 @@ class Record(google.protobuf.message.Message):
         left: builtins.bool = ...,
         workers: collections.abc.Iterable[global___WorkerEntry] | None = ...,
         engines: collections.abc.Iterable[global___EngineEntry] | None = ...,
+        metrics_address: builtins.str = ...,
+        has_feed: builtins.bool = ...,
+        troubles: collections.abc.Iterable[global___Trouble] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "engines", b"engines", "generation", b"generation", "left", b"left", "node", b"node", "version", b"version", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "engines", b"engines", "generation", b"generation", "has_feed", b"has_feed", "left", b"left", "metrics_address", b"metrics_address", "node", b"node", "troubles", b"troubles", "version", b"version", "workers", b"workers"]) -> None: ...
 
 global___Record = Record
+
+@typing.final
+class Trouble(google.protobuf.message.Message):
+    """An engine of this node's that hangs, or a link of one that does not work."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INCARNATION_FIELD_NUMBER: builtins.int
+    PREFILLER_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    incarnation: builtins.str
+    prefiller: builtins.str
+    """The incarnation at the link's other end. Empty if the trouble is the engine's own."""
+    reason: builtins.str
+    def __init__(
+        self,
+        *,
+        incarnation: builtins.str = ...,
+        prefiller: builtins.str = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["incarnation", b"incarnation", "prefiller", b"prefiller", "reason", b"reason"]) -> None: ...
+
+global___Trouble = Trouble
 
 @typing.final
 class WorkerEntry(google.protobuf.message.Message):
@@ -155,6 +193,8 @@ class EngineEntry(google.protobuf.message.Message):
     DRAINING_FIELD_NUMBER: builtins.int
     RETIRED_FIELD_NUMBER: builtins.int
     REPLACES_FIELD_NUMBER: builtins.int
+    HTTP_ADDRESS_FIELD_NUMBER: builtins.int
+    SERVED_MODEL_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     incarnation: builtins.str
     """Tells apart the lives of one engine id. Derived from the ranks' payload hashes."""
@@ -162,6 +202,10 @@ class EngineEntry(google.protobuf.message.Message):
     """The engine takes no new links ahead of traffic."""
     retired: builtins.bool
     """The scheduler has exited."""
+    http_address: builtins.str
+    """HOST:PORT of its API, if it was given one. Data-parallel ranks may share it."""
+    served_model: builtins.str
+    """The name by which clients ask for its model."""
     @property
     def profile(self) -> global___Profile: ...
     @property
@@ -182,9 +226,11 @@ class EngineEntry(google.protobuf.message.Message):
         draining: builtins.bool = ...,
         retired: builtins.bool = ...,
         replaces: collections.abc.Iterable[builtins.str] | None = ...,
+        http_address: builtins.str = ...,
+        served_model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["profile", b"profile"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "engine_id", b"engine_id", "incarnation", b"incarnation", "profile", b"profile", "ranks", b"ranks", "replaces", b"replaces", "retired", b"retired"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draining", b"draining", "engine_id", b"engine_id", "http_address", b"http_address", "incarnation", b"incarnation", "profile", b"profile", "ranks", b"ranks", "replaces", b"replaces", "retired", b"retired", "served_model", b"served_model"]) -> None: ...
 
 global___EngineEntry = EngineEntry
 

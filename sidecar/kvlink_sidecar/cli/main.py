@@ -14,12 +14,13 @@ from kvlink_sidecar.cli import grid, render
 from kvlink_sidecar.cli.certs import certs
 from kvlink_sidecar.cli.connection import SURVEY_TIMEOUT, TIMEOUT, json_option, sidecar
 from kvlink_sidecar.cli.doctor import doctor
+from kvlink_sidecar.cli.feed import feed
 from kvlink_sidecar.cli.status import status
 from kvlink_sidecar.cli.waiting import drain, wait
 from kvlink_sidecar.text import printable
 
 
-@click.group(commands=[certs, doctor, drain, status, wait])
+@click.group(commands=[certs, doctor, drain, feed, status, wait])
 @click.option(
     "--socket",
     "path",
@@ -51,8 +52,9 @@ def nodes(as_json: bool) -> None:
 def engines(as_json: bool) -> None:
     """The cluster's engines."""
     with sidecar() as stub:
-        rows = stub.ListEngines(admin.ListEnginesRequest(), timeout=TIMEOUT).engines
-    _show(rows, ("engine_id", "role", "state", "nodes", "pool", "model", "weights"), as_json)
+        rows = stub.ListEngines(admin.ListEnginesRequest(offers=True), timeout=TIMEOUT).engines
+    about = "engine_id", "role", "state", "nodes", "pool", "model", "weights"
+    _show(rows, (*about, "offered", "reason"), as_json)
 
 
 @main.command()

@@ -55,6 +55,8 @@ def table(rows: Sequence[Row], columns: Sequence[str]) -> Table:
 
 
 def cell(value: object, coloured: bool = False) -> Text:
+    if isinstance(value, bool):
+        value = "yes" if value else "no"
     text = printable(", ".join(value) if isinstance(value, list) else str(value))
     return Text(text, COLOURS.get(text, "") if coloured else "")
 

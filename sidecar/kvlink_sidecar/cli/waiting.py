@@ -91,23 +91,25 @@ def _linked(
     return counts.keys() - {"incompatible", "closing"} == {"ready"}, text
 
 
-@click.command(short_help="Stop new links, and wait until the leases are gone.")
+@click.command(short_help="Take an engine out of service, and wait until it can be stopped.")
 @engine_argument
-@click.option("--undo", is_flag=True, help="Take new links again.")
+@click.option("--undo", is_flag=True, help="Put it back into service.")
 @timeout_option
 def drain(engine: str, undo: bool, timeout: float) -> None:
-    """Give ENGINE, or each engine on this node, no new links, and wait until its leases are gone.
+    """Take ENGINE, or each engine on this node, out of service, and wait until it can be stopped.
 
-    This stops no traffic: take the engine out of the router first.
+    That is when the routers have forgotten it, its requests have ended and its leases are gone.
+    Only a `kvlink feed` can stop its traffic. With none, take it out of the router first.
     """
     seen: set[str] = set()
+    unfed: set[str] = set()
     answering_since: float | None = float("-inf")
 
     def look(stub: AdminServiceStub) -> tuple[bool, str]:
         nonlocal answering_since
         since, answering_since = answering_since, None  # It stays None if the call fails.
         request = admin.DrainRequest(engine_id=engine, undo=undo)
-        engines = stub.Drain(request, timeout=TIMEOUT).engines
+        engines = stub.Drain(request, timeout=2 * TIMEOUT).engines
         answering_since = since or time.monotonic()
         here = {progress.engine_id for progress in engines}
         if (seen - here or not here) and time.monotonic() - answering_since < REATTACH:
@@ -116,6 +118,11 @@ def drain(engine: str, undo: bool, timeout: float) -> None:
             cause = f"engine {engine!r} has no process on this node: see `kvlink engines`"
             raise click.ClickException(printable(cause))
         seen.update(here)
+        for name in {p.engine_id for p in engines if p.HasField("leases") and not p.fed} - unfed:
+            if not undo:
+                unfed.add(name)
+                notice = f"no feed answers for {name}, so this stops no traffic to it"
+                print(printable(notice), file=sys.stderr, flush=True)
         verdicts = [_drained(progress, undo) for progress in engines]
         text = "; ".join(text for _, text in verdicts) or "no engine is on this node"
         return all(done for done, _ in verdicts), text
@@ -129,6 +136,8 @@ def _drained(progress: admin.DrainProgress, undo: bool) -> tuple[bool, str]:
         return False, f"{name} has not taken the order yet"
     if undo:
         return True, f"{name} takes new links"
+    if progress.waits_for:
+        return False, f"{name} is draining, and waits for {progress.waits_for}"
     if not progress.HasField("leases"):
         return False, f"{name} is draining, with no word from its scheduler"
     if progress.leases:

@@ -1,5 +1,6 @@
 """Joins the nodes' records into whole engines."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -185,6 +186,11 @@ class Directory:
 
     def _best(self, nodes: Iterable[str]) -> str:
         return max(nodes, key=lambda name: (self._members[name].live, name))
+
+
+def whole_id(engine_id: str) -> str:
+    """Without the suffix that vLLM gives each data-parallel rank."""
+    return re.sub(r"_dp[0-9]+\Z", "", engine_id)
 
 
 def _discard(index: dict[Any, dict[Any, Any]], key: object, inner_key: object) -> None:

@@ -23,7 +23,7 @@ from kvlink_proto.v1.engine_pb2 import (
     RankPayload,
     Refusal,
 )
-from kvlink_proto.v1.record_pb2 import Profile, Role
+from kvlink_proto.v1.record_pb2 import Profile, Role, Trouble
 from kvlink_sidecar.core.directory import Directory, Engine
 from kvlink_sidecar.core.gossip.rings import hash64
 
@@ -35,9 +35,13 @@ FIRST_RETRY = 1.0
 LAST_RETRY = 30.0
 # Over the cap, a link must be idle this long before it closes, so that busy ones do not churn.
 IDLE_AFTER = 60.0
+# A link that takes longer than this to make is one that routers should not count on yet.
+SLOW_CONNECT = 2.0
+MAX_REASON_LENGTH = 200
 
 CONNECTING = LinkState.LINK_STATE_CONNECTING
 READY = LinkState.LINK_STATE_READY
+STALLED = LinkState.LINK_STATE_STALLED
 FAILED = LinkState.LINK_STATE_FAILED
 CLOSING = LinkState.LINK_STATE_CLOSING
 
@@ -70,6 +74,12 @@ class Link:
     @property
     def open(self) -> bool:
         return self.state not in (FAILED, CLOSING)
+
+    def trouble(self, now: float) -> str:
+        if self.state == STALLED:
+            return self.reason
+        slow = self.state == CONNECTING and now - self.last_used >= SLOW_CONNECT
+        return self.failure or ("it is still being made" if slow and not self.on_request else "")
 
     def move(self, state: LinkState.ValueType, reason: str, now: float) -> None:
         self.state, self.reason, self.fetching_since = state, reason, None
@@ -195,6 +205,16 @@ class Planner:
                 if target == incarnation or reader.payload_hash in engine.homes
             )
         )
+
+    def troubles(self, now: float) -> list[Trouble]:
+        """One for each pair of engines with a link that does not work."""
+        found = {
+            (reader.own, target): reason[:MAX_REASON_LENGTH]
+            for reader in self._linking_ahead.values()
+            for target, link in reader.links.items()
+            if reader.own and (reason := link.trouble(now))
+        }
+        return [Trouble(incarnation=d, prefiller=p, reason=why) for (d, p), why in found.items()]
 
     def _choose_candidates(self, reader: Reader, changed: Collection[str]) -> None:
         owner = self._directory.owners.get(reader.payload_hash)

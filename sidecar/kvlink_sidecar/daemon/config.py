@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from kvlink_proto import DEFAULT_SOCKET
+from kvlink_proto.address import Address
 from kvlink_sidecar import values
-from kvlink_sidecar.address import Address
 from kvlink_sidecar.errors import StartupError
 
 DEFAULT_CONFIG = Path("/etc/kvlink/sidecar.toml")

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import grpc
 
+from kvlink_proto.address import Address
 from kvlink_proto.channels import socket_target
-from kvlink_sidecar.address import Address
 from kvlink_sidecar.errors import StartupError
 
 

@@ -13,6 +13,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from kvlink_proto.address import Address
 from kvlink_proto.channels import MAX_MESSAGE_BYTES, SERVER_OPTIONS, Options
 from kvlink_proto.v1.admin_pb2 import GetStatusResponse
 from kvlink_proto.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
@@ -20,7 +21,6 @@ from kvlink_proto.v1.engine_pb2 import AgentSettings
 from kvlink_proto.v1.engine_pb2_grpc import add_EngineServiceServicer_to_server
 from kvlink_proto.v1.peer_pb2_grpc import add_PeerServiceServicer_to_server
 from kvlink_proto.v1.record_pb2 import Record
-from kvlink_sidecar.address import Address
 from kvlink_sidecar.core.agents import Agents
 from kvlink_sidecar.core.gossip.protocol import Protocol
 from kvlink_sidecar.core.limits import MAX_PEER_MESSAGE_BYTES
@@ -70,7 +70,7 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
 
         address = settings.advertise or settings.listen
         address = replace(address, port=address.port or port)
-        node = _build_node(settings, address)
+        node = _build_node(settings, address, metrics.address)
         peers = Peers(settings, credentials, refusals)
         runtime = Runtime(node, peers, refusals, settings.join)
         survey = Survey(runtime, peers)
@@ -125,9 +125,13 @@ def _ageing() -> Options:
     ]
 
 
-def _build_node(settings: Settings, address: Address) -> Node:
+def _build_node(settings: Settings, address: Address, metrics_address: Address) -> Node:
     record = Record(
-        node=settings.node_name, address=str(address), generation=time.time_ns() // 1000, version=1
+        node=settings.node_name,
+        address=str(address),
+        generation=time.time_ns() // 1000,
+        version=1,
+        metrics_address=str(metrics_address),
     )
     agent_settings = AgentSettings(
         backends=settings.agent_backends,

@@ -52,6 +52,7 @@ def engines(node: Node) -> list[EngineInfo]:
             model=engine.entry.profile.model,
             incarnation=incarnation,
             weights=engine.entry.profile.weights,
+            http_address=engine.entry.http_address,
         )
         for incarnation, engine in node.directory.engines.items()
     ]

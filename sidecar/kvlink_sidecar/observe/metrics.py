@@ -1,7 +1,8 @@
-"""/metrics, /healthz and /readyz."""
+"""/metrics, /targets, /healthz and /readyz."""
 
 import asyncio
 import itertools
+import json
 import sys
 import threading
 from collections.abc import Iterator
@@ -20,15 +21,16 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from kvlink_proto.address import Address
 from kvlink_proto.metrics import BUCKETS, ENGINE_METRICS
-from kvlink_sidecar.address import Address
 from kvlink_sidecar.daemon.listeners import cannot_listen
 from kvlink_sidecar.node import Node
-from kvlink_sidecar.observe import listings
+from kvlink_sidecar.observe import listings, serving
 from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.tls.credentials import Credentials
 
 LOOP_TIMEOUT = 2.0
+_JSON, _TEXT = "application/json", "text/plain; version=0.0.4; charset=utf-8"
 _GAUGE_HELP = {
     "nodes": "Members of the cluster.",
     "engines": "Engines in the cluster.",
@@ -131,11 +133,14 @@ class MetricsServer(ThreadingTCPServer):
     async def _answer(self, path: str) -> tuple[HTTPStatus, bytes]:
         if path == "/metrics":
             return HTTPStatus.OK, generate_latest(self._registry)
-        if path == "/readyz" and not (self._node and self._node.gossip.joined):
+        # On an error Prometheus keeps its targets, where a short list would drop them.
+        if path in ("/readyz", "/targets") and not (self._node and self._node.gossip.joined):
             return HTTPStatus.SERVICE_UNAVAILABLE, b"joining\n"
+        if path == "/targets" and self._node:
+            return HTTPStatus.OK, json.dumps(serving.targets(self._node)).encode()
         if path in ("/healthz", "/readyz"):
             return HTTPStatus.OK, b"ok\n"
-        return HTTPStatus.NOT_FOUND, b"try /metrics, /healthz or /readyz\n"
+        return HTTPStatus.NOT_FOUND, b"try /metrics, /targets, /healthz or /readyz\n"
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -143,9 +148,9 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 10
 
     def do_GET(self) -> None:
-        status, body = self.server.answer(self.path.partition("?")[0])
+        status, body = self.server.answer(path := self.path.partition("?")[0])
         self.send_response(status)
-        self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+        self.send_header("Content-Type", _JSON if path == "/targets" else _TEXT)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)

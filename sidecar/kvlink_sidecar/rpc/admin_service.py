@@ -1,12 +1,15 @@
 """What the `kvlink` tool calls."""
 
+import time
+
 from kvlink_proto.metrics import LEASE_RELEASES, READS
 from kvlink_proto.v1 import admin_pb2 as admin
 from kvlink_proto.v1.admin_pb2_grpc import AdminServiceServicer
-from kvlink_sidecar.observe import listings
+from kvlink_sidecar.observe import listings, serving
 from kvlink_sidecar.rpc.doctor import Doctor
+from kvlink_sidecar.rpc.draining import Draining
 from kvlink_sidecar.rpc.runtime import Runtime
-from kvlink_sidecar.rpc.survey import NO_LINKS, Survey
+from kvlink_sidecar.rpc.survey import Survey
 
 
 class AdminService(AdminServiceServicer):
@@ -17,6 +20,7 @@ class AdminService(AdminServiceServicer):
         self._wake = runtime.wake
         self._survey = survey
         self._doctor = doctor
+        self._draining = Draining(runtime.node, survey)
         self._about = about
 
     async def GetStatus(self, request: object, context: object) -> admin.GetStatusResponse:
@@ -31,8 +35,16 @@ class AdminService(AdminServiceServicer):
     async def ListNodes(self, request: object, context: object) -> admin.ListNodesResponse:
         return admin.ListNodesResponse(nodes=listings.nodes(self._node))
 
-    async def ListEngines(self, request: object, context: object) -> admin.ListEnginesResponse:
-        return admin.ListEnginesResponse(engines=listings.engines(self._node))
+    async def ListEngines(
+        self, request: admin.ListEnginesRequest, context: object
+    ) -> admin.ListEnginesResponse:
+        rows = listings.engines(self._node)
+        if request.offers:
+            _, feeds = await self._survey.ask_with_feeds(set())
+            for row in rows:
+                row.reason = serving.why_not_offered(row, feeds)
+                row.offered = not row.reason
+        return admin.ListEnginesResponse(engines=rows)
 
     async def ListAgents(self, request: object, context: object) -> admin.ListAgentsResponse:
         return admin.ListAgentsResponse(agents=listings.agents(self._node))
@@ -50,16 +62,16 @@ class AdminService(AdminServiceServicer):
     async def Drain(self, request: admin.DrainRequest, context: object) -> admin.DrainResponse:
         marked = self._node.drain(request.engine_id, not request.undo)
         self._wake()
-        homes = {engine_id: self._node.schedulers_of(engine_id) for engine_id in marked}
-        nodes = {node for lives in homes.values() for node in (lives or {}).values()}
-        answers, _ = await self._survey.ask(nodes, NO_LINKS)
-        counts = {key: count for answer in answers.values() for key, count in answer.leases.items()}
-        response = admin.DrainResponse()
-        for engine_id, lives in sorted(homes.items()):
-            progress = response.engines.add(engine_id=engine_id, marked=marked[engine_id])
-            if lives is not None and lives.keys() <= counts.keys():
-                progress.leases = sum(counts[incarnation] for incarnation in lives)
-        return response
+        return admin.DrainResponse(engines=await self._draining.progress(marked))
+
+    async def Feed(self, request: admin.FeedRequest, context: object) -> admin.FeedResponse:
+        node = self._node
+        node.feeds.on_report(request.report, time.monotonic())
+        if not node.gossip.record.has_feed:
+            self._wake()
+        if request.revision == node.revision or not node.gossip.joined:
+            return admin.FeedResponse(revision=request.revision)
+        return admin.FeedResponse(revision=node.revision, fleet=serving.fleet(node))
 
     async def Diagnose(
         self, request: admin.DiagnoseRequest, context: object

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 import grpc
 
+from kvlink_proto.address import Address
 from kvlink_proto.channels import CHANNEL_OPTIONS
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
-from kvlink_sidecar.address import Address
 from kvlink_sidecar.daemon.config import Settings
 from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.rpc.peer_client import PeerClient, Unreachable

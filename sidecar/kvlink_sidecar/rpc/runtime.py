@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, assert_never
 
+from kvlink_proto.address import Address
 from kvlink_proto.v1.engine_pb2 import AttachResponse
-from kvlink_sidecar.address import Address
 from kvlink_sidecar.core import directory
 from kvlink_sidecar.core.gossip.actions import Close, Complain, Dial, Send
 from kvlink_sidecar.core.gossip.protocol import TICK

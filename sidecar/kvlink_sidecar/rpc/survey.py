@@ -1,11 +1,13 @@
 """Asks other nodes what only they know, for the operator's tool."""
 
 import asyncio
+import time
 from collections.abc import Iterable
 
 from kvlink_proto.v1.admin_pb2 import ListLinksResponse
 from kvlink_proto.v1.peer_pb2 import InspectRequest, InspectResponse
-from kvlink_sidecar.observe import listings
+from kvlink_sidecar.core.traffic import Feeds
+from kvlink_sidecar.observe import listings, serving
 from kvlink_sidecar.rpc.peer_client import Unreachable
 from kvlink_sidecar.rpc.peers import Peers
 from kvlink_sidecar.rpc.runtime import Runtime
@@ -29,12 +31,14 @@ class Survey:
             _, silent = await self.ask([request.call_back], NO_LINKS, TIMEOUT)
             failure = silent.get(request.call_back, "")
         # That is how a drain asks, in every release.
-        leases = await self._count_leases() if request == NO_LINKS else listings.lease_counts(node)
+        draining = request == NO_LINKS
         return InspectResponse(
             node=node.name,
             links=listings.links(node, request.engine_id),
-            leases=leases,
+            leases=await self._count_leases() if draining else listings.lease_counts(node),
             call_back_failure=failure,
+            activity=serving.activity(node, time.monotonic()),
+            feeds=node.feeds.reports() if draining else (),
         )
 
     async def ask(
@@ -52,6 +56,14 @@ class Survey:
 
         await asyncio.gather(*map(ask_one, nodes))
         return answers, silent
+
+    async def ask_with_feeds(self, nodes: set[str]) -> tuple[dict[str, InspectResponse], Feeds]:
+        """Also asks every node that has a feed."""
+        hosts = set(self._node.feeds.hosts)
+        answers, _ = await self.ask(nodes | hosts, NO_LINKS)
+        reports = [report for answer in answers.values() for report in answer.feeds]
+        reporting = {name for name, answer in answers.items() if answer.feeds}
+        return answers, Feeds(reports, sorted(hosts - reporting))
 
     async def at(self, address: str, request: InspectRequest, timeout: float) -> InspectResponse:
         """On a new connection, which shows present faults and leaves nothing open."""

@@ -7,7 +7,7 @@ import asyncio
 import re
 import ssl
 
-from kvlink_sidecar.address import Address
+from kvlink_proto.address import Address
 from kvlink_sidecar.tls.credentials import Credentials
 
 PROBE_TIMEOUT = 1.0

@@ -8,9 +8,10 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from random import Random
+from typing import Any
 
 from kvlink_proto.v1.peer_pb2 import Accusation, Digest, Gossip, Hello, Ping, Refused
-from kvlink_proto.v1.record_pb2 import EngineEntry, Record, WorkerEntry
+from kvlink_proto.v1.record_pb2 import EngineEntry, Record, Trouble, WorkerEntry
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
 from kvlink_proto.versions import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION
 from kvlink_sidecar.core.gossip.actions import Action, Close, Complain, Dial, Send
@@ -19,6 +20,7 @@ from kvlink_sidecar.core.gossip.members import Member, Members, age, stamp_of
 from kvlink_sidecar.core.gossip.neighbours import Neighbours
 from kvlink_sidecar.core.gossip.pages import pages
 from kvlink_sidecar.core.gossip.seeds import Seeds
+from kvlink_sidecar.core.limits import MAX_RECORD_BYTES
 from kvlink_sidecar.errors import RefusalError
 
 TICK = 0.2
@@ -61,6 +63,7 @@ class Protocol:
         self._streams: dict[int, _Stream] = {}
         self._stream_ids = itertools.count()
         self._actions: list[Action] = []
+        self._remarks: tuple[bool, list[Trouble]] = False, []
         self._synced = False
         self._own_changed = True
         self._last_event: float | None = None
@@ -93,10 +96,15 @@ class Protocol:
         before = self.record
         resized = len(before.workers) + len(before.engines) != len(workers) + len(engines)
         if resized or (list(before.workers), list(before.engines)) != (workers, engines):
-            self._announce(Record(workers=workers, engines=engines), self.record.generation)
+            self._announce(workers=workers, engines=engines)
+
+    def remark(self, has_feed: bool, troubles: list[Trouble]) -> None:
+        if (has_feed, troubles) != self._remarks:
+            self._remarks = has_feed, troubles
+            self._announce(has_feed=has_feed, troubles=troubles)
 
     def leave(self) -> None:
-        self._reannounce(self.record.generation, left=True)
+        self._announce(left=True)
 
     def on_seeds(self, addresses: Sequence[str], now: float) -> None:
         self._notice_pause(now)
@@ -231,7 +239,7 @@ class Protocol:
                 if self.members.accuse(accusation, now):
                     news.append(accusation)
             elif age(accusation.stamp) == age(self.record):
-                self._reannounce(self.record.generation)
+                self._announce()
         self._push(news, source)
 
     def _on_own_name(self, record: Record, now: float) -> None:
@@ -245,19 +253,18 @@ class Protocol:
             "the clock was set back, or two nodes share a --node-name",
         )
         # A random step, so that two lives which outbid the same record do not tie.
-        self._reannounce(record.generation + self._random.randrange(1, 1 << 20))
+        self._announce(generation=record.generation + self._random.randrange(1, 1 << 20))
 
     # What is sent.
 
-    def _reannounce(self, generation: int, left: bool = False) -> None:
-        old = self.record
-        self._announce(Record(workers=old.workers, engines=old.engines, left=left), generation)
-
-    def _announce(self, record: Record, generation: int) -> None:
+    def _announce(self, **changes: Any) -> None:
         if self.record.left:
             return
-        record.node, record.address = self.record.node, self.record.address
-        record.generation, record.version = generation, self.record.version + 1
+        fields = {field.name: value for field, value in self.record.ListFields()}
+        record = Record(**fields | changes)
+        record.version += 1
+        while record.troubles and record.ByteSize() > MAX_RECORD_BYTES:
+            del record.troubles[len(record.troubles) // 2 :]
         self.record, self._own_changed = record, True
         self._push([record], None)
 

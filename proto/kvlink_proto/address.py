@@ -41,3 +41,15 @@ class Address:
     @property
     def family(self) -> socket.AddressFamily:
         return socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
+
+def http_address(text: str) -> Address:
+    """Of an API that others dial. People also give it as a URL."""
+    bare = text.strip().lower().removeprefix("http://").removesuffix("/").removesuffix("/v1")
+    try:
+        address = Address.parse(bare)
+    except ValueError:
+        raise ValueError("expected HOST:PORT of a plain HTTP API, such as 10.0.0.5:8000") from None
+    if address.wildcard or not address.port:
+        raise ValueError("expected an address that other machines can dial")
+    return address

@@ -1,0 +1,35 @@
+"""What a sidecar knows of feeds: its own feeds' reports, and the nodes with others. Sans-IO."""
+
+from collections.abc import Mapping
+
+from kvlink_proto.v1.serving_pb2 import FeedReport
+from kvlink_sidecar.core.gossip.members import Member
+
+# By then vllm-router has forgotten what a feed that died had told it.
+FEED_TIMEOUT = 6.0
+# A sidecar that has restarted or been frozen says that it has no feed, until that calls again.
+HOST_LINGER = 3.0
+
+
+class FeedBook:
+    def __init__(self) -> None:
+        # A host that is dead stays, since its feed may well be running.
+        self.hosts: dict[str, float | None] = {}  # With the time at which each stops counting.
+        self._reports: dict[str, tuple[FeedReport, float]] = {}
+
+    def reports(self) -> list[FeedReport]:
+        return [report for report, _ in self._reports.values()]
+
+    def on_report(self, report: FeedReport, now: float) -> None:
+        self._reports[report.id] = report, now
+
+    def on_members(self, changes: Mapping[str, Member | None], now: float) -> None:
+        for name, member in changes.items():
+            if member and member.record.has_feed:
+                self.hosts[name] = None
+            elif name in self.hosts and self.hosts[name] is None:
+                self.hosts[name] = now + HOST_LINGER
+
+    def tick(self, now: float) -> None:
+        self._reports = {id_: r for id_, r in self._reports.items() if now < r[1] + FEED_TIMEOUT}
+        self.hosts = {name: end for name, end in self.hosts.items() if end is None or now < end}

@@ -1,0 +1,53 @@
+"""Whether this node's engines are getting on with their work. Sans-IO.
+
+vLLM's /health answers as long as the API's process does, also when the engine behind it hangs.
+"""
+
+from collections import Counter, defaultdict, deque
+
+from kvlink_proto.v1.engine_pb2 import Activity
+
+# Counted in beats and not in seconds, so that a sidecar that was frozen accuses nobody.
+MISSED_BEATS = 3
+LONGEST_STEP = 3.0
+# The time that a request may spend between two engines, or in an API's process.
+IN_TRANSIT = 1.0
+
+
+class Pulses:
+    """By the scheduler's session."""
+
+    def __init__(self) -> None:
+        self._unanswered: Counter[str] = Counter()
+        self._answers: dict[str, deque[tuple[float, Activity]]] = defaultdict(deque)
+
+    def on_asked(self, session: str) -> None:
+        self._unanswered[session] += 1
+
+    def on_answer(self, session: str, activity: Activity, now: float) -> None:
+        del self._unanswered[session]
+        answers = self._answers[session]
+        answers.append((now, activity))
+        while len(answers) > 1 and answers[1][0] <= now - IN_TRANSIT:
+            answers.popleft()
+
+    def on_exit(self, session: str) -> None:
+        del self._unanswered[session]
+        self._answers.pop(session, None)
+
+    def trouble(self, session: str) -> str:
+        if self._unanswered[session] > MISSED_BEATS:
+            return "its scheduler does not answer"
+        if (answers := self._answers.get(session)) and answers[-1][1].still_seconds > LONGEST_STEP:
+            return f"it has requests, and has not stepped for {LONGEST_STEP:g} s"
+        return ""
+
+    def activity(self, session: str, now: float) -> Activity | None:
+        """The latest, but for the prefills: one that has just ended is yet to reach its decoder."""
+        if not (answers := self._answers.get(session)) or self.trouble(session):
+            return None
+        then, earlier = answers[0]
+        activity = Activity()
+        activity.MergeFrom(answers[-1][1])
+        activity.oldest_prefill_seconds = earlier.oldest_prefill_seconds + now - then
+        return activity

@@ -1,0 +1,49 @@
+"""What goes into the serving set, and what comes out."""
+
+from dataclasses import dataclass
+
+from kvlink_proto.v1.record_pb2 import EngineEntry, Role
+from kvlink_proto.v1.serving_pb2 import Candidate
+
+PREFILL, DECODE = "prefill", "decode"
+_ROLES = {Role.ROLE_KV_PRODUCER: PREFILL, Role.ROLE_KV_CONSUMER: DECODE}
+
+
+@dataclass(frozen=True)
+class Engine:
+    entry: EngineEntry
+    vouched_for: bool
+    kind: bytes  # Its profile. A large fleet has few kinds, and pairing is judged by kind.
+
+    @classmethod
+    def of(cls, candidate: Candidate) -> "Engine":
+        kind = candidate.entry.profile.SerializeToString(deterministic=True)
+        return cls(candidate.entry, candidate.vouched_for, kind)
+
+    @property
+    def life(self) -> str:
+        return self.entry.incarnation
+
+    @property
+    def role(self) -> str:
+        """Empty for kv_both."""
+        return _ROLES.get(self.entry.profile.role, "")
+
+
+@dataclass(frozen=True)
+class Health:
+    """What came of a call to an API's /health."""
+
+    problem: str = ""
+    dead: bool = False  # It refused, or gave an error. One that is silent may only be slow.
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """On one API, which one engine or several data-parallel ranks are behind."""
+
+    name: str
+    role: str
+    reason: str = ""  # Why it is not offered. Empty if it is.
+    group: str = ""  # Equal for the APIs that may be paired.
+    draining: bool = False

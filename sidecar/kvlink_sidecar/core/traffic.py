@@ -1,0 +1,52 @@
+"""Whether requests can still come to an engine that drains, or run on it. Sans-IO."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from kvlink_proto.v1.engine_pb2 import Activity
+from kvlink_proto.v1.serving_pb2 import FeedReport
+from kvlink_sidecar.core.pulses import IN_TRANSIT
+
+# A feed whose sidecar is away goes on offering the engine, and one whose machine is gone never
+# answers again. Only the engine's traffic tells them apart.
+SILENT_FEED_PATIENCE = 30.0
+
+
+@dataclass(frozen=True)
+class Feeds:
+    reports: Sequence[FeedReport]
+    silent: Sequence[str]  # The nodes that have a feed, and gave no report.
+
+    def answer_for(self, address: str) -> bool:
+        return bool(address and (self.silent or any(address in r.engines for r in self.reports)))
+
+    def own_traffic(self, address: str, ranks: Sequence[Activity | None]) -> str:
+        """What there is to wait for, of the engines behind one API. None is one that is silent."""
+        for report in self.reports:
+            if address in report.engines:
+                standing = report.engines[address]
+                if not (standing.draining and standing.unrouted_seconds):
+                    return f"{report.router} to forget it"
+        heard = [activity for activity in ranks if activity is not None]
+        if len(heard) < len(ranks):
+            return "word from its scheduler"
+        quiet = min(activity.quiet_seconds for activity in heard)
+        if self.silent and quiet < SILENT_FEED_PATIENCE:
+            nodes, patience = ", ".join(self.silent), f"{SILENT_FEED_PATIENCE:g} s"
+            return f"word from the feed on node {nodes}, or for {patience} with no request"
+        if count := sum(activity.requests for activity in heard):
+            return f"{count} request{'s' * (count > 1)} to end"
+        if min(quiet, self._unrouted(address)) < IN_TRANSIT:
+            return "requests that may be on their way"
+        return ""
+
+    def coming_traffic(self, address: str, prefillers: Mapping[str, Activity]) -> str:
+        """A router picks the decoder before the prefill, and calls it only after."""
+        for engine_id, activity in sorted(prefillers.items()):
+            if activity.oldest_prefill_seconds + IN_TRANSIT > self._unrouted(address):
+                return f"prefills on {engine_id} that may be meant for it"
+        return ""
+
+    def _unrouted(self, address: str) -> float:
+        times = (r.engines[address].unrouted_seconds for r in self.reports if address in r.engines)
+        return min(times, default=SILENT_FEED_PATIENCE)

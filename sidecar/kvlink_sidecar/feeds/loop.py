@@ -1,0 +1,128 @@
+"""A feed's process: it asks its sidecar, lets the core decide, and tells its router."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Mapping
+
+import aiohttp
+import grpc
+
+from kvlink_proto.channels import CHANNEL_OPTIONS, socket_target
+from kvlink_proto.v1.admin_pb2 import FeedRequest, FeedResponse
+from kvlink_proto.v1.admin_pb2_grpc import AdminServiceStub
+from kvlink_proto.v1.serving_pb2 import FeedReport, Fleet, Standing
+from kvlink_sidecar.core.serving.choice import ServingSet
+from kvlink_sidecar.core.serving.scope import Scope
+from kvlink_sidecar.core.serving.terms import Verdict
+from kvlink_sidecar.feeds.health import HealthWatch
+from kvlink_sidecar.feeds.router import Router, RouterError, Turn
+
+log = logging.getLogger(__name__)
+
+BEAT = 0.2
+SIDECAR_TIMEOUT = 2.0
+
+
+class Feed:
+    def __init__(self, socket: str, router: Router, scope: Scope) -> None:
+        self._socket = socket
+        self._router = router
+        self._scope = scope
+        self._set = ServingSet(router.knows_groups)
+        self._report = FeedReport(id=secrets.token_hex(6), router=router.name)
+        self._revision = 0
+        self._verdicts: Mapping[str, Verdict] = {}
+        self._last_routed: dict[str, float] = {}
+        self._warnings: set[str] = set()
+        self._sidecar_fault = self._router_fault = ""
+
+    async def run(self, session: aiohttp.ClientSession) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            health = HealthWatch(session, tasks, self._set.on_health)
+            tasks.create_task(self._follow_sidecar(health))
+            # Until all are known, a router would lose engines that are well.
+            while not self._revision or self._set.addresses() - health.latest.keys():
+                await _beat(BEAT / 2)
+            while True:
+                health.watch(self._set.addresses() | self._router.strays)
+                await self._take_turn(health)
+                await _beat(BEAT / 2)
+
+    async def _follow_sidecar(self, health: HealthWatch) -> None:
+        async with grpc.aio.insecure_channel(
+            socket_target(self._socket), CHANNEL_OPTIONS
+        ) as channel:
+            call = AdminServiceStub(channel).Feed
+            while True:
+                request, fault = FeedRequest(report=self._report, revision=self._revision), ""
+                try:
+                    answer: FeedResponse = await call(request, timeout=SIDECAR_TIMEOUT)  # type: ignore[misc]
+                except grpc.aio.AioRpcError as error:
+                    too_old = error.code() == grpc.StatusCode.UNIMPLEMENTED
+                    fault = "is too old for feeds" if too_old else "does not answer"
+                    self._set.on_sidecar_away()
+                    self._revision = self._revision and 1  # No sidecar's, so all is sent again.
+                else:
+                    if answer.HasField("fleet"):
+                        self._revision = answer.revision
+                        self._on_fleet(answer.fleet)
+                        health.watch(self._set.addresses() | self._router.strays)
+                if fault and fault != self._sidecar_fault:
+                    log.warning("the sidecar at %s %s: keeping the last set", self._socket, fault)
+                elif self._sidecar_fault and not fault:
+                    log.info("the sidecar answers again")
+                self._sidecar_fault = fault
+                await _beat(0)
+
+    def _on_fleet(self, fleet: Fleet) -> None:
+        chosen = self._scope.chosen
+        candidates, warnings = self._scope.select(fleet.engines)
+        if self._scope.chosen and not chosen:
+            log.info("serving model %r in pool %r", *self._scope.chosen)
+        for warning in sorted(warnings - self._warnings):
+            log.warning("%s", warning)
+        self._warnings = warnings
+        self._set.on_fleet(candidates, fleet.retired, fleet.troubles)
+
+    async def _take_turn(self, health: HealthWatch) -> None:
+        verdicts = self._set.decide(time.monotonic())
+        for address, verdict in sorted(verdicts.items()):
+            if verdict != self._verdicts.get(address):
+                news = (
+                    f"not offered: {verdict.reason}"
+                    if verdict.reason
+                    else f"offered to {verdict.role}"
+                )
+                log.info("%s at %s is %s", verdict.name, address, news)
+        self._verdicts, fault = verdicts, ""
+        scope = repr(self._scope.chosen)
+        try:
+            await self._router.tell(Turn(verdicts, health.latest, scope, bool(self._sidecar_fault)))
+        except RouterError as error:
+            fault = str(error)
+        if fault and fault != self._router_fault:
+            log.warning("cannot tell %s, and will keep trying: %s", self._router.name, fault)
+        elif self._router_fault and not fault:
+            log.info("%s has been told", self._router.name)
+        self._router_fault = fault
+        self._write_report(time.monotonic())
+
+    def _write_report(self, now: float) -> None:
+        self._last_routed = {
+            address: now if self._router.may_use(address) else self._last_routed.get(address, now)
+            for address in self._verdicts
+        }
+        self._report.ClearField("engines")
+        for address, verdict in self._verdicts.items():
+            unrouted = now - self._last_routed[address]
+            standing = Standing(
+                reason=verdict.reason, draining=verdict.draining, unrouted_seconds=unrouted
+            )
+            self._report.engines[address].CopyFrom(standing)
+
+
+async def _beat(phase: float) -> None:
+    """On the wall clock, so that two feeds for one router learn and act together."""
+    await asyncio.sleep(BEAT - (time.time() - phase + 0.005) % BEAT + 0.005)

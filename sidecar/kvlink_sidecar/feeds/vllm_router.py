@@ -1,0 +1,85 @@
+"""vllm-router's discovery port. It takes announcements, and nothing else.
+
+An entry cannot be withdrawn. It ends as the fifth whole second after its last announcement begins,
+on the router's wall clock. The router pairs all that it has, so a group must begin just as the one
+before it ends: sooner, requests would cross between them, and later, requests would find no engine.
+"""
+
+import asyncio
+import time
+
+import msgspec
+import zmq
+
+from kvlink_proto.address import Address
+from kvlink_sidecar.core.serving.terms import PREFILL, Verdict
+from kvlink_sidecar.feeds.router import Router, RouterError, Turn
+
+ENTRY_LIFE = 5
+# A change of group that is due within this time is waited for, and not left to the next turn.
+NEAR = 0.35
+LAST_STRETCH = 0.01  # Longer than a sleep may overrun.
+CONNECT_PATIENCE = 1.0
+
+
+class VllmRouter(Router):
+    def __init__(self, address: Address) -> None:
+        self.name = f"vllm-router at {address}"
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        options = {
+            zmq.IMMEDIATE: 1,  # Or a router that returns would get outdated news.
+            zmq.SNDHWM: 0,
+            zmq.LINGER: 0,
+            zmq.IPV6: int(":" in address.host),
+            zmq.HEARTBEAT_IVL: 1000,
+            zmq.HEARTBEAT_TIMEOUT: 3000,
+        }
+        for option, value in options.items():
+            self._socket.setsockopt(option, value)
+        self._socket.connect(f"tcp://{address}")
+        self._entries: dict[str, tuple[str, int]] = {}  # By address: its group, and its end.
+        self._started = time.time()
+
+    def may_use(self, address: str) -> bool:
+        # A feed before this one may have announced it.
+        _, end = self._entries.get(address, ("", self._started + ENTRY_LIFE))
+        return time.time() < end
+
+    async def tell(self, turn: Turn) -> None:
+        offered, now = turn.offered, time.time()
+        if not self._socket.poll(0, zmq.POLLOUT):
+            if now < self._started + CONNECT_PATIENCE:
+                return
+            raise RouterError("nothing answers there: is it the router's --vllm-discovery-address?")
+        self._entries = {address: e for address, e in self._entries.items() if now < e[1]}
+        groups = {verdict.group for verdict in offered.values()}
+        ends = (end for group, end in self._entries.values() if group not in groups)
+        if not offered or (free_at := max(ends, default=now)) > now + NEAR:
+            return
+        if free_at > now:
+            await asyncio.sleep(free_at - now - LAST_STRETCH)
+            while time.time() < free_at:
+                pass
+        end = int(time.time()) + ENTRY_LIFE
+        # The router takes one message at a time, and has a pair soonest if the roles alternate.
+        for address in _alternating(offered):
+            if self._entries.get(address) != (offered[address].group, end):
+                self._announce(address, offered[address].role)
+                self._entries[address] = offered[address].group, end
+
+    def _announce(self, address: str, role: str) -> None:
+        # The last key is for another connector, and must be there.
+        entry = {
+            "type": "P" if role == PREFILL else "D",
+            "http_address": address,
+            "zmq_address": address,
+        }
+        try:
+            self._socket.send(msgspec.msgpack.encode(entry), zmq.NOBLOCK)
+        except zmq.Again:
+            raise RouterError("it has hung up") from None
+
+
+def _alternating(offered: dict[str, Verdict]) -> list[str]:
+    firsts = {verdict.role: address for address, verdict in offered.items()}.values()
+    return list(dict.fromkeys([*firsts, *offered]))

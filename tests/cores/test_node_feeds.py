@@ -1,0 +1,131 @@
+"""What a sidecar does for feeds and drains."""
+
+import pytest
+
+from kvlink_proto.v1.engine_pb2 import (
+    LINK_STATE_READY,
+    LINK_STATE_STALLED,
+    Activity,
+    LinkReport,
+    SchedulerState,
+)
+from kvlink_proto.v1.record_pb2 import Trouble
+from kvlink_proto.v1.serving_pb2 import FeedReport, Standing
+from kvlink_sidecar.core.feeds import FEED_TIMEOUT, HOST_LINGER
+from kvlink_sidecar.core.limits import MAX_RECORD_BYTES
+from kvlink_sidecar.core.pulses import IN_TRANSIT, LONGEST_STEP, MISSED_BEATS, Pulses
+from kvlink_sidecar.core.traffic import SILENT_FEED_PATIENCE, Feeds
+from rig.nodes import Host
+from rig.records import CONSUMER
+
+
+class Site(Host):
+    """P, and D with an HTTP address."""
+
+    def __init__(self):
+        super().__init__()
+        self.start("P")
+        self.start("D", CONSUMER)
+        (entry := self.node.agents.schedulers["D scheduler"]).http_address = "d:1"
+        self.tell("D scheduler", scheduler=SchedulerState(engine=entry))
+        self.node.advance(0)
+        self.link(LINK_STATE_READY)
+
+    def link(self, state, reason=""):
+        self.tell("D worker", link=LinkReport(incarnation="P", state=state, reason=reason))
+
+    def beat(self, now, fed=True):
+        """Returns the sessions that are asked for their pulse."""
+        if fed:
+            self.node.feeds.on_report(FeedReport(id="feed"), now)
+            self.node.advance(now)
+        self.node.tick(now)
+        return [session for session, _ in self.orders("pulse", now)]
+
+    def troubles(self, now):
+        self.node.advance(now)
+        return [(t.incarnation, t.prefiller, t.reason) for t in self.node.gossip.record.troubles]
+
+
+def test_without_a_feed_nothing_is_asked_or_gossiped():
+    site = Site()
+    site.link(LINK_STATE_STALLED, "silent")
+    version = site.node.gossip.record.version
+    assert (site.beat(1, fed=False), site.node.gossip.record.version) == ([], version)
+    assert (site.beat(2), site.troubles(2)) == (["D scheduler"], [("D", "P", "silent")])
+
+    site.beat(2 + FEED_TIMEOUT, fed=False)
+    assert (site.node.gossip.record.has_feed, [*site.node.feeds.hosts]) == (False, ["node"])
+    site.beat(2 + FEED_TIMEOUT + HOST_LINGER, fed=False)
+    assert (site.node.feeds.hosts, site.troubles(99)) == ({}, [])
+
+
+def test_a_scheduler_hangs_by_missed_beats_and_not_by_the_clock():
+    site = Site()
+    for beat in range(1, MISSED_BEATS + 1):
+        site.beat(1000 * beat)  # The sidecar itself was frozen.
+    assert site.troubles(3000) == []
+    site.beat(3001)
+    assert site.troubles(3001) == [("D", "", "its scheduler does not answer")]
+    site.tell("D scheduler", 3001, activity=Activity(still_seconds=LONGEST_STEP + 1))
+    assert "has not stepped" in site.troubles(3001)[0][2]
+    site.tell("D scheduler", 3001, activity=Activity(still_seconds=LONGEST_STEP))
+    site.beat(3002)
+    assert site.troubles(3002) == []
+
+
+def test_troubles_never_take_a_record_past_its_limit():
+    gossip = Host().node.gossip
+    gossip.remark(True, [Trouble(incarnation=str(n), reason="x" * 200) for n in range(5000)])
+    assert MAX_RECORD_BYTES / 2 < gossip.record.ByteSize() <= MAX_RECORD_BYTES
+
+
+def test_a_drain_by_the_servers_id_takes_its_data_parallel_ranks():
+    host = Host()
+    for name in "P_dp0", "P_dp1", "P_dpx":
+        host.start(name)
+    assert set(host.node.drain("P", True)) == {"P_dp0", "P_dp1"}
+
+
+def test_a_prefill_counts_until_it_has_had_time_to_reach_its_decoder():
+    pulses = Pulses()
+    pulses.on_answer("P", Activity(oldest_prefill_seconds=10), 0)
+    pulses.on_answer("P", Activity(), 1)
+    assert pulses.activity("P", 1.5).oldest_prefill_seconds == 11.5
+    pulses.on_answer("P", Activity(requests=3), 1 + IN_TRANSIT)
+    assert pulses.activity("P", 1 + IN_TRANSIT) == Activity(
+        requests=3, oldest_prefill_seconds=IN_TRANSIT
+    )
+
+
+def feeds(silent=(), **standing):
+    engines = {"a:1": Standing(**{"draining": True, "unrouted_seconds": 5} | standing)}
+    return Feeds([FeedReport(), FeedReport(router="R", engines=engines)], silent)
+
+
+IDLE = Activity(quiet_seconds=5)
+
+
+@pytest.mark.parametrize(
+    ("state", "ranks", "awaited"),
+    [
+        (feeds(), [IDLE], ""),
+        (feeds(draining=False), [IDLE], "R to forget it"),
+        (feeds(unrouted_seconds=0), [IDLE], "R to forget it"),
+        (feeds(unrouted_seconds=0.5), [IDLE], "requests that may be on their way"),
+        (feeds(), [IDLE, Activity(quiet_seconds=0.5)], "requests that may be on their way"),
+        (feeds(), [IDLE, None], "word from its scheduler"),
+        (feeds(), [Activity(requests=1, quiet_seconds=9)] * 2, "2 requests to end"),
+        (feeds(["n"]), [IDLE], "word from the feed on node n, or for 30 s with no request"),
+        (feeds(["n"]), [Activity(quiet_seconds=SILENT_FEED_PATIENCE)], ""),
+    ],
+)
+def test_what_a_drain_waits_for(state, ranks, awaited):
+    assert state.own_traffic("a:1", ranks) == awaited
+
+
+def test_only_prefills_from_before_the_router_forgot_hold_a_decoder_up():
+    young, old = (Activity(oldest_prefill_seconds=age) for age in (4, 4.5))
+    assert feeds().coming_traffic("a:1", {"P": young}) == ""
+    assert "on Q" in feeds().coming_traffic("a:1", {"P": young, "Q": old})
+    assert [feeds().answer_for(address) for address in ("a:1", "b:1", "")] == [True, False, False]
