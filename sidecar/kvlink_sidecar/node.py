@@ -133,7 +133,7 @@ class Node:
             self._on_members(changes, now)
         actions, self._actions = self._actions, []
         if self._replan:
-            self._replan = False
+            self._replan, self.planner.fed = False, bool(self.feeds.hosts)
             actions += self.planner.plan(now)
         if releases := self.ledger.take_due(now):
             sessions = {e.incarnation: session for session, e in self.agents.schedulers.items()}

@@ -3,16 +3,20 @@
 import pytest
 
 from kvlink_proto.v1.engine_pb2 import (
+    LINK_STATE_CONNECTING,
+    LINK_STATE_FAILED,
     LINK_STATE_READY,
     LINK_STATE_STALLED,
     Activity,
     LinkReport,
+    Lookup,
     SchedulerState,
 )
 from kvlink_proto.v1.record_pb2 import Trouble
 from kvlink_proto.v1.serving_pb2 import FeedReport, Standing
 from kvlink_sidecar.core.feeds import FEED_TIMEOUT, HOST_LINGER
 from kvlink_sidecar.core.limits import MAX_RECORD_BYTES
+from kvlink_sidecar.core.planner import MAX_REASON_LENGTH, SLOW_CONNECT
 from kvlink_sidecar.core.pulses import IN_TRANSIT, LONGEST_STEP, MISSED_BEATS, Pulses
 from kvlink_sidecar.core.traffic import SILENT_FEED_PATIENCE, Feeds
 from rig.nodes import Host
@@ -58,6 +62,34 @@ def test_without_a_feed_nothing_is_asked_or_gossiped():
     assert (site.node.gossip.record.has_feed, [*site.node.feeds.hosts]) == (False, ["node"])
     site.beat(2 + FEED_TIMEOUT + HOST_LINGER, fed=False)
     assert (site.node.feeds.hosts, site.troubles(99)) == ({}, [])
+
+
+@pytest.mark.parametrize(("fed", "probes"), [(False, 1), (True, 5)])
+def test_links_are_probed_more_often_for_a_feed(fed, probes):
+    site, count = Site(), 0
+    for now in range(1, 11):
+        if fed:
+            site.node.feeds.on_report(FeedReport(), now)
+        site.node.tick(now)
+        count += len(site.orders("probe", now))
+    assert count == probes
+
+
+def test_a_link_is_a_trouble_while_it_is_slow_to_make_and_from_a_failure_to_a_success():
+    site = Site()
+    site.beat(1)
+    site.link(LINK_STATE_CONNECTING)
+    assert site.node.planner.troubles(SLOW_CONNECT - 0.1) == []
+    assert site.node.planner.troubles(SLOW_CONNECT)[0].reason == "it is still being made"
+    site.tell("D worker", lookup=Lookup(incarnation="P"))
+    site.node.advance(0)
+    assert site.node.planner.troubles(99) == []  # Past --max-links, that is how links are made.
+
+    site.link(LINK_STATE_FAILED, "x" * 1000)
+    site.link(LINK_STATE_CONNECTING)
+    assert site.troubles(1) == [("D", "P", "x" * MAX_REASON_LENGTH)]
+    site.link(LINK_STATE_READY)
+    assert site.node.planner.troubles(99) == []
 
 
 def test_a_scheduler_hangs_by_missed_beats_and_not_by_the_clock():

@@ -60,10 +60,12 @@ class Static:
         """Gives each router's load, by its name."""
         with ExitStack() as stack:
             loads = {r.name: stack.enter_context(Load(r, timeout)) for r in self.routers}
-            self._go_on = lambda count: [load.send_more(count) for load in [*loads.values()][:1]]
+            self._go_on = loads[VllmRouter.name].send_more
             self._go_on(3)
             yield loads
-            self._go_on(5)
+            self._go_on(3)
+            for load in loads.values():
+                load.stop()
 
     def listed(self, *names):
         return {f"127.0.0.1:{self.ports[name]}": ROLES[name] for name in names}
@@ -143,7 +145,7 @@ class Static:
 
     def _until_without(self, name):
         """No router will ever know, so the fault lasts about as long as it does with feeds."""
-        self._go_on(30)
+        self._go_on(22)
         return {}
 
     def _until(self, *names):
@@ -182,7 +184,7 @@ class Fed(Static):
             self.nodes[name].process.kill()
         for name in "spare", "P2", "D2":
             self.nodes[name].process.signal(signal.SIGSTOP)
-        self._go_on(25)  # Longer than vllm-router keeps an entry.
+        self._go_on(18)  # Longer than vllm-router keeps an entry.
         for name in "spare", "P2", "D2":
             self.nodes[name].process.signal(signal.SIGCONT)
         for name in "routers", "P1", "D1":
@@ -194,7 +196,7 @@ class Fed(Static):
     def lose_feeds(self):
         for feed in self.feeds["spare"]:
             feed.kill()
-        self._go_on(25)
+        self._go_on(18)
         self.feeds["spare"] = [router.feed(self.nodes["spare"]) for router in self.routers]
         return {}
 

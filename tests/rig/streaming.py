@@ -9,7 +9,7 @@ from http.client import HTTPException
 from rig.model import prompt
 from rig.waiting import wait_for
 
-INTERVAL = 0.3
+INTERVAL = 0.4
 _numbers = itertools.count()
 
 
@@ -27,8 +27,11 @@ class Load:
         return self
 
     def __exit__(self, *_):
-        self._stopping.set()
+        self.stop()
         self._thread.join()
+
+    def stop(self):
+        self._stopping.set()
 
     @property
     def requests(self):
@@ -54,7 +57,7 @@ class Load:
                 "completions",
                 timeout=self._timeout,
                 prompt=" ".join(map(str, prompt(number, 16))),  # SMG takes no token ids.
-                max_tokens=64 if number % 8 == 0 else 8,
+                max_tokens=40 if number % 8 == 0 else 8,
                 ignore_eos=True,
                 stream=True,
             )

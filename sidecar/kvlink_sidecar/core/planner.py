@@ -31,6 +31,7 @@ from kvlink_sidecar.core.gossip.rings import hash64
 # cannot see that a worker is frozen, or that the data path is cut.
 PROBE_INTERVAL = 1.0
 ROUTINE_PROBE_INTERVAL = 10.0
+FED_PROBE_INTERVAL = 2.0  # In place of that, while routers can act on the result.
 FIRST_RETRY = 1.0
 LAST_RETRY = 30.0
 # Over the cap, a link must be idle this long before it closes, so that busy ones do not churn.
@@ -110,6 +111,7 @@ class Planner:
     def __init__(self, max_links: int, directory: Directory) -> None:
         self._max_links = max_links
         self._directory = directory
+        self.fed = False  # Whether the cluster has a feed.
         self.readers: dict[str, Reader] = {}
         self._linking_ahead: dict[str, Reader] = {}  # A prefiller's workers cost a change nothing.
 
@@ -244,11 +246,11 @@ class Planner:
             reader.places[incarnation] = not _is_producer(engine), draw
 
     def _tend(self, reader: Reader, now: float) -> Iterator[Order]:
-        due = []
+        due, routine = [], FED_PROBE_INTERVAL if self.fed else ROUTINE_PROBE_INTERVAL
         for incarnation, link in reader.links.items():
             engine = self._directory.engines.get(incarnation)
             vouched_for = engine is not None and engine.vouched_for
-            interval = ROUTINE_PROBE_INTERVAL if vouched_for else PROBE_INTERVAL
+            interval = routine if vouched_for else PROBE_INTERVAL
             if link.state == CLOSING:
                 continue
             if incarnation in self._directory.retired:
