@@ -233,3 +233,12 @@ def test_a_retry_that_queues_on_a_decoder_with_no_sidecar_keeps_its_lease():
     leases.on_release(Release(lease_id=grant.lease_id, cause=due.cause, heard=heard))
     leases.fill(orders := StepOrders(), [])
     assert orders.released == []
+
+
+def test_a_finished_request_has_its_claim_until_its_read_has_ended():
+    decoder = Decoder()
+    decoder.begin("r")
+    decoder.on_finished("r", aborted=False)
+    assert "r" in decoder
+    decoder.on_loaded("r", failed=True)
+    assert "r" not in decoder

@@ -12,7 +12,7 @@ from kvlink_connector.links import thread
 from kvlink_connector.links.table import CLOSING, STALL_AFTER, Link, LinkTable, Remote
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.fence import FenceTable, RemoteTable
-from kvlink_connector.wire.messages import Done, News, Renew, StepOrders, read_notification
+from kvlink_connector.wire.messages import Done, News, Renew, StepOrders, Timing, read_notification
 from kvlink_connector.wire.source import Attempt
 from kvlink_proto.metrics import REQUEST_WAIT
 from kvlink_proto.v1.lease_pb2 import Notice
@@ -34,7 +34,7 @@ class IdleLinks(thread.Links):
 class Vllm:
     def __init__(self):
         self.calls, self.xfer_stats = [], self
-        self.rejects = False
+        self.rejects, self.bytes_read = False, {}
 
     def post_read(self, request_id, meta):
         assert not self.rejects, "the block lists do not fit"
@@ -128,6 +128,28 @@ def test_a_good_read_pins_its_link_and_notifies_each_rank(rank):
     assert (rank.outlet.urgent, rank.notified(), rank.news) == ([], DONE, News())
     assert (link.pins, link.slowest_read, link.probe_wanted) == (0, 0.5, False)
     assert rank.counts.of(REQUEST_WAIT) == {"": (1, 0)}
+
+
+@pytest.mark.parametrize(
+    "error", ["", "NIXL's READ failed", "its lease had ended, or its params are forged"]
+)
+def test_a_traced_read_gives_its_phases_on_the_wall_clock(rank, error):
+    module.time.time_ns = lambda: int((rank.now + 1000) * 1e9)
+    rank.link()
+    rank.step(attempts={"r": Attempt(SOURCE, "D", 0)}, traced=["r"])
+    rank.now += 1
+    rank.start("r", Rank.META)
+    rank.now += 2
+    rank.vllm.bytes_read["r"] += 7
+    if "lease" in error:
+        rank.tokens.clear(GRANT.slot)
+    if landed := "READ" not in error:
+        rank.confirm({"r"})
+    rank.now += 4
+    rank.finish("r", failed=bool(error))
+    phases = ("link_wait", 1100 * 10**9), ("read", 1101 * 10**9), ("fence", landed * 1103 * 10**9)
+    assert rank.news.timings == {Timing("r", "P", phases, 1107 * 10**9, 7, error)}
+    assert rank.vllm.bytes_read == {}
 
 
 def test_a_read_whose_lease_has_ended_fails_and_frees_nothing(rank, caplog):

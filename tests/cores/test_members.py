@@ -158,3 +158,9 @@ def test_a_member_that_comes_back_is_not_forgotten_and_each_change_has_its_own_r
         revisions.append(members.roster_revision)
     members.expire(FORGET_AFTER)
     assert (members.live, len(set(revisions))) == ({"a"}, 3)
+
+
+def test_a_node_that_is_back_from_the_dead_is_not_forgotten():
+    kill(members := members_of(), "a", NOW)
+    assert members.merge(record(version=6), NOW)
+    assert (state_at(members, NOW + FORGET_AFTER), members.lost()) == (ALIVE, [])

@@ -44,7 +44,7 @@ class Site(Host):
             self.node.feeds.on_report(FeedReport(id="feed"), now)
             self.node.advance(now)
         self.node.tick(now)
-        return [session for session, _ in self.orders("pulse", now)]
+        return [session for session, asked in self.orders("pulse", now) if asked]
 
     def troubles(self, now):
         self.node.advance(now)
@@ -79,8 +79,9 @@ def test_a_link_is_a_trouble_while_it_is_slow_to_make_and_from_a_failure_to_a_su
     site = Site()
     site.beat(1)
     site.link(LINK_STATE_CONNECTING)
-    assert site.node.planner.troubles(SLOW_CONNECT - 0.1) == []
-    assert site.node.planner.troubles(SLOW_CONNECT)[0].reason == "it is still being made"
+    site.tell("D worker", 1, used="P")
+    assert site.node.planner.troubles(0.9 + SLOW_CONNECT) == []
+    assert site.node.planner.troubles(1 + SLOW_CONNECT)[0].reason == "it is still being made"
     site.tell("D worker", lookup=Lookup(incarnation="P"))
     site.node.advance(0)
     assert site.node.planner.troubles(99) == []  # Past --max-links, that is how links are made.
@@ -104,6 +105,25 @@ def test_a_scheduler_hangs_by_missed_beats_and_not_by_the_clock():
     site.tell("D scheduler", 3001, activity=Activity(still_seconds=LONGEST_STEP))
     site.beat(3002)
     assert site.troubles(3002) == []
+
+
+def test_a_pulse_neither_hides_a_change_nor_outlives_its_stream():
+    site = Site()
+    site.beat(1)
+    site.link(LINK_STATE_STALLED, "silent")
+    site.tell("D scheduler", 1, activity=Activity())
+    assert site.troubles(1) == [("D", "P", "silent")]
+    site.node.on_exit("D scheduler", 1)
+    assert site.node.pulses.activity("D scheduler", 1) is None
+
+
+def test_each_change_of_the_records_is_a_new_revision():
+    host, revisions = Host(), []
+    for name in "PQR":
+        host.start(name)
+        host.node.advance(0)
+        revisions.append(host.node.revision - host.node.gossip.record.generation)
+    assert revisions == [1, 2, 3]
 
 
 def test_troubles_never_take_a_record_past_its_limit():

@@ -105,6 +105,13 @@ def test_a_decoders_drain_waits_for_its_requests_and_for_prefills_meant_for_it(s
     wait_equal(site.offered, {"P", "D"})
 
 
+def test_an_engine_of_both_roles_is_not_offered_and_its_drain_says_so(site, weightless, nodes):
+    with health_endpoint() as api:
+        weightless.engine("B", "kv_both", nodes[0], extra={"kvlink_http_address": api.address})
+        wait_for(lambda: reasons(site.node)["B"].startswith("kv_both does not say"))
+        assert "this stops no traffic" in nodes[0].run_tool("drain", "B").stderr
+
+
 def test_a_drain_waits_for_a_feed_that_it_cannot_reach_and_says_if_there_is_none(site, nodes):
     site.node.process.signal(signal.SIGSTOP)
     drain = site.drain(nodes[0])

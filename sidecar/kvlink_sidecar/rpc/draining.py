@@ -29,21 +29,20 @@ class Draining:
         answers, feeds = await self._survey.ask_with_feeds(nodes)
         counts = {key: count for answer in answers.values() for key, count in answer.leases.items()}
         activity = {key: a for answer in answers.values() for key, a in answer.activity.items()}
-        rows, prefillers = [], None
+        rows = []
+        prefillers: dict[str, dict[str, Activity]] = {}  # By the decoders' address.
         for engine_id, lives in sorted(homes.items()):
-            address = entries[engine_id].http_address
-            fed = feeds.answer_for(address)
-            rows.append(
-                row := DrainProgress(engine_id=engine_id, marked=marked[engine_id], fed=fed)
-            )
+            address, role = entries[engine_id].http_address, entries[engine_id].profile.role
+            rows.append(row := DrainProgress(engine_id=engine_id, marked=marked[engine_id]))
             if lives is None:
                 continue
-            if fed:
-                lives = lives | behind[engine_id]
+            if role != Role.ROLE_KV_BOTH and feeds.answer_for(address):
+                row.fed, lives = True, lives | behind[engine_id]
                 row.waits_for = feeds.own_traffic(address, [activity.get(life) for life in lives])
-                if not row.waits_for and entries[engine_id].profile.role == Role.ROLE_KV_CONSUMER:
-                    prefillers = await self._prefillers() if prefillers is None else prefillers
-                    row.waits_for = feeds.coming_traffic(address, prefillers)
+                if not row.waits_for and role == Role.ROLE_KV_CONSUMER:
+                    if address not in prefillers:
+                        prefillers[address] = await self._prefillers(entries[engine_id])
+                    row.waits_for = feeds.coming_traffic(address, prefillers[address])
             if lives.keys() <= counts.keys():
                 row.leases = sum(counts[life] for life in lives)
         return rows
@@ -60,12 +59,15 @@ class Draining:
             if engine.vouched_for and engine.entry.http_address == entry.http_address != ""
         }
 
-    async def _prefillers(self) -> dict[str, Activity]:
-        """Those that routers may use, and that answer."""
+    async def _prefillers(self, decoder: EngineEntry) -> dict[str, Activity]:
+        """Those that its routers may use, and that answer."""
         engines = {
             life: engine
             for life, engine in self._node.directory.engines.items()
-            if engine.entry.http_address and engine.entry.profile.role == Role.ROLE_KV_PRODUCER
+            if engine.entry.http_address
+            and engine.entry.profile.role == Role.ROLE_KV_PRODUCER
+            and engine.entry.profile.pool == decoder.profile.pool
+            and engine.entry.served_model == decoder.served_model
         }
         answers, _ = await self._survey.ask({e.scheduler_node for e in engines.values()}, NO_LINKS)
         return {
