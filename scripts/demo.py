@@ -180,9 +180,9 @@ class Node:
         health = f"http://{self.api}/health"
         self._programs.wait(f"start the {self.name}", lambda: answers(health))
 
-    def show(self, *command: str) -> None:
-        console.print(f"\n$ kvlink {' '.join(command)}", style="bold")
-        subprocess.run([BIN / "kvlink", "--socket", self.socket, *command], check=True)
+    def show(self, command: str) -> None:
+        console.print(f"\n$ kvlink {command}", style="bold")
+        subprocess.run([BIN / "kvlink", "--socket", self.socket, command], check=True)
 
     def served(self) -> float:
         counts = metrics(self.api).items()

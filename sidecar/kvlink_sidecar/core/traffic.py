@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kvlink_proto.v1.engine_pb2 import Activity
-from kvlink_proto.v1.serving_pb2 import FeedReport
+from kvlink_proto.v1.serving_pb2 import FeedReport, Standing
 from kvlink_sidecar.core.pulses import IN_TRANSIT
 
 # A feed whose sidecar is away goes on offering the engine, and one whose machine is gone never
@@ -17,16 +17,18 @@ class Feeds:
     reports: Sequence[FeedReport]
     silent: Sequence[str]  # The nodes that have a feed, and gave no report.
 
+    def standings(self, address: str) -> list[tuple[str, Standing]]:
+        """Each with its router, from the feeds that answer for this API."""
+        return [(r.router, r.engines[address]) for r in self.reports if address in r.engines]
+
     def answer_for(self, address: str) -> bool:
-        return bool(address and (self.silent or any(address in r.engines for r in self.reports)))
+        return bool(address and (self.silent or self.standings(address)))
 
     def own_traffic(self, address: str, ranks: Sequence[Activity | None]) -> str:
         """What there is to wait for, of the engines behind one API. None is one that is silent."""
-        for report in self.reports:
-            if address in report.engines:
-                standing = report.engines[address]
-                if not (standing.draining and standing.unrouted_seconds):
-                    return f"{report.router} to forget it"
+        for router, standing in self.standings(address):
+            if not (standing.draining and standing.unrouted_seconds):
+                return f"{router} to forget it"
         heard = [activity for activity in ranks if activity is not None]
         if len(heard) < len(ranks):
             return "word from its scheduler"
@@ -48,5 +50,5 @@ class Feeds:
         return ""
 
     def _unrouted(self, address: str) -> float:
-        times = (r.engines[address].unrouted_seconds for r in self.reports if address in r.engines)
+        times = (standing.unrouted_seconds for _, standing in self.standings(address))
         return min(times, default=SILENT_FEED_PATIENCE)

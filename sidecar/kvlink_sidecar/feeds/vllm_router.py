@@ -61,8 +61,8 @@ class VllmRouter(Router):
             while time.time() < free_at:
                 pass
         end = int(time.time()) + ENTRY_LIFE
-        # The router takes one message at a time, and has a pair soonest if the roles alternate.
-        for address in _alternating(offered):
+        # The router takes one message at a time, and serves nothing until it has a pair.
+        for address in _one_of_each_role_first(offered):
             if self._entries.get(address) != (offered[address].group, end):
                 self._announce(address, offered[address].role)
                 self._entries[address] = offered[address].group, end
@@ -80,6 +80,6 @@ class VllmRouter(Router):
             raise RouterError("it has hung up") from None
 
 
-def _alternating(offered: dict[str, Verdict]) -> list[str]:
+def _one_of_each_role_first(offered: dict[str, Verdict]) -> list[str]:
     firsts = {verdict.role: address for address, verdict in offered.items()}.values()
     return list(dict.fromkeys([*firsts, *offered]))

@@ -37,10 +37,8 @@ def why_not_offered(row: EngineInfo, feeds: Feeds) -> str:
         return "it is starting, or asleep"
     if not row.http_address:
         return "it has no kvlink_http_address"
-    if standings := [
-        r.engines[row.http_address] for r in feeds.reports if row.http_address in r.engines
-    ]:
-        return min(standing.reason for standing in standings)
+    if standings := feeds.standings(row.http_address):
+        return min(standing.reason for _, standing in standings)
     if feeds.silent:
         return f"no word from the feed on node {', '.join(feeds.silent)}"
     return "no feed serves its model and pool" if feeds.reports else "no feed is running"

@@ -104,7 +104,8 @@ class ServingSet:
             for name, its_kinds in groups(kinds[DECODE], kinds[PREFILL])
         ]
         best = max(found, key=lambda group: group.rank, default=None)
-        result = {address: ("", _lonely(api[0], kinds)) for address, api in apis.items()}
+        lonely = apis.keys() - {address for group in found for address in group.members}
+        result = {address: ("", _lonely(apis[address][0], kinds)) for address in lonely}
         for group in found:
             assert best is not None
             reason = ""
