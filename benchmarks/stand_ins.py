@@ -5,11 +5,13 @@ from contextlib import asynccontextmanager
 
 import grpc
 
+from kvlink_connector.sidecar.client import SidecarClient
 from kvlink_proto import payload_hash
 from kvlink_proto.channels import socket_target
 from kvlink_proto.v1 import engine_pb2 as api
 from kvlink_proto.v1.engine_pb2_grpc import EngineServiceStub
 from rig import records
+from rig.waiting import DEADLINE
 
 PAYLOAD_BYTES = 20_000
 
@@ -26,6 +28,28 @@ def states(name, role, ranks=1, payload_bytes=PAYLOAD_BYTES, **profile):
     workers = [api.WorkerState(engine_id=name, payload=p, profile=entry.profile) for p in payloads]
     scheduler = api.SchedulerState(engine=entry, warm_up_seconds=60)
     return api.Event(scheduler=scheduler), *(api.Event(worker=worker) for worker in workers)
+
+
+class Party:
+    def __init__(self, state):
+        self.state = state
+
+    def whole_state(self):
+        return [self.state]
+
+    def reminders(self):
+        return []
+
+    def on_order(self, order):
+        pass
+
+
+def attach_client(stack, node, state):
+    """One process, on the connector's own client. It ignores its orders."""
+    client = SidecarClient(node.socket, party := Party(state))
+    client.attach(DEADLINE)
+    stack.callback(client.close)
+    return party, client
 
 
 @asynccontextmanager

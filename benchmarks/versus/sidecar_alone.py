@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from kvlink_connector.sidecar.client import MAX_QUEUED, SidecarClient
+from kvlink_connector.sidecar.client import MAX_QUEUED
 from kvlink_connector.wire.params import Ticket, Ticketed
 from kvlink_connector.wire.source import Attempt, Peer
 from kvlink_proto.channels import socket_channel
@@ -18,7 +18,7 @@ from kvlink_proto.v1.engine_pb2 import LINK_STATE_CLOSED, Event, Lease, LinkRepo
 from kvlink_proto.v1.lease_pb2 import CAUSE_READ, OUTCOME_DONE
 from rig import records
 from rig.waiting import DEADLINE, wait_equal
-from stand_ins import states
+from stand_ins import attach_client, states
 from versus.arms import CONSUMER, PRODUCER, KVLink
 from versus.rows import Row, Target, within
 
@@ -28,29 +28,9 @@ IN_FLIGHT, BATCH = MAX_QUEUED * 3 // 10, 50
 FLAT = 2e6  # Bytes. What the allocator's own ups and downs come to.
 
 
-class Party:
-    def __init__(self, state):
-        self.state = state
-
-    def whole_state(self):
-        return [self.state]
-
-    def reminders(self):
-        return []
-
-    def on_order(self, order):
-        pass
-
-
 def _attach(stack, node, name, role):
     """The party and the client of an engine's scheduler, and of its worker."""
-    attached = []
-    for party in map(Party, states(name, role)):
-        client = SidecarClient(node.socket, party)
-        client.attach(DEADLINE)
-        stack.callback(client.close)
-        attached.append((party, client))
-    return attached
+    return [attach_client(stack, node, state) for state in states(name, role)]
 
 
 def lookups(bench):

@@ -6,19 +6,12 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from kvlink_connector.sidecar.client import SidecarClient
 from rig import records
 from rig.apis import health_endpoint
 from rig.processes import free_port, http
 from rig.routers import Smg, VllmRouter, start_feed
-from rig.waiting import DEADLINE, wait_equal, wait_for
-from stand_ins import states
-
-
-class Party:
-    def __init__(self, state):
-        self.whole_state = lambda: [state]
-        self.reminders, self.on_order = list, lambda order: None
+from rig.waiting import wait_equal, wait_for
+from stand_ins import attach_client, states
 
 
 @contextmanager
@@ -30,8 +23,7 @@ def engine(node, name, role, model="tiny", address=None, **profile):
         scheduler.scheduler.engine.http_address = address
         scheduler.scheduler.engine.served_model = model
         for state in worker, scheduler:
-            (client := SidecarClient(node.socket, Party(state))).attach(DEADLINE)
-            stack.callback(client.close)
+            attach_client(stack, node, state)
         yield address
 
 

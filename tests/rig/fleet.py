@@ -10,8 +10,9 @@ from rig import calls, model
 from rig.connector_config import transfer_config
 from rig.engines import Engine, ForkServer, Host
 from rig.faults import Faults
-from rig.processes import Process, free_port
-from rig.serve import Router, Server
+from rig.processes import BIN, Process, clean_environment, free_port
+from rig.routers import VllmRouter
+from rig.serve import Server
 from rig.sidecar import Sidecar
 
 # Over TCP a prefiller has to answer each read, so a frozen one is silent.
@@ -93,8 +94,12 @@ class Fleet:
         return process
 
     def router(self, prefillers, decoders, *flags):
-        self._servers.append(Router(self.folder, prefillers, decoders, flags))
-        return self._servers[-1].wait_healthy()
+        return VllmRouter(self, {"prefill": prefillers, "decode": decoders}, flags).wait_healthy()
+
+    def tool(self, node, *arguments, **env):
+        """A `kvlink` command that runs on."""
+        command = [BIN / "kvlink", "--socket", node.socket, *arguments]
+        return self.run(f"{arguments[0]}-{next(self._numbers)}", command, clean_environment(**env))
 
     def host(self):
         self._hosts.append(Host(self._fork_server))

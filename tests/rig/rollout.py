@@ -19,12 +19,9 @@ from rig.routers import Smg, VllmRouter
 from rig.streaming import Load
 from rig.waiting import wait_equal, wait_for
 
-ROLES = {
-    "P1": "prefill",
-    "D1": "decode",
-    "P2": "prefill",
-    "D2": "decode",
-}  # In the order of a roll.
+# In the order of a roll.
+ROLES = {"P1": "prefill", "D1": "decode", "P2": "prefill", "D2": "decode"}
+AT_RANDOM = "--policy", "random"
 KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 STOP_TIMEOUT = 30
 
@@ -51,7 +48,7 @@ class Static:
     def start(self):
         self._start_all()
         static = {r: [self.engines[n] for n in ROLES if ROLES[n] == r] for r in KV_ROLES}
-        self.routers = [VllmRouter(self.fleet, static), Smg(self.fleet, static)]
+        self.routers = [kind(self.fleet, static, AT_RANDOM) for kind in (VllmRouter, Smg)]
         wait_equal(self.routers[1].engines, self.listed(*ROLES))
         return {}
 
@@ -163,7 +160,7 @@ class Fed(Static):
             name: self.fleet.sidecar(f"of-{name}", join=seed) for name in (*ROLES, "spare")
         }
         self.nodes["routers"] = seed
-        self.routers = [VllmRouter(self.fleet), Smg(self.fleet)]
+        self.routers = [kind(self.fleet, flags=AT_RANDOM) for kind in (VllmRouter, Smg)]
         self.feeds = {
             node: [router.feed(self.nodes[node]) for router in self.routers]
             for node in ("routers", "spare")

@@ -1,4 +1,4 @@
-"""The real routers, told of their engines by feeds. Neither retries: that would hide errors."""
+"""The real routers, on static lists or with feeds. Neither retries: that would hide errors."""
 
 import json
 import re
@@ -9,8 +9,7 @@ from rig.waiting import wait_for
 
 
 def start_feed(fleet, node, *arguments, **env):
-    command = [BIN / "kvlink", "--socket", node.socket, "feed", *arguments]
-    return fleet.run(f"feed-{free_port()}", command, clean_environment(**env))
+    return fleet.tool(node, "feed", *arguments, **env)
 
 
 class _Router(Endpoint):
@@ -25,7 +24,7 @@ class _Router(Endpoint):
     def start(self):
         command = [
             *self._command(),
-            *("--host", "127.0.0.1", "--port", self.port, "--policy", "random"),
+            *("--host", "127.0.0.1", "--port", self.port),
             *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
             *("--disable-retries", "--disable-circuit-breaker", *self._more),
             *(p for role, its in self._static.items() for e in its for p in (f"--{role}", e.url)),

@@ -6,7 +6,7 @@ import psutil
 
 from rig.connector_config import PREFILL
 from rig.forking_vllm import ForkedVllm
-from rig.processes import BIN, Process, clean_environment, free_port, http, scrape, vllm_environment
+from rig.processes import BIN, Process, free_port, http, scrape, vllm_environment
 from rig.waiting import wait_for
 
 START_TIMEOUT = 400
@@ -42,23 +42,6 @@ class Endpoint:
                 return True
         except OSError:
             return False
-
-
-class Router(Endpoint):
-    """The real `vllm-router`, which does not retry here: that would hide errors."""
-
-    def __init__(self, folder, prefillers, decoders, flags):
-        super().__init__()
-        command = [
-            *(BIN / "vllm-router", "--host", "127.0.0.1", "--port", self.port),
-            *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
-            *("--vllm-pd-disaggregation", "--kv-connector", "nixl"),
-            *(part for prefiller in prefillers for part in ("--prefill", prefiller.url)),
-            *(part for decoder in decoders for part in ("--decode", decoder.url)),
-            *("--disable-retries", "--disable-circuit-breaker", *flags),
-        ]
-        env = clean_environment(no_proxy="127.0.0.1")
-        self.process = Process(command, folder / f"router-{self.port}.log", env)
 
 
 class Server(Endpoint):

@@ -12,7 +12,6 @@ from rig.connector_config import PREFILL
 from rig.engines import assert_loaded
 from rig.marks import newest_only
 from rig.model import prompt
-from rig.processes import BIN, clean_environment
 from rig.routers import start_feed
 from rig.waiting import wait_equal, wait_for
 
@@ -36,10 +35,6 @@ def site(weightless, nodes):
             endpoints = json.loads(path.read_text())["endpoints"] if path.exists() else ()
             ports = {endpoint["port"] for endpoint in endpoints}
             return {name for name, api in apis.items() if str(api.server_port) in ports}
-
-        def drain(node, *arguments):
-            command = [BIN / "kvlink", "--socket", node.socket, "drain", *arguments]
-            return weightless.run(f"drain-{node.name}", command, clean_environment())
 
         prefiller = weightless.prefiller(nodes[0], extra=extra("P"))
         decoder = weightless.decoder(nodes[1], extra=extra("D"))
@@ -83,13 +78,15 @@ def test_an_engine_that_has_requests_and_does_not_step_is_left_out(site, weightl
         wait_equal(lambda: reasons(site.node)["stuck"], "")
 
 
-def test_a_decoders_drain_waits_for_its_requests_and_for_prefills_meant_for_it(site, nodes):
+def test_a_decoders_drain_waits_for_its_requests_and_for_prefills_meant_for_it(
+    site, weightless, nodes
+):
     site.prefiller.hold_back("slow prefill")
     site.prefiller.send(prompt(1), PREFILL, "slow prefill")
     site.decoder.hold_back("long")
     site.decoder.send(prompt(2), None, "long")
 
-    drain = site.drain(nodes[1])
+    drain = weightless.tool(nodes[1], "drain")
     wait_for(lambda: "waits for 1 request to end" in drain.log)
     assert "D" not in site.offered()
     site.decoder.abort("long")
@@ -112,9 +109,11 @@ def test_an_engine_of_both_roles_is_not_offered_and_its_drain_says_so(site, weig
         assert "this stops no traffic" in nodes[0].run_tool("drain", "B").stderr
 
 
-def test_a_drain_waits_for_a_feed_that_it_cannot_reach_and_says_if_there_is_none(site, nodes):
+def test_a_drain_waits_for_a_feed_that_it_cannot_reach_and_says_if_there_is_none(
+    site, weightless, nodes
+):
     site.node.process.signal(signal.SIGSTOP)
-    drain = site.drain(nodes[0])
+    drain = weightless.tool(nodes[0], "drain")
     wait_for(lambda: "waits for word from the feed on node router" in drain.log)
     assert site.offered() == {"P", "D"}
     site.node.process.signal(signal.SIGCONT)

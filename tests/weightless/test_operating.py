@@ -8,15 +8,9 @@ import pytest
 from rig.engines import assert_loaded
 from rig.marks import newest_only
 from rig.model import prompt
-from rig.processes import BIN, clean_environment
 from rig.waiting import wait_equal, wait_for
 
 pytestmark = newest_only
-
-
-def begin(fleet, node, *arguments):
-    command = [BIN / "kvlink", "--socket", node.socket, *arguments]
-    return fleet.run(arguments[0], command, clean_environment())
 
 
 @pytest.mark.parametrize("drained_from", ["the scheduler's node", "a rank's node"])
@@ -30,7 +24,7 @@ def test_drain_returns_after_the_last_of_ten_decodes(weightless, nodes, drained_
     prefiller = weightless.prefiller(node_p, rank_sockets=[home.socket])
     offers = [prefiller.prefill(prompt(seed)) for seed in range(10)]
 
-    drain = begin(weightless, home, "drain", *(["P"] if home is node_p else []))
+    drain = weightless.tool(home, "drain", *(["P"] if home is node_p else []))
     wait_for(lambda: "10 leases left" in drain.log)
     wait_equal(lambda: node_d.states("engines", "engine_id"), {"P": "draining"})
     assert [agent["state"] for agent in home.rows("agents")] == ["draining"]
@@ -76,7 +70,7 @@ def test_drain_takes_no_silent_schedulers_word_for_it(weightless, nodes):
 
 def test_wait_returns_when_the_links_are_ready_on_either_side(weightless, nodes):
     node_p, node_d = nodes
-    waiting = begin(weightless, node_d, "wait", "D")
+    waiting = weightless.tool(node_d, "wait", "D")
     wait_for(lambda: "no engine 'D' is known" in waiting.log)
     weightless.decoder(node_d)
     wait_for(lambda: "D's links: none" in waiting.log)
