@@ -16,7 +16,7 @@ PROTOC = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 unexport PYTHONDONTWRITEBYTECODE
 
 .SECONDARY: $(RELEASES)
-.PHONY: demo releases test test-fast mutants test-gpu lint bench proto check-proto
+.PHONY: demo releases test test-fast mutants test-gpu test-kubernetes lint bench proto check-proto
 
 demo: $(DEMO_ENV)/.done
 	@exec $(DEMO_ENV)/bin/python scripts/demo.py
@@ -41,6 +41,10 @@ releases: $(RELEASES)
 test-gpu: .venv-gpu/.done
 	.venv-gpu/bin/pip install -qq -e '.[dev]'
 	.venv-gpu/bin/pytest tests/gpu
+
+# As root. docs/development.md lists the programs that it needs besides these.
+test-kubernetes: .venv/.done .venv-kubernetes/.done
+	PATH="$(CURDIR)/.venv-kubernetes/bin:$$PATH" CI=true $(PYTEST) --timeout 3600 tests/kubernetes $(ARGS)
 
 lint: .venv/.done
 	$(BIN)/ruff check .
@@ -84,6 +88,11 @@ check-proto: .venv-protoc/.done
 	@echo "Setting up .venv-gpu with official vLLM (several GB, once)"
 	@$(PYTHON) -m venv .venv-gpu
 	@.venv-gpu/bin/pip install -e '.[vllm,routers]' vllm-router==0.1.17
+	@touch $@
+
+.venv-kubernetes/.done:
+	@micromamba create -y -q -p $(CURDIR)/$(@D) -c conda-forge coredns kubernetes-helm \
+		kubernetes-client=1.34 kubernetes-node=1.34 kubernetes-server=1.34
 	@touch $@
 
 # A release lies beside the CPU build and shares its dependencies; tests put it first on the path.

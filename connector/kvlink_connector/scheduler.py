@@ -34,8 +34,9 @@ class Scheduler(SeamScheduler):
             engine_id=engine_id,
             http_address=settings.http_address or "",
             served_model=vllm_config.model_config.served_model_name,
+            stock_peers=settings.stock_peers,
         )
-        self._listing = EngineListing(names, client, settings.startup_timeout)
+        self._listing = EngineListing(names, client, settings)
         self._pulse = Pulse()
         self._traces = Traces(vllm_config)
         self._stock = Stock(settings.stock_peers)

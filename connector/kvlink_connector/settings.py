@@ -1,25 +1,26 @@
 """The `kvlink_*` keys of `kv_connector_extra_config`."""
 
-import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Annotated, Any
 
 import msgspec
 
-from kvlink_proto import DEFAULT_SOCKET
+from kvlink_proto import DEFAULT_SOCKET, typed
 from kvlink_proto.address import http_address
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS
 
 PREFIX = "kvlink_"
 MAX_ID_LENGTH = 256
+LONGEST_TIMEOUT = 86400
 PULL_ONLY = "KVLink supports only transfer_mode 'pull': push mode needs vLLM's own connector"
 
-Seconds = Annotated[float, msgspec.Meta(gt=0, le=86400)]
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=LONGEST_TIMEOUT)]
 Text = Annotated[str, msgspec.Meta(min_length=1)]
 
 
-class Settings(msgspec.Struct, frozen=True, rename=lambda name: PREFIX + name):
+class Keys(msgspec.Struct, frozen=True, rename=lambda name: PREFIX + name):
     socket: Text = msgspec.field(
         default_factory=lambda: os.environ.get("KVLINK_SOCKET") or DEFAULT_SOCKET
     )
@@ -33,30 +34,87 @@ class Settings(msgspec.Struct, frozen=True, rename=lambda name: PREFIX + name):
     lookup_timeout: Seconds = 5.0
 
 
+class Settings(Keys, frozen=True):
+    warnings: tuple[str, ...] = ()  # For the log and for `kvlink doctor`.
+
+
+_KEYS = {typed.bare(key): key for key in Keys.__struct_encode_fields__}
+
+
 def read_settings(extra_config: Mapping[str, Any]) -> Settings:
-    """Raises ValueError for a key that is misspelt, a bad value, or what KVLink cannot do."""
-    known = Settings.__struct_encode_fields__
-    for key in extra_config:
-        if key.startswith(PREFIX) and key not in known:
-            near = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
-            raise ValueError(
-                f"unknown key {key!r} in kv_connector_extra_config; did you mean {near!r}?"
-            )
-    try:
-        settings = msgspec.convert(extra_config, Settings, strict=False)
-    except msgspec.ValidationError as error:
-        raise ValueError(f"bad kv_connector_extra_config: {error}") from None
-    if settings.weights_id is not None and str(settings.weights_id).strip() in (
-        "",
-        UNKNOWN_WEIGHTS,
-    ):
-        raise ValueError(f"kvlink_weights_id {settings.weights_id!r} names no weights")
+    """Raises ValueError for a bad key or value under the exact prefix, or what KVLink cannot do.
+
+    Under any other spelling they are only warned of, as engines have started with them.
+    """
     if extra_config.get("transfer_mode", "pull") != "pull":
         raise ValueError(PULL_ONLY)
-    if settings.http_address is None:
-        return settings
+    given = {key: value for key, value in extra_config.items() if key in _KEYS.values()}
+    keys, warnings = _read(given), []
+    for spelled, value in _spelled_otherwise(extra_config):
+        try:
+            key = _key_for(spelled)
+            if given.get(key, value) != value:
+                raise ValueError(f"{key} is set as well")
+            keys = _read(given | {key: value})
+        except ValueError as error:
+            if spelled.startswith(PREFIX):
+                raise ValueError(
+                    f"bad key {spelled!r} in kv_connector_extra_config: {error}"
+                ) from None
+            warnings.append(f"the key {spelled!r} is ignored: {error}")
+        else:
+            given[key] = value
+            warnings.append(f"the key {spelled!r} is taken for {key}, which older releases need")
+    return Settings(**msgspec.structs.asdict(keys), warnings=(*warnings, *_stray_variables()))
+
+
+def _spelled_otherwise(extra_config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for spelled, value in extra_config.items():
+        bare = typed.bare(spelled)
+        if bare == "kvlink" and isinstance(value, Mapping):
+            yield from ((f"kvlink.{inner}", each) for inner, each in value.items())
+        elif spelled not in _KEYS.values() and (
+            bare.startswith("kvlink") or f"kvlink{bare}" in _KEYS
+        ):
+            yield spelled, value
+
+
+def _key_for(spelled: str) -> str:
+    bare = typed.bare(spelled).replace("kvlinkkvlink", "kvlink")
+    if bare in _KEYS:
+        return _KEYS[bare]
+    near = _near(bare)
+    raise ValueError(f"did you mean {near!r}?" if near else f"use {', '.join(_KEYS.values())}")
+
+
+def _near(name: str) -> str | None:
+    names = [key.removeprefix(PREFIX) for key in _KEYS.values()]
+    near = typed.nearest(typed.bare(name).removeprefix("kvlink"), names)
+    return near and PREFIX + near
+
+
+def _stray_variables() -> Iterator[str]:
+    """Not every other KVLINK_* one: the sidecar's may be here too, and those of Kubernetes."""
+    for name in sorted(os.environ):
+        if name != "KVLINK_SOCKET" and name.lower().startswith(PREFIX) and (key := _near(name)):
+            yield f"the variable {name!r} is ignored: set {key} in kv_connector_extra_config"
+
+
+def _read(given: Mapping[str, Any]) -> Keys:
+    plain = dict(given)
+    for key in (key for key in given if key.endswith("_timeout")):
+        with suppress(ValueError):  # What is wrong with it is then said below.
+            plain[key] = typed.duration(given[key], LONGEST_TIMEOUT)
     try:
-        address = http_address(settings.http_address)
+        keys = msgspec.convert(plain, Keys, strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"bad kv_connector_extra_config: {error}") from None
+    if keys.weights_id is not None and str(keys.weights_id).strip() in ("", UNKNOWN_WEIGHTS):
+        raise ValueError(f"kvlink_weights_id {keys.weights_id!r} names no weights")
+    try:
+        address = None if keys.http_address is None else str(http_address(keys.http_address))
     except ValueError as error:
-        raise ValueError(f"bad kvlink_http_address {settings.http_address!r}: {error}") from None
-    return msgspec.structs.replace(settings, http_address=str(address))
+        raise ValueError(f"bad kvlink_http_address {keys.http_address!r}: {error}") from None
+    return msgspec.structs.replace(
+        keys, socket=typed.socket_path(keys.socket), http_address=address
+    )

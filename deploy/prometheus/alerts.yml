@@ -20,6 +20,42 @@ groups:
           summary: The sidecar has lost all the others.
           runbook: docs/runbook.md#kvlinksidecaralone
 
+      - alert: KVLinkNodeCannotJoin
+        expr: kvlink_faults{check=~"seeds|cluster|tls|shut_out|unreachable"} > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: This node, or one that calls on it, is shut out of the cluster.
+          runbook: docs/runbook.md#kvlinknodecannotjoin
+
+      - alert: KVLinkNodesLost
+        expr: max(kvlink_nodes{state="dead"}) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A node has died, or is cut off from some of the others.
+          runbook: docs/runbook.md#kvlinknodeslost
+
+      - alert: KVLinkEngineUseless
+        expr: kvlink_faults{check=~"ranks|weights|hung|unpaired|bypassed"} > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: An engine on this node is up, but no KV can cross to or from it.
+          runbook: docs/runbook.md#kvlinkengineuseless
+
+      - alert: KVLinkFeedFailing
+        expr: kvlink_faults{check="feed"} > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: A router is not being told of an engine.
+          runbook: docs/runbook.md#kvlinkfeedfailing
+
       - alert: KVLinkLinksDown
         expr: sum by (instance) (kvlink_links{state=~"stalled|failed"}) > 0
         for: 2m

@@ -39,6 +39,66 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: 'kvlink_faults{job="kvlink", instance="a", check="shut_out"}'
+        values: 1x20
+      - series: 'kvlink_faults{job="kvlink", instance="b", check="shut_out"}'
+        values: 1 0x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkNodeCannotJoin
+        exp_alerts:
+          - exp_labels: {instance: a, job: kvlink, check: shut_out, severity: critical}
+            exp_annotations:
+              summary: This node, or one that calls on it, is shut out of the cluster.
+              runbook: docs/runbook.md#kvlinknodecannotjoin
+
+  - interval: 1m
+    input_series:
+      - series: 'kvlink_nodes{job="kvlink", instance="a", state="dead"}'
+        values: 1x20
+      - series: 'kvlink_nodes{job="kvlink", instance="b", state="dead"}'
+        values: 0x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkNodesLost
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A node has died, or is cut off from some of the others.
+              runbook: docs/runbook.md#kvlinknodeslost
+
+  - interval: 1m
+    input_series:
+      - series: 'kvlink_faults{job="kvlink", instance="a", check="unpaired"}'
+        values: 1x20
+      - series: 'kvlink_faults{job="kvlink", instance="b", check="unpaired"}'
+        values: 1 0x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkEngineUseless
+        exp_alerts:
+          - exp_labels: {instance: a, job: kvlink, check: unpaired, severity: critical}
+            exp_annotations:
+              summary: An engine on this node is up, but no KV can cross to or from it.
+              runbook: docs/runbook.md#kvlinkengineuseless
+
+  - interval: 1m
+    input_series:
+      - series: 'kvlink_faults{job="kvlink", instance="a", check="feed"}'
+        values: 1x20
+      - series: 'kvlink_faults{job="kvlink", instance="b", check="feed"}'
+        values: 1 0x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkFeedFailing
+        exp_alerts:
+          - exp_labels: {instance: a, job: kvlink, check: feed, severity: critical}
+            exp_annotations:
+              summary: A router is not being told of an engine.
+              runbook: docs/runbook.md#kvlinkfeedfailing
+
+  - interval: 1m
+    input_series:
       - series: 'kvlink_links{job="kvlink", instance="a", state="stalled"}'
         values: 1x20
       - series: 'kvlink_links{job="kvlink", instance="b", state="stalled"}'

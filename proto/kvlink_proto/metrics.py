@@ -50,6 +50,10 @@ UNFENCED_READS = Metric(
     "Reads from or by a stock engine, which no fence covers.",
     {"side": ("decoder", "prefiller")},
 )
+WITHOUT_PARAMS = Metric(
+    "kvlink_requests_without_params_total",
+    "Requests that came to a kv_consumer with no KV to load.",
+)
 ENGINE_METRICS = (
     HANDSHAKES,
     HANDSHAKE_DURATION,
@@ -57,4 +61,5 @@ ENGINE_METRICS = (
     READS,
     LEASE_RELEASES,
     UNFENCED_READS,
+    WITHOUT_PARAMS,
 )

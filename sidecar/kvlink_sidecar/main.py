@@ -8,7 +8,7 @@ import sys
 import click
 from click.core import ParameterSource
 
-from kvlink_sidecar.daemon import config, process
+from kvlink_sidecar.daemon import config, hints, process
 from kvlink_sidecar.errors import StartupError
 from kvlink_sidecar.observe import logs
 from kvlink_sidecar.text import printable
@@ -45,6 +45,8 @@ def command(context: click.Context, /, path: str | None, check: bool, **flags: o
     settings = config.load(given, os.environ, path)
     credentials = Credentials(settings.tls_dir) if settings.tls_dir else None
     if check:
+        for warning in *settings.warnings, *(credentials.warnings if credentials else ()):
+            click.echo(f"warning: {printable(warning)}", err=True)
         click.echo("the settings are valid")
         return
     logs.set_up(settings.log_format)
@@ -56,6 +58,9 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or each peer that leaves adds a line.
     try:
         command(standalone_mode=False)
+    except click.NoSuchOption as error:
+        hint = hints.hint(error.option_name, [*config.SETTINGS, "config", "check"], hints.flag)
+        sys.exit(f"kvlink-sidecar: unknown flag {error.option_name!r}; {hint}")
     except click.ClickException as error:
         sys.exit(f"kvlink-sidecar: {printable(error.format_message())}")
     except StartupError as error:

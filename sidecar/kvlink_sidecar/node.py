@@ -1,6 +1,6 @@
 """One sidecar's cores, wired together. Sans-IO: feed it events, then call `advance`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kvlink_proto import payload_hash
@@ -21,6 +21,15 @@ from kvlink_sidecar.core.totals import TotalsBook
 
 # The planner's shortest timer is a second, and a plan visits every link.
 PLAN_INTERVAL = 1.0
+SLOW_PULSE = 10  # In beats. A pulse that no router can act on is only for `kvlink doctor`.
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """When a scheduler attached to this sidecar, and what it warned of."""
+
+    at: float
+    warnings: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,7 @@ class Node:
         self.totals = TotalsBook()
         self.feeds = FeedBook()
         self.pulses = Pulses()
+        self.arrivals: dict[str, Arrival] = {}  # By session.
         # Changes with the records, and differs between two lives of a sidecar.
         self.revision = gossip.record.generation
         self._news = News()
@@ -104,6 +114,7 @@ class Node:
     def on_exit(self, session: str, now: float) -> None:
         if engine := self.agents.schedulers.get(session):
             self.ledger.on_replay(engine.incarnation, [], now)
+            del self.arrivals[session]
         self.agents.on_exit(session, now)
         self.planner.on_exit(session)
         self.totals.on_exit(session)
@@ -115,8 +126,10 @@ class Node:
         if now // PLAN_INTERVAL != self._beat:
             self._beat, self._replan = now // PLAN_INTERVAL, True
             self.feeds.tick(now)
-            for session, engine in self.agents.schedulers.items() if self.feeds.hosts else ():
-                if engine.http_address:
+            for session, engine in self.agents.schedulers.items():
+                fed = self.feeds.hosts and engine.http_address
+                # An older connector takes no pulse, and names no served model.
+                if fed or (engine.served_model and self._beat % SLOW_PULSE == 0):
                     self.pulses.on_asked(session)
                     self._actions.append(Order(session, AttachResponse(pulse=True)))
 
@@ -211,6 +224,7 @@ class Node:
         incarnation = state.engine.incarnation
         previous = self.agents.schedulers.get(session, state.engine).incarnation
         self.agents.on_scheduler(session, state.engine, now)
+        self.arrivals.setdefault(session, Arrival(now, list(state.warnings)))
         if previous != incarnation:
             self.ledger.on_replay(previous, [], now)
         self.ledger.on_replay(incarnation, state.leases, now)

@@ -3,17 +3,15 @@
 Each function raises ValueError with what it expected.
 """
 
-import os
 import re
 from dataclasses import replace
 
+from kvlink_proto import typed
 from kvlink_proto.address import Address
 from kvlink_proto.channels import socket_target
 from kvlink_sidecar.core.limits import MAX_NAME_BYTES
 
-_DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?) ?(us|ms|s|m|h|)")
-_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "": 1.0}
-_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_TRUE, _FALSE = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
 DEFAULT_LISTEN = Address("127.0.0.1", 7410)
 DEFAULT_METRICS_LISTEN = Address("127.0.0.1", 7411)
 _ANY_PORT = replace(DEFAULT_LISTEN, port=0)
@@ -33,9 +31,13 @@ def name(value: object) -> str:
     return parsed
 
 
+def path(value: object) -> str:
+    return typed.path(text(value))
+
+
 def socket_path(value: object) -> str:
-    socket_target(text(value))
-    return os.path.abspath(text(value))
+    socket_target(parsed := typed.socket_path(text(value)))
+    return parsed
 
 
 def listen_address(value: object, default: Address = DEFAULT_LISTEN) -> Address:
@@ -90,16 +92,13 @@ def count(value: object) -> int:
 
 
 def boolean(value: object) -> bool:
-    if (spelled := str(value).strip().lower()) not in _BOOLEANS:
+    if (spelled := str(value).strip().lower()) not in _TRUE + _FALSE:
         raise ValueError("expected true or false")
-    return _BOOLEANS[spelled]
+    return spelled in _TRUE
 
 
-def duration(value: object, longest: float = MAX_DELAY) -> float:
-    match = _DURATION.fullmatch(str(value).strip().lower())
-    if match is None or (seconds := float(match[1]) * _SECONDS[match[2]]) > longest:
-        raise ValueError(f"expected a duration of at most {longest:g}s, such as 100ms, 5s or 5")
-    return seconds
+def delay(value: object) -> float:
+    return typed.duration(value, MAX_DELAY)
 
 
 def _items(value: object) -> list[str]:

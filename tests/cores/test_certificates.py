@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 from click.testing import CliRunner
@@ -7,8 +8,14 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from kvlink_sidecar.cli.main import main
 from kvlink_sidecar.errors import StartupError
+from kvlink_sidecar.tls import trial
 from kvlink_sidecar.tls.credentials import Credentials
 from rig.certificates import DAY, Authority, CertManager, expiry_of, mount
+from rig.clone import run
+from rig.programs import need
+
+FILES = "ca.crt", "tls.crt", "tls.key"
+PEMS = re.compile(rb"-----BEGIN.*?END CERTIFICATE-----\n", re.S)
 
 
 def certs(*arguments):
@@ -89,6 +96,46 @@ def test_a_wrong_file_is_named(tmp_path, issuer, name, junk_cause, foreign_cause
     for content, cause in ((b"", junk_cause), (b"\xff\0", junk_cause), (foreign, foreign_cause)):
         with pytest.raises(StartupError, match=cause):
             Credentials(mount(tmp_path / "tls", secret | {name: content}))
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "warning"),
+    [
+        ("ca.crt", lambda pem: pem.rstrip() + pem, "ca.crt has no line break between two"),
+        ("tls.crt", lambda pem: pem.replace(b"-\n-", b"--"), "tls.crt has no line break between"),
+        ("tls.crt", lambda pem: b"".join(PEMS.findall(pem)[::-1]), "tls.crt does not begin with"),
+        *((name, lambda pem: b"\xef\xbb\xbf" + pem.replace(b"\n", b"\r\n"), "") for name in FILES),
+    ],
+)
+def test_files_as_people_save_and_join_them(tmp_path, issuer, name, spoil, warning):
+    secret = issuer.secret()
+    credentials = Credentials(mount(tmp_path, secret | {name: spoil(secret[name])}))
+    assert [warning in each for each in credentials.warnings] == [True] * bool(warning)
+
+
+def test_an_rsa_pss_key_is_named_and_grpc_would_refuse_it(tmp_path):
+    need("openssl")
+    run(
+        *("openssl", "req", "-x509", "-newkey", "rsa-pss", "-nodes", "-subj", "/CN=kvlink"),
+        *("-addext", "subjectAltName=DNS:kvlink", "-keyout", "tls.key", "-out", "tls.crt"),
+        cwd=tmp_path,
+    )
+    certificate, key = ((tmp_path / name).read_bytes() for name in FILES[1:])
+    (tmp_path / "ca.crt").write_bytes(certificate)
+    with pytest.raises(StartupError, match=r"tls\.crt needs a key .* not RSA-PSS"):
+        Credentials(tmp_path)
+    assert trial.refusal_by_ssl(certificate, certificate, key) is None
+    assert trial.refusal_by_grpc(certificate, certificate, key)
+
+
+def test_a_renewal_that_is_unusable_is_known_until_it_is_mended(tmp_path, issuer):
+    credentials = Credentials(mount(tmp_path, secret := issuer.secret()))
+    mount(tmp_path, secret | {"ca.crt": b""})
+    assert (credentials.reload(), credentials.rejection) == (False, "")  # It may be half written.
+    credentials.reload()
+    assert "ca.crt holds no PEM" in credentials.rejection
+    mount(tmp_path, secret)
+    assert (credentials.reload(), credentials.rejection) == (False, "")
 
 
 def test_the_expiry_of_the_ca_is_that_of_the_one_in_use(tmp_path):

@@ -94,4 +94,5 @@ def test_each_process_has_its_own_totals_which_are_folded_away_after_its_exit(mo
     expired("first", 10, 20)
     expired("second", 100, 20)
     assert host.node.totals.by_label(LEASE_RELEASES.name)["expired"] == 113
-    assert host.node.totals.expired_since(5) == 2
+    assert host.node.totals.lately(LEASE_RELEASES.name, 609) == {"expired": 2}
+    assert not host.node.totals.lately(LEASE_RELEASES.name, 610)

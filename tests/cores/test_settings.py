@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 
@@ -50,6 +51,12 @@ def test_the_sample_config_changes_nothing_and_is_valid_with_every_line_on(load)
         ('join = "seeds"', "join", (Address("seeds", 7410),)),
         ('agent_progress_delay = "5s"', "agent_progress_delay", 5),
         ("agent_progress_delay = 5", "agent_progress_delay", 5),
+        ("Max_Links = 8", "max_links", 8),
+        ('insecure = "on"', "insecure", True),
+        ('socket = "unix:///run/k.sock"', "socket", "/run/k.sock"),
+        ('socket = "unix:/run/k.sock"', "socket", "/run/k.sock"),
+        ('socket = "~/k.sock"', "socket", f"{Path.home()}/k.sock"),
+        ('tls_dir = "$HOME/tls"', "tls_dir", f"{Path.home()}/tls"),
         ('log_format = "JSON"', "log_format", "json"),
     ],
 )
@@ -69,7 +76,12 @@ def test_values_as_people_type_them(load, text, key, value):
         ('join = "fd00::5:7410"', "expected HOST:PORT"),
         ("join = [true]", "expected text"),
         ("[sidecar]\nmax_links = 1", r"use no \[tables\]"),
-        ("peers = 1", "did you mean"),
+        ("peers = 1", "did you mean 'join'"),
+        ("seeds = 1", "did you mean 'join'"),
+        ("port = 1", "did you mean 'listen'"),
+        ("metrics_port = 1", "did you mean 'metrics_listen'"),
+        ("pool = 1", "it is the connector's"),
+        ("colour = 1", "--help` lists the settings"),
         ("listen = ", "not valid TOML.*line 1|end of document"),
         ('join = "0.0.0.0:7410"', "an address that can be dialled"),
         ('join = "192.0.2.1:7410"', "192.0.2.1:7410 is beyond loopback"),
@@ -82,6 +94,67 @@ def test_values_as_people_type_them(load, text, key, value):
 def test_a_bad_file_names_its_fault(load, text, cause):
     with pytest.raises(StartupError, match=cause):
         load(text)
+
+
+def test_stray_variables_and_relative_paths_are_warned_of_and_those_of_kubernetes_are_not(load):
+    injected = {
+        f"{service}_{name}": "tcp://10.0.0.1:7410"
+        for service in ("KVLINK", "KVLINK_SEEDS")
+        for name in ("PORT", "SERVICE_HOST", "SERVICE_PORT_PEERS", "PORT_7410_TCP_ADDR")
+    }
+    assert load(KVLINK_ROUTER_API_KEY="secret", **injected).warnings == ()
+    settings = load('socket = "k.sock"', KVLINK_SEEDS="a", KVLINK_PORT="7", kvlink_cluster="c")
+    assert (settings.join, settings.cluster) == ((), "default")
+    *variables, path = settings.warnings
+    assert [re.findall("'(.*?)'", warning) for warning in variables] == [
+        ["KVLINK_PORT", "KVLINK_LISTEN"],
+        ["KVLINK_SEEDS", "KVLINK_JOIN"],
+        ["kvlink_cluster", "KVLINK_CLUSTER"],
+    ]
+    assert path.endswith(f"is a relative path, which here means '{Path.cwd()}/k.sock'")
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        *({key: "east"} for key in ("kvlink-pool", "KVLINK_POOL", "kvlinkPool", "kvlink.pool")),
+        *({"kvlink": {key: "east"}} for key in ("pool", "kvlink_pool")),
+    ],
+)
+def test_a_connector_key_as_people_spell_it(extra):
+    settings = read_settings(extra)
+    assert (settings.pool, len(settings.warnings)) == ("east", 1)
+    assert "is taken for kvlink_pool" in settings.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("extra", "warning"),
+    [
+        ({"pool": "east"}, "did you mean 'kvlink_pool'"),
+        ({"KVLINK_POOOL": "east"}, "did you mean 'kvlink_pool'"),
+        ({"kvlink": "east"}, "use kvlink_socket, kvlink_pool"),
+        ({"kvlink-pool": "east", "kvlink_pool": "default"}, "kvlink_pool is set as well"),
+        ({"kvlink-pool": ""}, "bad kv_connector_extra_config"),
+    ],
+)
+def test_a_connector_key_that_cannot_be_taken_still_lets_the_engine_start(extra, warning):
+    settings = read_settings(extra)
+    assert (settings.pool, len(settings.warnings)) == ("default", 1)
+    assert f"is ignored: {warning}" in settings.warnings[0]
+
+
+def test_the_connector_warns_of_a_variable_in_place_of_a_key(monkeypatch):
+    for name in "KVLINK_POOL", "KVLINK_JOIN", "KVLINK_SERVICE_HOST", "KVLINK_PORT":
+        monkeypatch.setenv(name, "east")
+    (warning,) = read_settings({"num_threads": 2, "backends": ["UCX"]}).warnings
+    assert warning.startswith("the variable 'KVLINK_POOL' is ignored: set kvlink_pool")
+
+
+def test_the_connectors_values_as_people_type_them():
+    typed = {"kvlink_startup_timeout": "2m", "kvlink_lookup_timeout": "500 ms"}
+    settings = read_settings(typed | {"kvlink_socket": "unix:///run/k.sock"})
+    assert (settings.startup_timeout, settings.lookup_timeout) == (120, 0.5)
+    assert (settings.socket, settings.warnings) == ("/run/k.sock", ())
 
 
 def test_the_connectors_socket_comes_from_its_key_then_the_variable(monkeypatch):

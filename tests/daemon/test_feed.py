@@ -65,6 +65,7 @@ def test_a_router_that_is_down_costs_one_line_and_is_tried_again(fleet, node, pa
     (router := kind(fleet)).process.kill()
     feed = router.feed(node)
     wait_for(lambda: "will keep trying" in feed.log)
+    wait_for(lambda: "it cannot tell the router" in node.run_tool("doctor").stdout)
     router.start()
     wait_equal(router.engines, pair)
     wait_for(lambda: "has been told" in feed.log)

@@ -62,6 +62,7 @@ def test_what_else_lies_at_the_sockets_path_is_left_alone(fleet):
         (["--max-links", "many"], {}, "bad value 'many' for --max-links"),
         ([], {"KVLINK_JOIN": "host:port\n"}, r"bad value 'host:port\n' for KVLINK_JOIN"),
         (["--max-link", "3"], {}, "--max-link"),
+        (["--seeds", "a"], {}, "did you mean '--join'?"),
         (["--config", "/nonexistent.toml"], {}, "cannot read /nonexistent.toml"),
         (["--socket", "/" + "x" * 120], {}, "a Unix socket's path ends at 107"),
         (["--socket", "/proc/kvlink/s.sock"], {}, "cannot create the socket /proc/kvlink/s.sock"),

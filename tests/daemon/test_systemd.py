@@ -2,14 +2,12 @@
 
 import os
 import shutil
-import sys
-import tomllib
 from pathlib import Path
 
 import pytest
 
 from rig.clone import copy_working_tree, run
-from rig.processes import ROOT
+from rig.images import download_wheels
 
 CHECK_UNIT = """
 [Unit]
@@ -30,18 +28,7 @@ def test_install_start_crash_hang_upgrade_stop_and_uninstall(tmp_path):
     root = tmp_path / "root"
     run("debootstrap", "--variant=minbase", "--include=systemd,python3-venv", "bookworm", root)
     copy_working_tree(root / "clone")
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    needs = project["project"]["dependencies"] + project["build-system"]["requires"]
-    needs += project["project"]["optional-dependencies"]["routers"]
-    for_container = (
-        "--python-version",
-        "3.11",
-        "--only-binary",
-        ":all:",
-        "--dest",
-        root / "wheels",
-    )
-    run(sys.executable, "-m", "pip", "download", *for_container, *needs)
+    download_wheels(root / "wheels")
     (root / "etc/systemd/system/check.service").write_text(CHECK_UNIT)
     shutil.copy(Path(__file__).with_name("systemd_check.sh"), root / "check.sh")
 

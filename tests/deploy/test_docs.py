@@ -5,7 +5,7 @@ import re
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvlink_connector.settings import Settings
+from kvlink_connector.settings import Keys
 from kvlink_sidecar import values
 from kvlink_sidecar.cli.main import main
 from kvlink_sidecar.daemon import config
@@ -42,8 +42,8 @@ def test_the_table_of_flags_has_each_flag_with_its_default():
 
 def test_the_table_of_connector_keys_has_each_key_with_its_default(monkeypatch):
     monkeypatch.delenv("KVLINK_SOCKET", raising=False)
-    rows, defaults = table("configuration.md", "Key"), Settings()
-    assert set(rows) == set(Settings.__struct_encode_fields__)
+    rows, defaults = table("configuration.md", "Key"), Keys()
+    assert set(rows) == set(Keys.__struct_encode_fields__)
     for key, (stated, _) in rows.items():
         if (default := getattr(defaults, key.removeprefix("kvlink_"))) is None:
             assert not quoted(stated)

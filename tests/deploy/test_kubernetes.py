@@ -1,6 +1,5 @@
-"""The chart and the example, as far as they can be checked with no cluster."""
+"""The chart and the example, with no cluster. `make test-kubernetes` runs them on one."""
 
-import json
 import re
 import subprocess
 
@@ -26,7 +25,10 @@ def render(*settings):
 def check_sidecar(container, tmp_path, pod_ip):
     """Expands the command line as the kubelet would, and returns it once `--check` has passed."""
     fields = {"status.podIP": pod_ip, "spec.nodeName": "gpu-1", "metadata.name": "pod-1"}
-    env = {v["name"]: fields[v["valueFrom"]["fieldRef"]["fieldPath"]] for v in container["env"]}
+    env = {
+        v["name"]: v.get("value") or fields[v["valueFrom"]["fieldRef"]["fieldPath"]]
+        for v in container["env"]
+    }
     arguments = [re.sub(r"\$\((\w+)\)", lambda m: env[m[1]], a) for a in container["args"]]
     for mount in container["volumeMounts"]:
         if mount["name"] == "tls":
@@ -66,8 +68,5 @@ def test_the_chart_does_not_fall_back_to_plaintext_unasked():
 
 
 def test_the_example_with_the_sidecar_in_the_pod_is_valid(tmp_path):
-    _, deployment = yaml.safe_load_all((ROOT / "deploy/kubernetes/in-pod.yaml").read_text())
-    pod = deployment["spec"]["template"]["spec"]
-    check_sidecar(pod["initContainers"][0], tmp_path, "10.1.2.3")
-    assert json.loads(pod["containers"][0]["args"][1])["kv_role"] == "kv_producer"
-    assert not any("hostPath" in volume for volume in pod["volumes"])
+    patch = yaml.safe_load((ROOT / "deploy/kubernetes/in-pod/sidecar.yaml").read_text())
+    check_sidecar(patch["spec"]["template"]["spec"]["initContainers"][0], tmp_path, "10.1.2.3")

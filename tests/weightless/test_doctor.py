@@ -1,14 +1,16 @@
 """Faults of engines and pairs, each staged for real."""
 
+import re
 import signal
 
 import pytest
 
 from rig import calls
-from rig.engines import RELEASES, assert_loaded
+from rig.engines import RELEASES, assert_computed, assert_loaded
 from rig.marks import newest_only
 from rig.model import prompt
 from rig.namespace import namespace
+from rig.prometheus import Prometheus
 from rig.waiting import wait_equal, wait_for
 
 pytestmark = newest_only
@@ -23,7 +25,8 @@ def test_a_healthy_fleet_with_two_models_gets_no_complaint(weightless, nodes, fo
         prefiller = weightless.prefiller(node_p, f"P{suffix}", **model)
         decoder = weightless.decoder(node_d, f"D{suffix}", extra=RECOMPUTE, **model)
         assert_loaded(decoder.run(prompt(1), prefiller.prefill(prompt(1))), prompt(1))
-    assert node_p.tool("doctor") == node_d.tool("doctor") == node_p.tool("doctor", "D", "P") == []
+    assert node_p.tool("doctor") == node_d.tool("doctor", "--all") == []
+    assert node_p.tool("doctor", "D", "P") == []
 
     assert "model differs" in node_p.faults("D", "P2")["incompatible"]
     assert list(node_p.faults("P", "D")) == ["roles"]
@@ -32,6 +35,24 @@ def test_a_healthy_fleet_with_two_models_gets_no_complaint(weightless, nodes, fo
     weightless.decoder(node_d, "strict")
     (advice,) = node_d.tool("doctor")
     assert (advice["severity"], "recompute" in advice["remedy"]) == ("advice", True)
+
+
+def test_a_decoder_with_no_link_while_a_prefiller_is_up(weightless, nodes):
+    node_p, node_d = nodes
+    prometheus = Prometheus(weightless, node_p)
+    prefiller = weightless.prefiller(node_p, extra={"KVLINK-POOL": "east"})
+    assert [(f["severity"], f["check"]) for f in node_p.tool("doctor")] == [("advice", "settings")]
+    assert "'KVLINK-POOL' is taken for kvlink_pool" in weightless.engine_log
+    decoder = weightless.decoder(node_d, extra=RECOMPUTE)
+    assert list(faults := node_d.faults()) == list(node_p.faults()) == ["unpaired"]
+    assert "'P' is up: pool differs: the decoder has 'default'" in faults["unpaired"]
+    wait_equal(lambda: prometheus.firing(node_d), {"KVLinkEngineUseless"})
+
+    for seed in range(4):
+        assert_computed(decoder.run(prompt(seed), prefiller.prefill(prompt(seed))), prompt(seed))
+    wait_for(lambda: node_d.metric("kvlink_reads_total") == 4)
+    assert re.match("4 of 4 loads .* pool differs", node_p.faults("--all")["loads"])
+    wait_for(lambda: "KVLinkLoadsFailing" in prometheus.firing(node_d))
 
 
 def test_an_engine_that_lacks_a_rank(weightless, nodes):

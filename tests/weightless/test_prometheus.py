@@ -3,7 +3,6 @@
 import json
 import re
 import subprocess
-from urllib.parse import urlencode
 
 import yaml
 
@@ -13,11 +12,10 @@ from rig.clone import run
 from rig.engines import assert_loaded
 from rig.marks import newest_only
 from rig.model import prompt
-from rig.processes import ROOT, clean_environment, free_port, http
+from rig.processes import ROOT, http
 from rig.programs import need
+from rig.prometheus import FOLDER, Prometheus
 from rig.waiting import wait_equal, wait_for
-
-FOLDER = ROOT / "deploy/prometheus"
 
 
 def shipped_queries():
@@ -38,7 +36,7 @@ def selectors(query):
 def test_the_rules_pass_their_unit_tests_and_the_sample_config_is_valid():
     need("promtool")
     assert "SUCCESS" in run("promtool", "test", "rules", FOLDER / "alerts_test.yml")
-    assert "9 rules found" in run("promtool", "check", "config", FOLDER / "prometheus.yml")
+    assert "13 rules found" in run("promtool", "check", "config", FOLDER / "prometheus.yml")
 
 
 @newest_only
@@ -47,28 +45,8 @@ def test_every_shipped_query_is_valid_and_finds_its_series(weightless):
     tls = "--tls-dir", Authority(weightless.folder / "ca").issue("tls")
     node_p = weightless.sidecar("node-p", *tls)
     node_d = weightless.sidecar("node-d", *tls, join=node_p)
-    config = yaml.safe_load((FOLDER / "prometheus.yml").read_text())
-    config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "1s"}
-    config["rule_files"] = [str(FOLDER / name) for name in config["rule_files"]]
-    targets = [node.metrics_address for node in (node_p, node_d)]
-    discovery = {"url": f"http://{targets[0]}/targets", "refresh_interval": "1s"}
-    config["scrape_configs"][0]["http_sd_configs"] = [discovery]
-    (weightless.folder / "prometheus.yml").write_text(yaml.safe_dump(config))
-    address = f"127.0.0.1:{free_port()}"
-    command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
-    server = weightless.run(
-        "prometheus", [*command, f"--web.listen-address={address}"], clean_environment()
-    )
-    wait_for(lambda: server.check_running() or "Server is ready" in server.log)
-
-    def api(path, **parameters):
-        return json.load(http.open(f"http://{address}/api/v1/{path}?{urlencode(parameters)}"))[
-            "data"
-        ]
-
-    def values(query):
-        return [float(series["value"][1]) for series in api("query", query=query)["result"]]
-
+    prometheus = Prometheus(weightless, node_p, patient=True)
+    api, values = prometheus.api, prometheus.values
     prefiller, decoder = weightless.prefiller(node_p), weightless.decoder(node_d)
     seeds = iter(range(10**6))
 
@@ -93,7 +71,7 @@ def test_every_shipped_query_is_valid_and_finds_its_series(weightless):
     assert {rule["state"] for rule in group["rules"] if "Certificate" not in rule["name"]} == {
         "inactive"
     }
-    for target in targets:
-        page = http.open(f"http://{target}/metrics").read()
+    for node in node_p, node_d:
+        page = http.open(f"http://{node.metrics_address}/metrics").read()
         lint = subprocess.run(["promtool", "check", "metrics"], input=page, capture_output=True)
         assert (lint.returncode, lint.stderr) == (0, b"")

@@ -54,6 +54,7 @@ def test_a_fleet_of_both_releases(weightless, release, installed):
         decoders = {mix: start("decoder", *mix) for mix in mixes}
         for node in nodes.values():
             assert [state for *_, state in node.links()] == ["ready"] * 8
+        assert {row["check"] for row in nodes["new"].tool("doctor", "--all")} == {"older", "policy"}
         assert "weights" not in nodes["old"].tool("engines")[0]
         listed = {row["engine_id"]: row["weights"] for row in nodes["new"].rows("engines")}
         assert all(bool(weights) == (": new" in name) for name, weights in listed.items())

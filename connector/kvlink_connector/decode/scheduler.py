@@ -18,7 +18,7 @@ from kvlink_connector.wire.digest import Content
 from kvlink_connector.wire.messages import StepOrders
 from kvlink_connector.wire.params import Refused
 from kvlink_connector.wire.source import Source
-from kvlink_proto.metrics import READS
+from kvlink_proto.metrics import READS, WITHOUT_PARAMS
 from kvlink_proto.v1.lease_pb2 import Outcome
 
 
@@ -41,8 +41,10 @@ class DecodeScheduler:
         if not kv_params.wants_load(given):
             # Params can be lost on the way: vLLM's beam search, for one, passes none on.
             role = self._vllm.vllm_config.kv_transfer_config.kv_role
-            if role == "kv_consumer" and not request.mm_features:
-                self._absent.note(request)
+            if role == "kv_consumer":
+                self._tally.count(WITHOUT_PARAMS)
+                if not request.mm_features:
+                    self._absent.note(request)
             return local
         source = None
         self._traces.follow(request)
@@ -54,6 +56,7 @@ class DecodeScheduler:
             source = self._check(request, given, source)
         except Refused as refusal:
             self._tally.count(READS, "refused")
+            self._tally.blame("refused", refusal)
             self._warnings.warn(
                 refusal.kind,
                 "KVLink: loading nothing for request %r, having refused its kv_transfer_params: %s",

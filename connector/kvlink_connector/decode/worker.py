@@ -280,4 +280,5 @@ class DecodeWorker:
 
     def _warn(self, kind: str, request_id: str, why: str) -> None:
         self._reads[request_id].error = why
+        self._sidecar.tally.blame("stale" if kind == "stale" else "failed", why)
         self._warnings.warn(kind, "KVLink: the load for request %r failed: %s", request_id, why)

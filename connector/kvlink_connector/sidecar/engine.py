@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from kvlink_connector.logs import log
 from kvlink_connector.seam.rank_messages import Published
+from kvlink_connector.settings import Settings
 from kvlink_connector.sidecar.client import SidecarClient
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS
 from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, Lease, SchedulerState
@@ -18,11 +19,14 @@ ByRanks = Mapping[tuple[int, int], Published]
 
 
 class EngineListing:
-    def __init__(self, names: EngineEntry, client: SidecarClient, startup_timeout: float) -> None:
+    def __init__(self, names: EngineEntry, client: SidecarClient, settings: Settings) -> None:
         self.entry = names
         self.ranks: ByRanks = {}
         self._client = client
-        self._timeout = startup_timeout
+        self._timeout = settings.startup_timeout
+        self._warnings = settings.warnings
+        for warning in self._warnings:
+            log.warning("KVLink: %s", warning)
         self._draining = False
         self._started = threading.Event()
 
@@ -53,6 +57,7 @@ class EngineListing:
             replaces=former[:FORMER_LISTED],
             http_address=self.entry.http_address,
             served_model=self.entry.served_model,
+            stock_peers=self.entry.stock_peers,
         )
 
     def attach(self) -> None:
@@ -64,7 +69,7 @@ class EngineListing:
             self._started.set()
 
     def state(self, leases: list[Lease]) -> Event:
-        state = SchedulerState(engine=self.entry, leases=leases)
+        state = SchedulerState(engine=self.entry, leases=leases, warnings=self._warnings)
         state.engine.draining = self._draining
         if not self._started.is_set():
             state.warm_up_seconds = self._timeout

@@ -20,6 +20,8 @@ socketDirectory: /run/kvlink
 # The sidecar's user and group. vLLM's pods list the group in supplementalGroups.
 user: 7410
 group: 7410
+# SELinux denies host paths to a container of any lesser type. Other nodes ignore this.
+seLinuxOptions: {type: spc_t}
 
 ports:
   peers: 7410
@@ -33,7 +35,8 @@ podMonitor:
 resources:
   requests: {cpu: 100m, memory: 128Mi}
   limits: {memory: 512Mi}
-priorityClassName: ""
+# No engine can start on a node without a sidecar. So it runs on all, and is never evicted.
+priorityClassName: system-node-critical
 nodeSelector: {}
 tolerations:
-  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  - {operator: Exists}

@@ -781,18 +781,22 @@ class DiagnoseRequest(google.protobuf.message.Message):
     DECODER_FIELD_NUMBER: builtins.int
     PREFILLER_FIELD_NUMBER: builtins.int
     EXPIRY_DAYS_FIELD_NUMBER: builtins.int
+    ALL_FIELD_NUMBER: builtins.int
     decoder: builtins.str
     prefiller: builtins.str
     expiry_days: builtins.float
     """A certificate that expires sooner is a fault."""
+    all: builtins.bool
+    """Every node, in place of this one."""
     def __init__(
         self,
         *,
         decoder: builtins.str = ...,
         prefiller: builtins.str = ...,
         expiry_days: builtins.float = ...,
+        all: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["decoder", b"decoder", "expiry_days", b"expiry_days", "prefiller", b"prefiller"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all", b"all", "decoder", b"decoder", "expiry_days", b"expiry_days", "prefiller", b"prefiller"]) -> None: ...
 
 global___DiagnoseRequest = DiagnoseRequest
 
@@ -803,14 +807,18 @@ class DiagnoseResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     FINDINGS_FIELD_NUMBER: builtins.int
+    ALL_FIELD_NUMBER: builtins.int
+    all: builtins.bool
+    """It has asked every node. An older sidecar does not know that request."""
     @property
     def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Finding]: ...
     def __init__(
         self,
         *,
         findings: collections.abc.Iterable[global___Finding] | None = ...,
+        all: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["findings", b"findings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all", b"all", "findings", b"findings"]) -> None: ...
 
 global___DiagnoseResponse = DiagnoseResponse
 
@@ -824,11 +832,14 @@ class Finding(google.protobuf.message.Message):
     CHECK_FIELD_NUMBER: builtins.int
     CAUSE_FIELD_NUMBER: builtins.int
     REMEDY_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
     severity: global___Severity.ValueType
     check: builtins.str
     """A fixed word for the kind of finding, such as `seeds`."""
     cause: builtins.str
     remedy: builtins.str
+    node: builtins.str
+    """The node that found it."""
     def __init__(
         self,
         *,
@@ -836,7 +847,8 @@ class Finding(google.protobuf.message.Message):
         check: builtins.str = ...,
         cause: builtins.str = ...,
         remedy: builtins.str = ...,
+        node: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "check", b"check", "remedy", b"remedy", "severity", b"severity"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "check", b"check", "node", b"node", "remedy", b"remedy", "severity", b"severity"]) -> None: ...
 
 global___Finding = Finding

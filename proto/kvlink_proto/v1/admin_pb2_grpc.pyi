@@ -67,7 +67,7 @@ class AdminServiceStub:
         kvlink_proto.v1.admin_pb2.DiagnoseRequest,
         kvlink_proto.v1.admin_pb2.DiagnoseResponse,
     ]
-    """Checks this node, or one pair."""
+    """Checks this node, every node, or one pair."""
 
     Feed: grpc.UnaryUnaryMultiCallable[
         kvlink_proto.v1.admin_pb2.FeedRequest,
@@ -124,7 +124,7 @@ class AdminServiceAsyncStub:
         kvlink_proto.v1.admin_pb2.DiagnoseRequest,
         kvlink_proto.v1.admin_pb2.DiagnoseResponse,
     ]
-    """Checks this node, or one pair."""
+    """Checks this node, every node, or one pair."""
 
     Feed: grpc.aio.UnaryUnaryMultiCallable[
         kvlink_proto.v1.admin_pb2.FeedRequest,
@@ -197,7 +197,7 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: kvlink_proto.v1.admin_pb2.DiagnoseRequest,
         context: _ServicerContext,
     ) -> typing.Union[kvlink_proto.v1.admin_pb2.DiagnoseResponse, collections.abc.Awaitable[kvlink_proto.v1.admin_pb2.DiagnoseResponse]]:
-        """Checks this node, or one pair."""
+        """Checks this node, every node, or one pair."""
 
     @abc.abstractmethod
     def Feed(

@@ -26,15 +26,17 @@ from kvlink_proto.v1 import lease_pb2 as kvlink__proto_dot_v1_dot_lease__pb2
 from kvlink_proto.v1 import record_pb2 as kvlink__proto_dot_v1_dot_record__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvlink_proto/v1/engine.proto\x12\x0fkvlink_proto.v1\x1a\x1bkvlink_proto/v1/lease.proto\x1a\x1ckvlink_proto/v1/record.proto\"\xb3\x01\n\rAttachRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0f\n\x07session\x18\x02 \x01(\t\x12&\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x16.kvlink_proto.v1.Event\x12\x1f\n\x17oldest_protocol_version\x18\x04 \x01(\r\x12\x12\n\ntakes_more\x18\x05 \x01(\x08\x12\x1a\n\x12\x61nswers_roll_calls\x18\x06 \x01(\x08\"\x96\x03\n\x0e\x41ttachResponse\x12\x31\n\nassignment\x18\x01 \x01(\x0b\x32\x1b.kvlink_proto.v1.AssignmentH\x00\x12+\n\x07\x63onnect\x18\x02 \x01(\x0b\x32\x18.kvlink_proto.v1.ConnectH\x00\x12\'\n\x05probe\x18\x03 \x01(\x0b\x32\x16.kvlink_proto.v1.ProbeH\x00\x12\x0f\n\x05\x63lose\x18\x04 \x01(\tH\x00\x12+\n\x07refusal\x18\x05 \x01(\x0b\x32\x18.kvlink_proto.v1.RefusalH\x00\x12+\n\x07release\x18\x06 \x01(\x0b\x32\x18.kvlink_proto.v1.ReleaseH\x00\x12\x0e\n\x04warm\x18\x07 \x01(\tH\x00\x12\x11\n\x07welcome\x18\x08 \x01(\tH\x00\x12\x0f\n\x05\x64rain\x18\t \x01(\x08H\x00\x12\x13\n\troll_call\x18\x0b \x01(\x04H\x00\x12\x0f\n\x05pulse\x18\x0c \x01(\x08H\x00\x12-\n\x04more\x18\n \x03(\x0b\x32\x1f.kvlink_proto.v1.AttachResponseB\x07\n\x05order\"\xe2\x03\n\x05\x45vent\x12.\n\x06worker\x18\x01 \x01(\x0b\x32\x1c.kvlink_proto.v1.WorkerStateH\x00\x12\x34\n\tscheduler\x18\x02 \x01(\x0b\x32\x1f.kvlink_proto.v1.SchedulerStateH\x00\x12+\n\x04link\x18\x03 \x01(\x0b\x32\x1b.kvlink_proto.v1.LinkReportH\x00\x12)\n\x06lookup\x18\x04 \x01(\x0b\x32\x17.kvlink_proto.v1.LookupH\x00\x12\x0e\n\x04used\x18\x05 \x01(\tH\x00\x12&\n\x04held\x18\x06 \x01(\x0b\x32\x16.kvlink_proto.v1.LeaseH\x00\x12\x0f\n\x05\x66reed\x18\x07 \x01(\tH\x00\x12)\n\x06notice\x18\x08 \x01(\x0b\x32\x17.kvlink_proto.v1.NoticeH\x00\x12)\n\x06totals\x18\t \x01(\x0b\x32\x17.kvlink_proto.v1.TotalsH\x00\x12\x30\n\nprobe_time\x18\n \x01(\x0b\x32\x1a.kvlink_proto.v1.ProbeTimeH\x00\x12\x13\n\troll_call\x18\x0b \x01(\x04H\x00\x12-\n\x08\x61\x63tivity\x18\x0c \x01(\x0b\x32\x19.kvlink_proto.v1.ActivityH\x00\x42\x06\n\x04kind\"j\n\x08\x41\x63tivity\x12\x10\n\x08requests\x18\x01 \x01(\r\x12\x15\n\rstill_seconds\x18\x02 \x01(\x01\x12\x15\n\rquiet_seconds\x18\x03 \x01(\x01\x12\x1e\n\x16oldest_prefill_seconds\x18\x04 \x01(\x01\"\x82\x02\n\x0bWorkerState\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x0f\n\x07tp_rank\x18\x02 \x01(\r\x12\x0f\n\x07pp_rank\x18\x03 \x01(\r\x12\x12\n\nagent_name\x18\x04 \x01(\t\x12\x30\n\x08settings\x18\x05 \x01(\x0b\x32\x1e.kvlink_proto.v1.AgentSettings\x12\x0f\n\x07payload\x18\x06 \x01(\x0c\x12)\n\x07profile\x18\x07 \x01(\x0b\x32\x18.kvlink_proto.v1.Profile\x12*\n\x05links\x18\x08 \x03(\x0b\x32\x1b.kvlink_proto.v1.LinkReport\x12\x10\n\x08\x64raining\x18\t \x01(\x08\"\x7f\n\x0eSchedulerState\x12,\n\x06\x65ngine\x18\x01 \x01(\x0b\x32\x1c.kvlink_proto.v1.EngineEntry\x12&\n\x06leases\x18\x02 \x03(\x0b\x32\x16.kvlink_proto.v1.Lease\x12\x17\n\x0fwarm_up_seconds\x18\x03 \x01(\x01\"R\n\nAssignment\x12\x12\n\nagent_name\x18\x01 \x01(\t\x12\x30\n\x08settings\x18\x02 \x01(\x0b\x32\x1e.kvlink_proto.v1.AgentSettings\"^\n\rAgentSettings\x12\x10\n\x08\x62\x61\x63kends\x18\x01 \x03(\t\x12\x14\n\x07threads\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x19\n\x11progress_delay_us\x18\x03 \x01(\x04\x42\n\n\x08_threads\"\x8d\x01\n\x07\x43onnect\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12.\n\x08payloads\x18\x03 \x03(\x0b\x32\x1c.kvlink_proto.v1.RankPayload\x12\x12\n\non_request\x18\x04 \x01(\x08\x12\x16\n\x0elookup_seconds\x18\x05 \x01(\x01\"\x1d\n\x05Probe\x12\x14\n\x0cincarnations\x18\x01 \x03(\t\"1\n\tProbeTime\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"@\n\x0bRankPayload\x12\x0f\n\x07pp_rank\x18\x01 \x01(\r\x12\x0f\n\x07tp_rank\x18\x02 \x01(\r\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\"I\n\x06Lookup\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\x01\".\n\x07Refusal\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x86\x01\n\nLinkReport\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12)\n\x05state\x18\x03 \x01(\x0e\x32\x1a.kvlink_proto.v1.LinkState\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x15\n\rprobe_seconds\x18\x05 \x01(\x01\"-\n\x05Lease\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"o\n\x07Release\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12%\n\x05\x63\x61use\x18\x02 \x01(\x0e\x32\x16.kvlink_proto.v1.Cause\x12+\n\x05heard\x18\x03 \x03(\x0b\x32\x1c.kvlink_proto.v1.AttemptName\"/\n\x0b\x41ttemptName\x12\x0f\n\x07\x64\x65\x63oder\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x04\"1\n\x06Totals\x12\'\n\x06series\x18\x01 \x03(\x0b\x32\x17.kvlink_proto.v1.Series\"8\n\x06Series\x12\x0e\n\x06metric\x18\x01 \x01(\t\x12\x0e\n\x06labels\x18\x02 \x03(\t\x12\x0e\n\x06values\x18\x03 \x03(\x01*\xd3\x01\n\tLinkState\x12\x1a\n\x16LINK_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15LINK_STATE_CONNECTING\x10\x01\x12\x14\n\x10LINK_STATE_READY\x10\x02\x12\x16\n\x12LINK_STATE_STALLED\x10\x03\x12\x15\n\x11LINK_STATE_FAILED\x10\x04\x12\x1b\n\x17LINK_STATE_INCOMPATIBLE\x10\x05\x12\x16\n\x12LINK_STATE_CLOSING\x10\x06\x12\x15\n\x11LINK_STATE_CLOSED\x10\x07\x32^\n\rEngineService\x12M\n\x06\x41ttach\x12\x1e.kvlink_proto.v1.AttachRequest\x1a\x1f.kvlink_proto.v1.AttachResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvlink_proto/v1/engine.proto\x12\x0fkvlink_proto.v1\x1a\x1bkvlink_proto/v1/lease.proto\x1a\x1ckvlink_proto/v1/record.proto\"\xb3\x01\n\rAttachRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0f\n\x07session\x18\x02 \x01(\t\x12&\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x16.kvlink_proto.v1.Event\x12\x1f\n\x17oldest_protocol_version\x18\x04 \x01(\r\x12\x12\n\ntakes_more\x18\x05 \x01(\x08\x12\x1a\n\x12\x61nswers_roll_calls\x18\x06 \x01(\x08\"\x96\x03\n\x0e\x41ttachResponse\x12\x31\n\nassignment\x18\x01 \x01(\x0b\x32\x1b.kvlink_proto.v1.AssignmentH\x00\x12+\n\x07\x63onnect\x18\x02 \x01(\x0b\x32\x18.kvlink_proto.v1.ConnectH\x00\x12\'\n\x05probe\x18\x03 \x01(\x0b\x32\x16.kvlink_proto.v1.ProbeH\x00\x12\x0f\n\x05\x63lose\x18\x04 \x01(\tH\x00\x12+\n\x07refusal\x18\x05 \x01(\x0b\x32\x18.kvlink_proto.v1.RefusalH\x00\x12+\n\x07release\x18\x06 \x01(\x0b\x32\x18.kvlink_proto.v1.ReleaseH\x00\x12\x0e\n\x04warm\x18\x07 \x01(\tH\x00\x12\x11\n\x07welcome\x18\x08 \x01(\tH\x00\x12\x0f\n\x05\x64rain\x18\t \x01(\x08H\x00\x12\x13\n\troll_call\x18\x0b \x01(\x04H\x00\x12\x0f\n\x05pulse\x18\x0c \x01(\x08H\x00\x12-\n\x04more\x18\n \x03(\x0b\x32\x1f.kvlink_proto.v1.AttachResponseB\x07\n\x05order\"\xe2\x03\n\x05\x45vent\x12.\n\x06worker\x18\x01 \x01(\x0b\x32\x1c.kvlink_proto.v1.WorkerStateH\x00\x12\x34\n\tscheduler\x18\x02 \x01(\x0b\x32\x1f.kvlink_proto.v1.SchedulerStateH\x00\x12+\n\x04link\x18\x03 \x01(\x0b\x32\x1b.kvlink_proto.v1.LinkReportH\x00\x12)\n\x06lookup\x18\x04 \x01(\x0b\x32\x17.kvlink_proto.v1.LookupH\x00\x12\x0e\n\x04used\x18\x05 \x01(\tH\x00\x12&\n\x04held\x18\x06 \x01(\x0b\x32\x16.kvlink_proto.v1.LeaseH\x00\x12\x0f\n\x05\x66reed\x18\x07 \x01(\tH\x00\x12)\n\x06notice\x18\x08 \x01(\x0b\x32\x17.kvlink_proto.v1.NoticeH\x00\x12)\n\x06totals\x18\t \x01(\x0b\x32\x17.kvlink_proto.v1.TotalsH\x00\x12\x30\n\nprobe_time\x18\n \x01(\x0b\x32\x1a.kvlink_proto.v1.ProbeTimeH\x00\x12\x13\n\troll_call\x18\x0b \x01(\x04H\x00\x12-\n\x08\x61\x63tivity\x18\x0c \x01(\x0b\x32\x19.kvlink_proto.v1.ActivityH\x00\x42\x06\n\x04kind\"j\n\x08\x41\x63tivity\x12\x10\n\x08requests\x18\x01 \x01(\r\x12\x15\n\rstill_seconds\x18\x02 \x01(\x01\x12\x15\n\rquiet_seconds\x18\x03 \x01(\x01\x12\x1e\n\x16oldest_prefill_seconds\x18\x04 \x01(\x01\"\x82\x02\n\x0bWorkerState\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x0f\n\x07tp_rank\x18\x02 \x01(\r\x12\x0f\n\x07pp_rank\x18\x03 \x01(\r\x12\x12\n\nagent_name\x18\x04 \x01(\t\x12\x30\n\x08settings\x18\x05 \x01(\x0b\x32\x1e.kvlink_proto.v1.AgentSettings\x12\x0f\n\x07payload\x18\x06 \x01(\x0c\x12)\n\x07profile\x18\x07 \x01(\x0b\x32\x18.kvlink_proto.v1.Profile\x12*\n\x05links\x18\x08 \x03(\x0b\x32\x1b.kvlink_proto.v1.LinkReport\x12\x10\n\x08\x64raining\x18\t \x01(\x08\"\x91\x01\n\x0eSchedulerState\x12,\n\x06\x65ngine\x18\x01 \x01(\x0b\x32\x1c.kvlink_proto.v1.EngineEntry\x12&\n\x06leases\x18\x02 \x03(\x0b\x32\x16.kvlink_proto.v1.Lease\x12\x17\n\x0fwarm_up_seconds\x18\x03 \x01(\x01\x12\x10\n\x08warnings\x18\x04 \x03(\t\"R\n\nAssignment\x12\x12\n\nagent_name\x18\x01 \x01(\t\x12\x30\n\x08settings\x18\x02 \x01(\x0b\x32\x1e.kvlink_proto.v1.AgentSettings\"^\n\rAgentSettings\x12\x10\n\x08\x62\x61\x63kends\x18\x01 \x03(\t\x12\x14\n\x07threads\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x19\n\x11progress_delay_us\x18\x03 \x01(\x04\x42\n\n\x08_threads\"\x8d\x01\n\x07\x43onnect\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12.\n\x08payloads\x18\x03 \x03(\x0b\x32\x1c.kvlink_proto.v1.RankPayload\x12\x12\n\non_request\x18\x04 \x01(\x08\x12\x16\n\x0elookup_seconds\x18\x05 \x01(\x01\"\x1d\n\x05Probe\x12\x14\n\x0cincarnations\x18\x01 \x03(\t\"1\n\tProbeTime\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"@\n\x0bRankPayload\x12\x0f\n\x07pp_rank\x18\x01 \x01(\r\x12\x0f\n\x07tp_rank\x18\x02 \x01(\r\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\"I\n\x06Lookup\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\x01\".\n\x07Refusal\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x86\x01\n\nLinkReport\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12)\n\x05state\x18\x03 \x01(\x0e\x32\x1a.kvlink_proto.v1.LinkState\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x15\n\rprobe_seconds\x18\x05 \x01(\x01\"-\n\x05Lease\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"o\n\x07Release\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12%\n\x05\x63\x61use\x18\x02 \x01(\x0e\x32\x16.kvlink_proto.v1.Cause\x12+\n\x05heard\x18\x03 \x03(\x0b\x32\x1c.kvlink_proto.v1.AttemptName\"/\n\x0b\x41ttemptName\x12\x0f\n\x07\x64\x65\x63oder\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x04\"\x95\x01\n\x06Totals\x12\'\n\x06series\x18\x01 \x03(\x0b\x32\x17.kvlink_proto.v1.Series\x12\x33\n\x06\x63\x61uses\x18\x02 \x03(\x0b\x32#.kvlink_proto.v1.Totals.CausesEntry\x1a-\n\x0b\x43\x61usesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"8\n\x06Series\x12\x0e\n\x06metric\x18\x01 \x01(\t\x12\x0e\n\x06labels\x18\x02 \x03(\t\x12\x0e\n\x06values\x18\x03 \x03(\x01*\xd3\x01\n\tLinkState\x12\x1a\n\x16LINK_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15LINK_STATE_CONNECTING\x10\x01\x12\x14\n\x10LINK_STATE_READY\x10\x02\x12\x16\n\x12LINK_STATE_STALLED\x10\x03\x12\x15\n\x11LINK_STATE_FAILED\x10\x04\x12\x1b\n\x17LINK_STATE_INCOMPATIBLE\x10\x05\x12\x16\n\x12LINK_STATE_CLOSING\x10\x06\x12\x15\n\x11LINK_STATE_CLOSED\x10\x07\x32^\n\rEngineService\x12M\n\x06\x41ttach\x12\x1e.kvlink_proto.v1.AttachRequest\x1a\x1f.kvlink_proto.v1.AttachResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvlink_proto.v1.engine_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_LINKSTATE']._serialized_start=2733
-  _globals['_LINKSTATE']._serialized_end=2944
+  _globals['_TOTALS_CAUSESENTRY']._loaded_options = None
+  _globals['_TOTALS_CAUSESENTRY']._serialized_options = b'8\001'
+  _globals['_LINKSTATE']._serialized_start=2853
+  _globals['_LINKSTATE']._serialized_end=3064
   _globals['_ATTACHREQUEST']._serialized_start=109
   _globals['_ATTACHREQUEST']._serialized_end=288
   _globals['_ATTACHRESPONSE']._serialized_start=291
@@ -45,36 +47,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ACTIVITY']._serialized_end=1290
   _globals['_WORKERSTATE']._serialized_start=1293
   _globals['_WORKERSTATE']._serialized_end=1551
-  _globals['_SCHEDULERSTATE']._serialized_start=1553
-  _globals['_SCHEDULERSTATE']._serialized_end=1680
-  _globals['_ASSIGNMENT']._serialized_start=1682
-  _globals['_ASSIGNMENT']._serialized_end=1764
-  _globals['_AGENTSETTINGS']._serialized_start=1766
-  _globals['_AGENTSETTINGS']._serialized_end=1860
-  _globals['_CONNECT']._serialized_start=1863
-  _globals['_CONNECT']._serialized_end=2004
-  _globals['_PROBE']._serialized_start=2006
-  _globals['_PROBE']._serialized_end=2035
-  _globals['_PROBETIME']._serialized_start=2037
-  _globals['_PROBETIME']._serialized_end=2086
-  _globals['_RANKPAYLOAD']._serialized_start=2088
-  _globals['_RANKPAYLOAD']._serialized_end=2152
-  _globals['_LOOKUP']._serialized_start=2154
-  _globals['_LOOKUP']._serialized_end=2227
-  _globals['_REFUSAL']._serialized_start=2229
-  _globals['_REFUSAL']._serialized_end=2275
-  _globals['_LINKREPORT']._serialized_start=2278
-  _globals['_LINKREPORT']._serialized_end=2412
-  _globals['_LEASE']._serialized_start=2414
-  _globals['_LEASE']._serialized_end=2459
-  _globals['_RELEASE']._serialized_start=2461
-  _globals['_RELEASE']._serialized_end=2572
-  _globals['_ATTEMPTNAME']._serialized_start=2574
-  _globals['_ATTEMPTNAME']._serialized_end=2621
-  _globals['_TOTALS']._serialized_start=2623
-  _globals['_TOTALS']._serialized_end=2672
-  _globals['_SERIES']._serialized_start=2674
-  _globals['_SERIES']._serialized_end=2730
-  _globals['_ENGINESERVICE']._serialized_start=2946
-  _globals['_ENGINESERVICE']._serialized_end=3040
+  _globals['_SCHEDULERSTATE']._serialized_start=1554
+  _globals['_SCHEDULERSTATE']._serialized_end=1699
+  _globals['_ASSIGNMENT']._serialized_start=1701
+  _globals['_ASSIGNMENT']._serialized_end=1783
+  _globals['_AGENTSETTINGS']._serialized_start=1785
+  _globals['_AGENTSETTINGS']._serialized_end=1879
+  _globals['_CONNECT']._serialized_start=1882
+  _globals['_CONNECT']._serialized_end=2023
+  _globals['_PROBE']._serialized_start=2025
+  _globals['_PROBE']._serialized_end=2054
+  _globals['_PROBETIME']._serialized_start=2056
+  _globals['_PROBETIME']._serialized_end=2105
+  _globals['_RANKPAYLOAD']._serialized_start=2107
+  _globals['_RANKPAYLOAD']._serialized_end=2171
+  _globals['_LOOKUP']._serialized_start=2173
+  _globals['_LOOKUP']._serialized_end=2246
+  _globals['_REFUSAL']._serialized_start=2248
+  _globals['_REFUSAL']._serialized_end=2294
+  _globals['_LINKREPORT']._serialized_start=2297
+  _globals['_LINKREPORT']._serialized_end=2431
+  _globals['_LEASE']._serialized_start=2433
+  _globals['_LEASE']._serialized_end=2478
+  _globals['_RELEASE']._serialized_start=2480
+  _globals['_RELEASE']._serialized_end=2591
+  _globals['_ATTEMPTNAME']._serialized_start=2593
+  _globals['_ATTEMPTNAME']._serialized_end=2640
+  _globals['_TOTALS']._serialized_start=2643
+  _globals['_TOTALS']._serialized_end=2792
+  _globals['_TOTALS_CAUSESENTRY']._serialized_start=2747
+  _globals['_TOTALS_CAUSESENTRY']._serialized_end=2792
+  _globals['_SERIES']._serialized_start=2794
+  _globals['_SERIES']._serialized_end=2850
+  _globals['_ENGINESERVICE']._serialized_start=3066
+  _globals['_ENGINESERVICE']._serialized_end=3160
 # @@protoc_insertion_point(module_scope)

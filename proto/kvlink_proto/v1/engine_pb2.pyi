@@ -321,21 +321,27 @@ class SchedulerState(google.protobuf.message.Message):
     ENGINE_FIELD_NUMBER: builtins.int
     LEASES_FIELD_NUMBER: builtins.int
     WARM_UP_SECONDS_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
     warm_up_seconds: builtins.float
     """How long the engine is willing to wait for the `warm` order. Zero once it has started."""
     @property
     def engine(self) -> kvlink_proto.v1.record_pb2.EngineEntry: ...
     @property
     def leases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Lease]: ...
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Settings that were ignored, or read otherwise than by older releases."""
+
     def __init__(
         self,
         *,
         engine: kvlink_proto.v1.record_pb2.EngineEntry | None = ...,
         leases: collections.abc.Iterable[global___Lease] | None = ...,
         warm_up_seconds: builtins.float = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["engine", b"engine"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["engine", b"engine", "leases", b"leases", "warm_up_seconds", b"warm_up_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engine", b"engine", "leases", b"leases", "warm_up_seconds", b"warm_up_seconds", "warnings", b"warnings"]) -> None: ...
 
 global___SchedulerState = SchedulerState
 
@@ -629,15 +635,37 @@ class Totals(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class CausesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SERIES_FIELD_NUMBER: builtins.int
+    CAUSES_FIELD_NUMBER: builtins.int
     @property
     def series(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Series]: ...
+    @property
+    def causes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Why loads came to nothing since the last totals: the latest cause for each result."""
+
     def __init__(
         self,
         *,
         series: collections.abc.Iterable[global___Series] | None = ...,
+        causes: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["series", b"series"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["causes", b"causes", "series", b"series"]) -> None: ...
 
 global___Totals = Totals
 

@@ -422,6 +422,7 @@ class InspectResponse(google.protobuf.message.Message):
     CALL_BACK_FAILURE_FIELD_NUMBER: builtins.int
     ACTIVITY_FIELD_NUMBER: builtins.int
     FEEDS_FIELD_NUMBER: builtins.int
+    SHUT_OUT_FIELD_NUMBER: builtins.int
     node: builtins.str
     call_back_failure: builtins.str
     """Why the call back failed, if it did."""
@@ -437,6 +438,10 @@ class InspectResponse(google.protobuf.message.Message):
 
     @property
     def feeds(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[kvlink_proto.v1.serving_pb2.FeedReport]: ...
+    @property
+    def shut_out(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[kvlink_proto.v1.admin_pb2.Finding]:
+        """Who keeps failing the TLS handshake with this node, if anyone does."""
+
     def __init__(
         self,
         *,
@@ -446,7 +451,43 @@ class InspectResponse(google.protobuf.message.Message):
         call_back_failure: builtins.str = ...,
         activity: collections.abc.Mapping[builtins.str, kvlink_proto.v1.engine_pb2.Activity] | None = ...,
         feeds: collections.abc.Iterable[kvlink_proto.v1.serving_pb2.FeedReport] | None = ...,
+        shut_out: collections.abc.Iterable[kvlink_proto.v1.admin_pb2.Finding] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "call_back_failure", b"call_back_failure", "feeds", b"feeds", "leases", b"leases", "links", b"links", "node", b"node"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "call_back_failure", b"call_back_failure", "feeds", b"feeds", "leases", b"leases", "links", b"links", "node", b"node", "shut_out", b"shut_out"]) -> None: ...
 
 global___InspectResponse = InspectResponse
+
+@typing.final
+class ExamineRequest(google.protobuf.message.Message):
+    """As in DiagnoseRequest."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EXPIRY_DAYS_FIELD_NUMBER: builtins.int
+    expiry_days: builtins.float
+    def __init__(
+        self,
+        *,
+        expiry_days: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["expiry_days", b"expiry_days"]) -> None: ...
+
+global___ExamineRequest = ExamineRequest
+
+@typing.final
+class ExamineResponse(google.protobuf.message.Message):
+    """Empty when all is well."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FINDINGS_FIELD_NUMBER: builtins.int
+    @property
+    def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[kvlink_proto.v1.admin_pb2.Finding]: ...
+    def __init__(
+        self,
+        *,
+        findings: collections.abc.Iterable[kvlink_proto.v1.admin_pb2.Finding] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["findings", b"findings"]) -> None: ...
+
+global___ExamineResponse = ExamineResponse

@@ -60,6 +60,11 @@ class PeerServiceStub(object):
                 request_serializer=kvlink__proto_dot_v1_dot_peer__pb2.InspectRequest.SerializeToString,
                 response_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.InspectResponse.FromString,
                 _registered_method=True)
+        self.Examine = channel.unary_unary(
+                '/kvlink_proto.v1.PeerService/Examine',
+                request_serializer=kvlink__proto_dot_v1_dot_peer__pb2.ExamineRequest.SerializeToString,
+                response_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.ExamineResponse.FromString,
+                _registered_method=True)
 
 
 class PeerServiceServicer(object):
@@ -101,6 +106,13 @@ class PeerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Examine(self, request, context):
+        """Checks this node, for an operator at another.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PeerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -128,6 +140,11 @@ def add_PeerServiceServicer_to_server(servicer, server):
                     servicer.Inspect,
                     request_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.InspectRequest.FromString,
                     response_serializer=kvlink__proto_dot_v1_dot_peer__pb2.InspectResponse.SerializeToString,
+            ),
+            'Examine': grpc.unary_unary_rpc_method_handler(
+                    servicer.Examine,
+                    request_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.ExamineRequest.FromString,
+                    response_serializer=kvlink__proto_dot_v1_dot_peer__pb2.ExamineResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -266,6 +283,33 @@ class PeerService(object):
             '/kvlink_proto.v1.PeerService/Inspect',
             kvlink__proto_dot_v1_dot_peer__pb2.InspectRequest.SerializeToString,
             kvlink__proto_dot_v1_dot_peer__pb2.InspectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Examine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvlink_proto.v1.PeerService/Examine',
+            kvlink__proto_dot_v1_dot_peer__pb2.ExamineRequest.SerializeToString,
+            kvlink__proto_dot_v1_dot_peer__pb2.ExamineResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -53,6 +53,12 @@ class PeerServiceStub:
     ]
     """What only this node knows, for an operator at another."""
 
+    Examine: grpc.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.peer_pb2.ExamineRequest,
+        kvlink_proto.v1.peer_pb2.ExamineResponse,
+    ]
+    """Checks this node, for an operator at another."""
+
 class PeerServiceAsyncStub:
     """Serves other sidecars."""
 
@@ -85,6 +91,12 @@ class PeerServiceAsyncStub:
         kvlink_proto.v1.peer_pb2.InspectResponse,
     ]
     """What only this node knows, for an operator at another."""
+
+    Examine: grpc.aio.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.peer_pb2.ExamineRequest,
+        kvlink_proto.v1.peer_pb2.ExamineResponse,
+    ]
+    """Checks this node, for an operator at another."""
 
 class PeerServiceServicer(metaclass=abc.ABCMeta):
     """Serves other sidecars."""
@@ -128,5 +140,13 @@ class PeerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[kvlink_proto.v1.peer_pb2.InspectResponse, collections.abc.Awaitable[kvlink_proto.v1.peer_pb2.InspectResponse]]:
         """What only this node knows, for an operator at another."""
+
+    @abc.abstractmethod
+    def Examine(
+        self,
+        request: kvlink_proto.v1.peer_pb2.ExamineRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kvlink_proto.v1.peer_pb2.ExamineResponse, collections.abc.Awaitable[kvlink_proto.v1.peer_pb2.ExamineResponse]]:
+        """Checks this node, for an operator at another."""
 
 def add_PeerServiceServicer_to_server(servicer: PeerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

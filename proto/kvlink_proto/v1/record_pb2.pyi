@@ -195,6 +195,7 @@ class EngineEntry(google.protobuf.message.Message):
     REPLACES_FIELD_NUMBER: builtins.int
     HTTP_ADDRESS_FIELD_NUMBER: builtins.int
     SERVED_MODEL_FIELD_NUMBER: builtins.int
+    STOCK_PEERS_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     incarnation: builtins.str
     """Tells apart the lives of one engine id. Derived from the ranks' payload hashes."""
@@ -206,6 +207,8 @@ class EngineEntry(google.protobuf.message.Message):
     """HOST:PORT of its API, if it was given one. Data-parallel ranks may share it."""
     served_model: builtins.str
     """The name by which clients ask for its model."""
+    stock_peers: builtins.bool
+    """It also works with stock engines, which no sidecar lists."""
     @property
     def profile(self) -> global___Profile: ...
     @property
@@ -228,9 +231,10 @@ class EngineEntry(google.protobuf.message.Message):
         replaces: collections.abc.Iterable[builtins.str] | None = ...,
         http_address: builtins.str = ...,
         served_model: builtins.str = ...,
+        stock_peers: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["profile", b"profile"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "engine_id", b"engine_id", "http_address", b"http_address", "incarnation", b"incarnation", "profile", b"profile", "ranks", b"ranks", "replaces", b"replaces", "retired", b"retired", "served_model", b"served_model"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draining", b"draining", "engine_id", b"engine_id", "http_address", b"http_address", "incarnation", b"incarnation", "profile", b"profile", "ranks", b"ranks", "replaces", b"replaces", "retired", b"retired", "served_model", b"served_model", "stock_peers", b"stock_peers"]) -> None: ...
 
 global___EngineEntry = EngineEntry
 

@@ -91,6 +91,7 @@ class FeedReport(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     ROUTER_FIELD_NUMBER: builtins.int
     ENGINES_FIELD_NUMBER: builtins.int
+    SNAGS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Random, and the same for the life of the process."""
     router: builtins.str
@@ -99,16 +100,40 @@ class FeedReport(google.protobuf.message.Message):
     def engines(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Standing]:
         """By HTTP address, for each API that the feed answers for."""
 
+    @property
+    def snags(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Snag]: ...
     def __init__(
         self,
         *,
         id: builtins.str = ...,
         router: builtins.str = ...,
         engines: collections.abc.Mapping[builtins.str, global___Standing] | None = ...,
+        snags: collections.abc.Iterable[global___Snag] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engines", b"engines", "id", b"id", "router", b"router"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engines", b"engines", "id", b"id", "router", b"router", "snags", b"snags"]) -> None: ...
 
 global___FeedReport = FeedReport
+
+@typing.final
+class Snag(google.protobuf.message.Message):
+    """Something that keeps a router from hearing of an engine."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CAUSE_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    cause: builtins.str
+    seconds: builtins.float
+    """For how long it has."""
+    def __init__(
+        self,
+        *,
+        cause: builtins.str = ...,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "seconds", b"seconds"]) -> None: ...
+
+global___Snag = Snag
 
 @typing.final
 class Standing(google.protobuf.message.Message):

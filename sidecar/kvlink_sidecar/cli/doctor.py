@@ -23,6 +23,7 @@ from kvlink_sidecar.cli.render import Row
 @click.command()
 @click.argument("decoder", required=False, shell_complete=complete_engine)
 @click.argument("prefiller", required=False, shell_complete=complete_engine)
+@click.option("--all", "everywhere", is_flag=True, help="Check every node.")
 @click.option(
     "--expiry-days",
     type=click.IntRange(0, 36500),
@@ -31,17 +32,24 @@ from kvlink_sidecar.cli.render import Row
     help="A certificate that expires sooner is a fault.",
 )
 @json_option
-def doctor(decoder: str | None, prefiller: str | None, expiry_days: int, as_json: bool) -> None:
-    """Check this node, or one pair from any node. A fault gives exit status 1."""
+def doctor(
+    decoder: str | None, prefiller: str | None, everywhere: bool, expiry_days: int, as_json: bool
+) -> None:
+    """Check this node, every node, or one pair. A fault gives exit status 1."""
+    if everywhere and decoder:
+        raise click.UsageError("give --all or a pair, not both")
     if bool(decoder) != bool(prefiller):
         raise click.UsageError("name both a decoder and a prefiller, or neither")
     request = admin.DiagnoseRequest(
-        decoder=decoder or "", prefiller=prefiller or "", expiry_days=expiry_days
+        decoder=decoder or "", prefiller=prefiller or "", expiry_days=expiry_days, all=everywhere
     )
     try:
         with sidecar() as stub:
             stub.GetStatus(admin.GetStatusRequest(), timeout=TIMEOUT)  # Finds a hung one sooner.
-            found = list(stub.Diagnose(request, timeout=SURVEY_TIMEOUT).findings)
+            answer = stub.Diagnose(request, timeout=SURVEY_TIMEOUT * (4 if everywhere else 1))
+        if everywhere and not answer.all:
+            raise NoSidecar("this node's sidecar is too old for --all", "restart it")
+        found = list(answer.findings)
     except NoSidecar as error:
         severity = admin.Severity.SEVERITY_FAULT
         found = [
@@ -53,16 +61,17 @@ def doctor(decoder: str | None, prefiller: str | None, expiry_days: int, as_json
     if as_json:
         render.print_json(rows)
     else:
-        _print(rows, faults)
+        _print(rows, faults, everywhere)
     sys.exit(1 if faults else 0)
 
 
-def _print(rows: Sequence[Row], faults: int) -> None:
+def _print(rows: Sequence[Row], faults: int, everywhere: bool) -> None:
     table = Table(box=None, pad_edge=False, show_header=False)
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
     for row in rows:
-        table.add_row(render.cell(row["severity"], coloured=True), render.cell(row["cause"]))
+        cause = f"on {row['node']}: " * (everywhere and bool(row["node"])) + row["cause"]
+        table.add_row(render.cell(row["severity"], coloured=True), render.cell(cause))
         table.add_row(Text("  do:", "dim"), render.cell(row["remedy"]))
     if rows:
         render.show(table)

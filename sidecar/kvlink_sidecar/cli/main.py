@@ -8,7 +8,7 @@ import click
 from click.shell_completion import get_completion_class
 from google.protobuf.message import Message
 
-from kvlink_proto import DEFAULT_SOCKET
+from kvlink_proto import DEFAULT_SOCKET, typed
 from kvlink_proto.v1 import admin_pb2 as admin
 from kvlink_sidecar.cli import grid, render
 from kvlink_sidecar.cli.certs import certs
@@ -26,6 +26,7 @@ from kvlink_sidecar.text import printable
     "path",
     metavar="PATH",
     envvar="KVLINK_SOCKET",
+    type=typed.socket_path,
     default=DEFAULT_SOCKET,
     show_default=True,
     show_envvar=True,

@@ -10,11 +10,12 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
+from kvlink_proto import typed
 from kvlink_proto.v1 import admin_pb2 as admin
 from kvlink_proto.v1.admin_pb2_grpc import AdminServiceStub
-from kvlink_sidecar import values
 from kvlink_sidecar.cli import render
 from kvlink_sidecar.cli.connection import TIMEOUT, NoSidecar, complete_engine, sidecar
+from kvlink_sidecar.core.directory import whole_id
 from kvlink_sidecar.text import printable
 
 POLL = 0.25
@@ -28,7 +29,7 @@ Look = Callable[[AdminServiceStub], tuple[bool, str]]
 
 def _seconds(_: click.Context, __: click.Parameter, value: str) -> float:
     try:
-        return values.duration(value, LONGEST_TIMEOUT)
+        return typed.duration(value, LONGEST_TIMEOUT)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
 
@@ -61,7 +62,8 @@ def wait(engine: str, at_least: int | None, timeout: float) -> None:
         listed = stub.ListEngines(admin.ListEnginesRequest(), timeout=TIMEOUT).engines
         states: dict[str, set[str]] = {}
         for row in map(render.as_dict, listed):
-            if row["engine_id"] == engine if engine else node in row["nodes"]:
+            named = engine in (row["engine_id"], whole_id(row["engine_id"]))
+            if named if engine else node in row["nodes"]:
                 states.setdefault(row["engine_id"], set()).add(row["state"])
         if not states:
             return (

@@ -15,6 +15,7 @@ class FeedBook:
     def __init__(self) -> None:
         # A host that is dead stays, since its feed may well be running.
         self.hosts: dict[str, float | None] = {}  # With the time at which each stops counting.
+        self.none_since: float | None = None  # Set while the cluster has lost its last feed.
         self._reports: dict[str, tuple[FeedReport, float]] = {}
 
     def reports(self) -> list[FeedReport]:
@@ -32,4 +33,6 @@ class FeedBook:
 
     def tick(self, now: float) -> None:
         self._reports = {id_: r for id_, r in self._reports.items() if now < r[1] + FEED_TIMEOUT}
-        self.hosts = {name: end for name, end in self.hosts.items() if end is None or now < end}
+        hosts = {name: end for name, end in self.hosts.items() if end is None or now < end}
+        if self.hosts:
+            self.hosts, self.none_since = hosts, None if hosts else now

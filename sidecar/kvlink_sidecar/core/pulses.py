@@ -10,6 +10,7 @@ from kvlink_proto.v1.engine_pb2 import Activity
 # Counted in beats and not in seconds, so that a sidecar that was frozen accuses nobody.
 MISSED_BEATS = 3
 LONGEST_STEP = 3.0
+HUNG_AFTER = 60.0  # A long prefill is a reason to send elsewhere, but not yet a fault.
 # The time that a request may spend between two engines, or in an API's process.
 IN_TRANSIT = 1.0
 
@@ -35,11 +36,11 @@ class Pulses:
         del self._unanswered[session]
         self._answers.pop(session, None)
 
-    def trouble(self, session: str) -> str:
+    def trouble(self, session: str, longest_step: float = LONGEST_STEP) -> str:
         if self._unanswered[session] > MISSED_BEATS:
             return "its scheduler does not answer"
-        if (answers := self._answers.get(session)) and answers[-1][1].still_seconds > LONGEST_STEP:
-            return f"it has requests, and has not stepped for {LONGEST_STEP:g} s"
+        if (answers := self._answers.get(session)) and answers[-1][1].still_seconds > longest_step:
+            return f"it has requests, and has not stepped for {longest_step:g} s"
         return ""
 
     def activity(self, session: str, now: float) -> Activity | None:

@@ -1,15 +1,15 @@
 """Adds up the running totals that workers and schedulers report."""
 
 import itertools
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 
-from kvlink_proto.metrics import ENGINE_METRICS, LEASE_RELEASES
+from kvlink_proto.metrics import ENGINE_METRICS, LEASE_RELEASES, READS
 from kvlink_proto.v1.engine_pb2 import Totals
 
 # The totals of a process that has gone stay apart for a while, in case it attaches again.
 MAX_DEPARTED = 256
-MAX_EXPIRY_NOTES = 1024
-_EXPIRED = LEASE_RELEASES.name, ("expired",)
+WINDOW = 600.0  # Of what counts as lately.
+SLICE = 10.0
 
 SeriesKey = tuple[str, tuple[str, ...]]
 Values = dict[SeriesKey, list[float]]
@@ -19,6 +19,7 @@ _WIDTHS: dict[SeriesKey, int] = {
     for metric in ENGINE_METRICS
     for labels in itertools.product(*metric.labels.values())
 }
+_WATCHED = [key for key in _WIDTHS if key[0] in (READS.name, LEASE_RELEASES.name)]
 
 
 class TotalsBook:
@@ -26,18 +27,30 @@ class TotalsBook:
         self._attached: dict[str, Values] = {}
         self._departed: OrderedDict[str, Values] = OrderedDict()
         self._folded: Values = {key: [0.0] * width for key, width in _WIDTHS.items()}
-        self._expiries: deque[tuple[float, float]] = deque(maxlen=MAX_EXPIRY_NOTES)
+        self._slices: deque[tuple[float, Counter[SeriesKey]]] = deque(maxlen=int(WINDOW / SLICE))
+        self.causes: dict[str, str] = {}  # By a read's result, the latest.
 
     def on_totals(self, session: str, totals: Totals, now: float) -> None:
         reported = {(s.metric, tuple(s.labels)): list(s.values) for s in totals.series}
         self._departed.pop(session, None)
         values = {k: v for k, v in reported.items() if _WIDTHS.get(k) == len(v)}
         before, self._attached[session] = self._attached.get(session, values), values
-        if expired := values.get(_EXPIRED, [0])[0] - before.get(_EXPIRED, [0])[0]:
-            self._expiries.append((now, expired))
+        if not self._slices or now - self._slices[-1][0] >= SLICE:
+            self._slices.append((now, Counter()))
+        for key in _WATCHED:
+            self._slices[-1][1][key] += round(values.get(key, [0])[0] - before.get(key, [0])[0])
+        self.causes |= {r: totals.causes[r] for r in READS.labels["result"] if r in totals.causes}
 
-    def expired_since(self, time: float) -> int:
-        return round(sum(count for at, count in self._expiries if at >= time))
+    def lately(self, name: str, now: float) -> Counter[str]:
+        """What reads or releases have grown by within the window, by their one label."""
+        grown: Counter[SeriesKey] = sum(
+            (counts for at, counts in self._slices if now - at < WINDOW), Counter()
+        )
+        return Counter({labels[0]: count for (of, labels), count in grown.items() if of == name})
+
+    def of_session(self, session: str, name: str) -> Counter[tuple[str, ...]]:
+        series = self._attached.get(session, {}).items()
+        return Counter({labels: round(v[0]) for (of, labels), v in series if of == name})
 
     def by_label(self, name: str) -> dict[str, int]:
         """A counter that has one label."""

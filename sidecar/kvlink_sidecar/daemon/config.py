@@ -1,16 +1,17 @@
 """The sidecar's settings: a flag wins over a KVLINK_* variable, which wins over the TOML file."""
 
-import difflib
+import os
 import socket
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kvlink_proto import DEFAULT_SOCKET
+from kvlink_proto import DEFAULT_SOCKET, typed
 from kvlink_proto.address import Address
 from kvlink_sidecar import values
+from kvlink_sidecar.daemon import hints
 from kvlink_sidecar.errors import StartupError
 
 DEFAULT_CONFIG = Path("/etc/kvlink/sidecar.toml")
@@ -32,6 +33,7 @@ class Settings:
     agent_threads: int | None = None
     agent_progress_delay: float = 0.1
     log_format: str = "text"
+    warnings: tuple[str, ...] = ()  # For the log and for `kvlink doctor`.
 
     @property
     def loopback_only(self) -> bool:
@@ -48,11 +50,11 @@ class Setting:
 
     @property
     def flag(self) -> str:
-        return "--" + self.key.replace("_", "-")
+        return hints.flag(self.key)
 
     @property
     def variable(self) -> str:
-        return "KVLINK_" + self.key.upper()
+        return hints.variable(self.key)
 
 
 SETTINGS = {
@@ -65,28 +67,35 @@ SETTINGS = {
         Setting("metrics_listen", values.metrics_address, "HOST:PORT", "Metrics and health."),
         Setting("node_name", values.name, "NAME", "Unique in the cluster."),
         Setting("cluster", values.name, "NAME", "Only nodes of one cluster talk."),
-        Setting("tls_dir", values.text, "DIR", "Holds ca.crt, tls.crt and tls.key."),
+        Setting("tls_dir", values.path, "DIR", "Holds ca.crt, tls.crt and tls.key."),
         Setting("insecure", values.boolean, None, "Allow plaintext beyond loopback."),
         Setting("max_links", values.count, "N", "Remote engines linked ahead, per worker."),
         Setting("agent_backends", values.backends, "NAMES", "NIXL backends, comma-separated."),
         Setting("agent_threads", values.count, "N", "Threads of each agent's backend."),
-        Setting("agent_progress_delay", values.duration, "DURATION", "Longest sleep; 0 spins."),
+        Setting("agent_progress_delay", values.delay, "DURATION", "Longest sleep; 0 spins."),
         Setting("log_format", values.log_format, "FORMAT", "text or json."),
     )
 }
+_BY_BARE_NAME = {typed.bare(key): key for key in SETTINGS}
 
 
 def load(flags: Mapping[str, object], environ: Mapping[str, str], config: str | None) -> Settings:
     """`flags` holds only those that were given."""
-    chosen = {}
+    chosen, sources = {}, {}
     for setting, source, value in _given(flags, environ, config or environ.get("KVLINK_CONFIG")):
         try:
             chosen[setting.key] = setting.parse(value)
+            sources[setting.key] = source
         except ValueError as error:
             raise StartupError(f"bad value {value!r} for {source}: {error}") from None
-    settings = Settings(**chosen)
+    warnings = list(hints.stray_variables(environ, SETTINGS))
+    for key in sorted(chosen.keys() & {"socket", "tls_dir"}):
+        if not os.path.isabs(chosen[key]) and sources[key] != SETTINGS[key].flag:
+            whole = os.path.abspath(chosen[key])
+            warnings.append(f"{sources[key]} is a relative path, which here means {whole!r}")
+    settings = Settings(**chosen, warnings=tuple(warnings))
     _check_together(settings)
-    return settings
+    return replace(settings, socket=os.path.abspath(settings.socket))
 
 
 def _given(
@@ -94,7 +103,7 @@ def _given(
 ) -> Iterator[tuple[Setting, str, object]]:
     """Every value that was given, with where it came from, weakest first."""
     if config or DEFAULT_CONFIG.exists():
-        yield from _read_file(Path(config or DEFAULT_CONFIG))
+        yield from _read_file(Path(typed.path(config)) if config else DEFAULT_CONFIG)
     for setting in SETTINGS.values():
         if environ.get(setting.variable):
             yield setting, setting.variable, environ[setting.variable]
@@ -113,10 +122,10 @@ def _read_file(path: Path) -> Iterator[tuple[Setting, str, object]]:
         raise StartupError(f"{path} is not valid TOML: {error}") from None
     seen = set()
     for spelled, value in table.items():
-        key = spelled.replace("-", "_")
-        if key not in SETTINGS:
-            near = difflib.get_close_matches(key.lower(), SETTINGS, n=1, cutoff=0)[0]
-            hint = "use no [tables]" if isinstance(value, dict) else f"did you mean {near!r}?"
+        key = _BY_BARE_NAME.get(typed.bare(spelled))
+        if key is None:
+            is_table = isinstance(value, dict)
+            hint = "use no [tables]" if is_table else hints.hint(spelled, SETTINGS, str)
             raise StartupError(f"unknown key {spelled!r} in {path}; {hint}")
         if key in seen:
             raise StartupError(f"{key} is set twice in {path}")

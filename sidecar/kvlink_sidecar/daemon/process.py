@@ -29,7 +29,7 @@ from kvlink_sidecar.daemon.config import Settings
 from kvlink_sidecar.daemon.notify import keep_informed, notify
 from kvlink_sidecar.node import Node
 from kvlink_sidecar.observe import listings
-from kvlink_sidecar.observe.metrics import MetricsServer, SecurityCollector
+from kvlink_sidecar.observe.metrics import FaultCollector, MetricsServer, SecurityCollector
 from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.rpc.admin_service import AdminService
 from kvlink_sidecar.rpc.doctor import Doctor
@@ -56,9 +56,9 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
         stack.enter_context(listeners.socket_lock(settings.socket))
         metrics = MetricsServer(settings.metrics_listen)
         stack.callback(metrics.close)
-        refusals = Refusals()
+        refusals, callers = Refusals(), credentials.callers if credentials else None
         peer_server = grpc.aio.server(
-            interceptors=[Guard(refusals, MAX_PEER_MESSAGE_BYTES)],
+            interceptors=[Guard(refusals, MAX_PEER_MESSAGE_BYTES, callers)],
             options=SERVER_OPTIONS + (_ageing() if credentials else []),
         )
         local_server = grpc.aio.server(
@@ -66,6 +66,8 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
         )
         secured = credentials.for_server() if credentials else None
         port = listeners.bind_port(peer_server, settings.listen, secured)
+        if callers:
+            callers.port = port
         listeners.bind_socket(local_server, settings.socket)
 
         address = settings.advertise or settings.listen
@@ -84,7 +86,7 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
             tls=credentials is not None,
         )
         add_PeerServiceServicer_to_server(
-            PeerService(runtime, survey, settings.cluster), peer_server
+            PeerService(runtime, survey, doctor, settings.cluster), peer_server
         )
         add_EngineServiceServicer_to_server(EngineService(runtime), local_server)
         add_AdminServiceServicer_to_server(
@@ -94,11 +96,16 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
         for server in (peer_server, local_server):
             await server.start()
             stack.push_async_callback(server.stop, None)
-        metrics.serve(node, SecurityCollector(refusals, credentials))
+        metrics.serve(
+            node, SecurityCollector(refusals, credentials), FaultCollector(doctor.watched)
+        )
 
         log.info("node %s serves %s, and peers at %s", node.name, settings.socket, address)
+        for warning in *settings.warnings, *(credentials.warnings if credentials else ()):
+            log.warning("%s", warning)
         notify("READY=1")
-        await runtime.run_until(stop, keep_informed(lambda: listings.status_line(node)))
+        informing = keep_informed(lambda: listings.status_line(node))
+        await runtime.run_until(stop, informing, doctor.reach.watch())
         notify("STOPPING=1")
     # The calls that the servers have just ended need a moment, or gRPC logs each as a crash.
     if unfinished := asyncio.all_tasks() - {asyncio.current_task()}:

@@ -13,7 +13,7 @@ from kvlink_proto.channels import CHANNEL_OPTIONS, socket_target
 from kvlink_proto.v1.admin_pb2 import FeedRequest, FeedResponse
 from kvlink_proto.v1.admin_pb2_grpc import AdminServiceStub
 from kvlink_proto.v1.serving_pb2 import FeedReport, Fleet, Standing
-from kvlink_sidecar.core.serving.choice import ServingSet
+from kvlink_sidecar.core.serving.choice import EXITED, NOBODY, ServingSet
 from kvlink_sidecar.core.serving.scope import Scope
 from kvlink_sidecar.core.serving.terms import Verdict
 from kvlink_sidecar.feeds.health import HealthWatch
@@ -36,6 +36,7 @@ class Feed:
         self._verdicts: Mapping[str, Verdict] = {}
         self._last_routed: dict[str, float] = {}
         self._warnings: set[str] = set()
+        self._snagged_since: dict[str, float] = {}
         self._sidecar_fault = self._router_fault = ""
 
     async def run(self, session: aiohttp.ClientSession) -> None:
@@ -121,6 +122,21 @@ class Feed:
                 reason=verdict.reason, draining=verdict.draining, unrouted_seconds=unrouted
             )
             self._report.engines[address].CopyFrom(standing)
+        snags = self._snags()
+        self._snagged_since = {subject: self._snagged_since.get(subject, now) for subject in snags}
+        self._report.ClearField("snags")
+        for subject, cause in snags.items():
+            self._report.snags.add(cause=cause, seconds=now - self._snagged_since[subject])
+
+    def _snags(self) -> dict[str, str]:
+        """By subject, since the wording of one cause can change."""
+        snags = {warning: warning for warning in sorted(self._warnings - {self._scope.others})}
+        if self._router_fault:
+            snags["router"] = f"it cannot tell the router: {self._router_fault}"
+        for address, verdict in sorted(self._verdicts.items()):
+            if verdict.reason not in ("", EXITED, *NOBODY.values()) and not verdict.draining:
+                snags[address] = f"{verdict.name} is not offered: {verdict.reason}"
+        return snags
 
 
 async def _beat(phase: float) -> None:

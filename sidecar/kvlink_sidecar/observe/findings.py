@@ -1,15 +1,14 @@
-"""What `kvlink doctor` says about engines, links and leases. Sans-IO."""
+"""What `kvlink doctor` says about nodes, engines and links. Sans-IO."""
 
 from collections.abc import Iterable, Iterator
 
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS, meant_to_pair, obstacle, same_weights
-from kvlink_proto.v1.admin_pb2 import EngineState, Finding, LinkInfo, Severity
+from kvlink_proto.v1.admin_pb2 import EngineState, Finding, LinkInfo, NodeState, Severity
 from kvlink_proto.v1.engine_pb2 import LinkState
 from kvlink_sidecar.core.directory import Engine
 from kvlink_sidecar.node import Node
 
-EXPIRY_WINDOW = 600.0
-EXPIRIES_TOLERATED = 2  # A client that goes away between prefill and decode leaves one.
+NAMES_SHOWN = 10
 _NETWORK = "open the network between the workers, and check UCX_NET_DEVICES and UCX_TLS on both"
 
 
@@ -19,6 +18,22 @@ def fault(check: str, cause: str, remedy: str) -> Finding:
 
 def advice(check: str, cause: str, remedy: str) -> Finding:
     return Finding(severity=Severity.SEVERITY_ADVICE, check=check, cause=cause, remedy=remedy)
+
+
+def unreachable(name: str, address: str, why: str) -> Finding:
+    cause = f"node {name!r} is a member, but cannot be reached at {address}: {why}"
+    return fault("unreachable", cause, "open that port, and check its --advertise and its sidecar")
+
+
+def of_members(node: Node) -> Iterator[Finding]:
+    members = node.gossip.everyone()
+    if dead := sorted(m.record.node for m in members if m.state == NodeState.NODE_STATE_DEAD):
+        more = f" and {len(dead) - NAMES_SHOWN} more" * (len(dead) > NAMES_SHOWN)
+        yield fault(
+            "nodes",
+            f"these nodes have died or are cut off: {', '.join(dead[:NAMES_SHOWN])}{more}",
+            "run `kvlink doctor` there; one that is gone for good is forgotten after an hour",
+        )
 
 
 def of_local_engines(node: Node) -> Iterator[Finding]:
@@ -109,16 +124,6 @@ def of_links(links: Iterable[LinkInfo]) -> Iterator[Finding]:
             yield fault("stalled", f"{pair} has stalled: {link.reason}", remedy)
         elif link.reason and link.state != LinkState.LINK_STATE_CLOSING:
             yield _unlinked(pair, link)
-
-
-def of_leases(node: Node, now: float) -> Iterator[Finding]:
-    if (count := node.totals.expired_since(now - EXPIRY_WINDOW)) > EXPIRIES_TOLERATED:
-        yield fault(
-            "leases",
-            f"{count} leases expired unread in the last {EXPIRY_WINDOW / 60:g} minutes",
-            "check that the router passes kv_transfer_params whole to a decoder, "
-            "and within kv_lease_duration",
-        )
 
 
 def _unlinked(pair: str, link: LinkInfo) -> Finding:

@@ -3,9 +3,11 @@
 import asyncio
 import itertools
 import json
+import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -23,6 +25,7 @@ from prometheus_client.registry import Collector
 
 from kvlink_proto.address import Address
 from kvlink_proto.metrics import BUCKETS, ENGINE_METRICS
+from kvlink_proto.v1.admin_pb2 import Finding, Severity
 from kvlink_sidecar.daemon.listeners import cannot_listen
 from kvlink_sidecar.node import Node
 from kvlink_sidecar.observe import listings, serving
@@ -38,6 +41,10 @@ _GAUGE_HELP = {
     "links": "Pairs of engines with a reader on this node.",
     "leases": "Leases of this node's prefillers.",
 }
+_WATCHED_CHECKS = (
+    *("seeds", "cluster", "tls", "shut_out", "unreachable"),
+    *("ranks", "weights", "hung", "unpaired", "bypassed", "feed"),
+)
 
 
 class NodeCollector(Collector):
@@ -90,6 +97,20 @@ class SecurityCollector(Collector):
             yield expiry
 
 
+class FaultCollector(Collector):
+    def __init__(self, find: Callable[[], Iterable[Finding]]) -> None:
+        self._find = find
+
+    def collect(self) -> Iterator[Metric]:
+        found = Counter(f.check for f in self._find() if f.severity == Severity.SEVERITY_FAULT)
+        gauge = GaugeMetricFamily(
+            "kvlink_faults", "Faults of kvlink doctor that no other metric shows.", labels=["check"]
+        )
+        for check in _WATCHED_CHECKS:
+            gauge.add_metric([check], found[check])
+        yield gauge
+
+
 class MetricsServer(ThreadingTCPServer):
     """Answers on threads, and asks the event loop for each answer, so a hung loop shows."""
 
@@ -97,6 +118,8 @@ class MetricsServer(ThreadingTCPServer):
     allow_reuse_address = True
 
     def __init__(self, address: Address) -> None:
+        if address.wildcard and not socket.has_dualstack_ipv6():
+            address = replace(address, host="0.0.0.0")  # So that [::] suits every machine.
         self.address_family = address.family
         try:
             super().__init__((address.host, address.port), _Handler)
@@ -107,10 +130,10 @@ class MetricsServer(ThreadingTCPServer):
         self._registry = CollectorRegistry()
         self._node: Node | None = None
 
-    def serve(self, node: Node, security: SecurityCollector) -> None:
+    def serve(self, node: Node, *more: Collector) -> None:
         self._node = node
-        self._registry.register(NodeCollector(node))
-        self._registry.register(security)
+        for collector in NodeCollector(node), *more:
+            self._registry.register(collector)
         ProcessCollector(registry=self._registry)
         threading.Thread(target=self.serve_forever, name="metrics", daemon=True).start()
 

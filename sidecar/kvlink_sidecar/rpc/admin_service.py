@@ -78,6 +78,8 @@ class AdminService(AdminServiceServicer):
     ) -> admin.DiagnoseResponse:
         if request.decoder or request.prefiller:
             found = await self._doctor.check_pair(request.decoder, request.prefiller)
+        elif request.all:
+            found = await self._doctor.check_fleet(request.expiry_days)
         else:
             found = await self._doctor.check_node(request.expiry_days)
-        return admin.DiagnoseResponse(findings=found)
+        return admin.DiagnoseResponse(findings=found, all=request.all)

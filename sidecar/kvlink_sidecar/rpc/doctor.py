@@ -1,28 +1,29 @@
-"""The checks of `kvlink doctor` that need the network or the clock."""
+"""Gathers the findings of `kvlink doctor`: for this node, for every node, or for one pair."""
 
 import asyncio
-import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 
 from kvlink_proto.v1.admin_pb2 import Finding
-from kvlink_proto.v1.peer_pb2 import InspectRequest
+from kvlink_proto.v1.peer_pb2 import ExamineRequest, InspectRequest
 from kvlink_sidecar.daemon.config import Settings
 from kvlink_sidecar.node import Node
-from kvlink_sidecar.observe import findings, listings
+from kvlink_sidecar.observe import findings, listings, usefulness
 from kvlink_sidecar.observe.findings import advice, fault
 from kvlink_sidecar.observe.refusals import Refusals
-from kvlink_sidecar.rpc.peer_client import Unreachable, WrongCluster
-from kvlink_sidecar.rpc.peers import Peers, resolve
-from kvlink_sidecar.rpc.survey import NO_LINKS, TIMEOUT, Survey
+from kvlink_sidecar.rpc.peer_client import TooOld, Unreachable
+from kvlink_sidecar.rpc.peers import Peers
+from kvlink_sidecar.rpc.reach import Reach
+from kvlink_sidecar.rpc.survey import TIMEOUT, Survey
 from kvlink_sidecar.tls.credentials import Credentials
 
-SEEDS_TRIED = 16
-WITNESSES = 3
+EXAMINE_TIMEOUT = 3 * TIMEOUT  # The node dials others in turn.
 RECENT = 60.0
-# Refusals that no other check would show.
+# Refusals that no other check may show.
 _REMEDIES = {
+    "cluster": "give that node the same --cluster, or correct its --join",
+    "message_size": "see the limits in docs/security.md",
     "node_name": "give each node its own --node-name",
     "protocol": "upgrade the older side",
     "members": "split the fleet with --cluster",
@@ -41,6 +42,7 @@ class Doctor:
         refusals: Refusals,
         credentials: Credentials | None,
     ) -> None:
+        self.reach = Reach(settings, node, peers, survey)
         self._settings = settings
         self._node = node
         self._peers = peers
@@ -48,17 +50,31 @@ class Doctor:
         self._refusals = refusals
         self._credentials = credentials
 
-    async def check_node(self, expiry_days: float) -> list[Finding]:
-        seeds, address = await asyncio.gather(self._seeds(), self._advertised_address())
-        return [
-            *seeds,
-            *address,
-            *self._certificates(expiry_days),
-            *self._recent_refusals(),
-            *findings.of_local_engines(self._node),
-            *findings.of_links(listings.links(self._node)),
-            *findings.of_leases(self._node, time.monotonic()),
+    def watched(self) -> list[Finding]:
+        """For the metrics, so it waits for nothing."""
+        return [*self.reach.watched, *self._unmetered()]
+
+    async def check_node(self, expiry_days: float, thorough: bool = True) -> list[Finding]:
+        node, dialled = self._node, await self.reach.check(thorough)
+        found = [
+            *dialled,
+            *self._unmetered(),
+            *self._settings_and_certificates(expiry_days),
+            *self._recent_refusals(apart_from={finding.check for finding in dialled}),
+            *findings.of_members(node),
+            *findings.of_links(listings.links(node)),
+            *usefulness.of_loads(node, time.monotonic()),
         ]
+        return _once_each(found, node.name)
+
+    async def check_fleet(self, expiry_days: float) -> list[Finding]:
+        members = self._node.gossip.members
+        others = (
+            self._examine(name, members.by_name[name].record.address, expiry_days)
+            for name in sorted(members.live)
+        )
+        by_node = await asyncio.gather(self.check_node(expiry_days), *others)
+        return _once_each((finding for found in by_node for finding in found), self._node.name)
 
     async def check_pair(self, decoder_id: str, prefiller_id: str) -> list[Finding]:
         lives = {name: self._node.directory.named(name) for name in (decoder_id, prefiller_id)}
@@ -90,63 +106,59 @@ class Doctor:
             found.append(advice("unlinked", cause, "raise --max-links, unless one is draining"))
         return found
 
-    async def _seeds(self) -> list[Finding]:
-        if not (seeds := self._settings.join):
-            return []
-        addresses = await resolve(seeds)
-        tried = sorted(random.sample(addresses, min(SEEDS_TRIED, len(addresses))))
-        outcomes = await asyncio.gather(*map(self._try_seed, tried))
-        found = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
-        if not addresses:
-            cause = f"no seed's name resolves: {', '.join(map(str, seeds))}"
-            found.append(fault("seeds", cause, "correct --join, or the DNS record"))
-        if self._node.gossip.members.live:  # Then a seed that is down does no harm for now.
-            return [advice(f.check, f.cause, f.remedy) if f.check == "seeds" else f for f in found]
-        return found
-
-    async def _try_seed(self, address: str) -> Finding | None:
+    async def _examine(self, name: str, address: str, expiry_days: float) -> Iterable[Finding]:
         try:
-            await self._survey.at(address, NO_LINKS, TIMEOUT)
-        except WrongCluster as error:
-            remedy = "give both the same --cluster, or correct --join"
-            return fault("cluster", f"the seed {address} refuses this node: {error}", remedy)
+            async with self._survey.connection(address) as peer:
+                try:
+                    request = ExamineRequest(expiry_days=expiry_days)
+                    return (await peer.examine(request, EXAMINE_TIMEOUT)).findings
+                except TooOld:
+                    links = (await peer.inspect(InspectRequest(), TIMEOUT)).links
         except Unreachable as error:
-            if tls := await self._peers.tls_fault(address, error):
-                remedy = "give all nodes a current certificate from one CA, in --tls-dir"
-                return fault("tls", f"no TLS with the seed {address}: {tls}", remedy)
-            remedy = "start its sidecar, open its port, or correct --join"
-            return fault("seeds", f"the seed {address} cannot be reached: {error}", remedy)
-        return None
+            return [findings.unreachable(name, address, str(error))]
+        cause = f"node {name!r} has an older release, so only its links were checked"
+        older = advice("older", cause, "run `kvlink doctor` there")
+        return _once_each([older, *findings.of_links(links)], name)
 
-    async def _advertised_address(self) -> list[Finding]:
-        node = self._node
-        live = sorted(node.gossip.members.live)
-        witnesses = random.sample(live, min(WITNESSES, len(live)))
-        request = InspectRequest(engine_id=NO_LINKS.engine_id, call_back=node.name)
-        answers, _ = await self._survey.ask(witnesses, request, 2 * TIMEOUT)
-        failures = {name: a.call_back_failure for name, a in answers.items() if a.call_back_failure}
-        return [
-            fault(
-                "advertise",
-                f"node {name!r} cannot reach this one at {node.gossip.record.address}: {why}",
-                "set --advertise to an address that peers can dial, and open its port",
-            )
-            for name, why in sorted(failures.items())[:1]
-        ]
+    def _unmetered(self) -> Iterator[Finding]:
+        """Those that no metric of their own shows."""
+        node, now = self._node, time.monotonic()
+        yield from self._peers.shut_out(node.name)
+        yield from findings.of_local_engines(node)
+        yield from usefulness.of_engines(node, now)
+        yield from usefulness.of_feeds(node, now)
 
-    def _certificates(self, days: float) -> Iterator[Finding]:
+    def _settings_and_certificates(self, days: float) -> Iterator[Finding]:
+        for warning in self._settings.warnings:
+            yield advice("settings", warning, "correct it, and restart the sidecar")
+        if (credentials := self._credentials) is None:
+            return
+        for warning in credentials.warnings:
+            yield advice("certificate", warning, "correct the file")
+        if credentials.rejection:
+            cause = f"the sidecar could not start again with its files: {credentials.rejection}"
+            yield fault("certificate", cause, "correct the file; the former ones are still in use")
         remedies = {
             "node": "renew it; the sidecar takes up new files by itself",
             "ca": "replace the CA, as docs/security.md describes",
         }
-        for which, expiry in self._credentials.expiry.items() if self._credentials else ():
+        for which, expiry in credentials.expiry.items():
             if (left := expiry - datetime.now(UTC)) < timedelta(days):
                 owner = "this node's" if which == "node" else "the CA's"
                 verb = "expires" if left > timedelta() else "expired"
                 cause = f"{owner} certificate {verb} at {expiry:%F %T} UTC"
                 yield fault("certificate", cause, remedies[which])
 
-    def _recent_refusals(self) -> Iterator[Finding]:
+    def _recent_refusals(self, apart_from: set[str]) -> Iterator[Finding]:
         for cause, (at, text) in self._refusals.latest.items():
-            if cause in _REMEDIES and time.monotonic() - at < RECENT:
+            if cause in _REMEDIES.keys() - apart_from and time.monotonic() - at < RECENT:
                 yield fault(cause, f"a refusal {text}", _REMEDIES[cause])
+
+
+def _once_each(found: Iterable[Finding], node: str) -> list[Finding]:
+    """Many nodes can see one fault. Those that name no finder yet are this node's."""
+    unique: dict[tuple[int, str], Finding] = {}
+    for finding in found:
+        finding.node = finding.node or node
+        unique.setdefault((finding.severity, finding.cause), finding)
+    return list(unique.values())

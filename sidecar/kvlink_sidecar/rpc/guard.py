@@ -15,6 +15,7 @@ from kvlink_proto.v1.refusal_pb2 import RefusalCause
 from kvlink_sidecar.errors import RefusalError
 from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.text import printable
+from kvlink_sidecar.tls.callers import Callers
 
 Context = grpc.aio.ServicerContext[Any, Any]
 _Message = TypeVar("_Message")
@@ -40,7 +41,8 @@ def decode(parse: Callable[[bytes], _Message], data: bytes | None, limit: int) -
 
 
 class Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, refusals: Refusals, limit: int) -> None:
+    def __init__(self, refusals: Refusals, limit: int, callers: Callers | None = None) -> None:
+        self._callers = callers
         self._refusals = refusals
         self._limit = limit
 
@@ -79,6 +81,8 @@ class Guard(grpc.aio.ServerInterceptor):
 
     @asynccontextmanager
     async def _refusing(self, context: Context) -> AsyncIterator[None]:
+        if self._callers:
+            self._callers.on_call(context.peer())
         try:
             yield
         except RefusalError as refusal:

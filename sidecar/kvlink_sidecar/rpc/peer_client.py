@@ -25,6 +25,13 @@ class WrongCluster(Unreachable):
     pass
 
 
+class TooOld(Unreachable):
+    """It has no such call."""
+
+
+_KINDS = {grpc.StatusCode.PERMISSION_DENIED: WrongCluster, grpc.StatusCode.UNIMPLEMENTED: TooOld}
+
+
 class PeerClient:
     def __init__(
         self, channel: grpc.aio.Channel, address: str, cluster: str, refusals: Refusals
@@ -70,6 +77,11 @@ class PeerClient:
         with self._failing():
             return decode(peer.InspectResponse.FromString, data, MAX_PEER_MESSAGE_BYTES)
 
+    async def examine(self, request: peer.ExamineRequest, timeout: float) -> peer.ExamineResponse:
+        data = await self._call("Examine", request.SerializeToString(), timeout)
+        with self._failing():
+            return decode(peer.ExamineResponse.FromString, data, MAX_PEER_MESSAGE_BYTES)
+
     async def close(self) -> None:
         await self._channel.close(None)
 
@@ -83,8 +95,7 @@ class PeerClient:
         try:
             yield
         except grpc.aio.AioRpcError as error:
-            denied = error.code() == grpc.StatusCode.PERMISSION_DENIED
-            kind = WrongCluster if denied else Unreachable
+            kind = _KINDS.get(error.code(), Unreachable)
             raise kind(error.details() or error.code().name) from None
         except RefusalError as refusal:
             self._refusals.note(refusal.cause, f"of {self._address}: {refusal}")

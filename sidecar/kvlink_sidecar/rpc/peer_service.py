@@ -8,6 +8,8 @@ import grpc
 from kvlink_proto.v1.peer_pb2 import (
     AwaitLinksRequest,
     AwaitLinksResponse,
+    ExamineRequest,
+    ExamineResponse,
     FetchPayloadsRequest,
     FetchPayloadsResponse,
     GossipRequest,
@@ -19,6 +21,7 @@ from kvlink_proto.v1.peer_pb2 import (
 )
 from kvlink_proto.v1.peer_pb2_grpc import PeerServiceServicer
 from kvlink_sidecar.core.gossip.admission import wrong_cluster
+from kvlink_sidecar.rpc.doctor import Doctor
 from kvlink_sidecar.rpc.guard import Context
 from kvlink_sidecar.rpc.peer_client import CLUSTER_KEY
 from kvlink_sidecar.rpc.runtime import Runtime
@@ -26,7 +29,8 @@ from kvlink_sidecar.rpc.survey import Survey
 
 
 class PeerService(PeerServiceServicer):
-    def __init__(self, runtime: Runtime, survey: Survey, cluster: str) -> None:
+    def __init__(self, runtime: Runtime, survey: Survey, doctor: Doctor, cluster: str) -> None:
+        self._doctor = doctor
         self._runtime = runtime
         self._node = runtime.node
         self._survey = survey
@@ -64,6 +68,11 @@ class PeerService(PeerServiceServicer):
     async def Inspect(self, request: InspectRequest, context: Context) -> InspectResponse:
         self._admit(context)
         return await self._survey.answer(request)
+
+    async def Examine(self, request: ExamineRequest, context: Context) -> ExamineResponse:
+        self._admit(context)
+        # The caller dials every member, so each need not.
+        return ExamineResponse(findings=await self._doctor.check_node(request.expiry_days, False))
 
     def _admit(self, context: Context) -> None:
         named = dict(tuple(context.invocation_metadata() or ())).get(CLUSTER_KEY)

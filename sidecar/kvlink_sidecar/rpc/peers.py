@@ -10,8 +10,10 @@ import grpc
 
 from kvlink_proto.address import Address
 from kvlink_proto.channels import CHANNEL_OPTIONS
+from kvlink_proto.v1.admin_pb2 import Finding
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
 from kvlink_sidecar.daemon.config import Settings
+from kvlink_sidecar.observe.findings import NAMES_SHOWN, fault
 from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.rpc.peer_client import PeerClient, Unreachable
 from kvlink_sidecar.tls import SERVER_NAME
@@ -60,9 +62,9 @@ class Peers:
 
     async def is_tls_refusal(self, address: str, failure: Unreachable) -> bool:
         """Counts and logs it, if so."""
-        if fault := await self.tls_fault(address, failure):
-            self._refusals.note(RefusalCause.REFUSAL_CAUSE_TLS, f"with {address}: {fault}")
-        return fault is not None
+        if cause := await self.tls_fault(address, failure):
+            self._refusals.note(RefusalCause.REFUSAL_CAUSE_TLS, f"with {address}: {cause}")
+        return cause is not None
 
     async def tls_fault(self, address: str, failure: Unreachable) -> str | None:
         try:
@@ -70,9 +72,21 @@ class Peers:
         except ValueError:
             return None
 
+    def shut_out(self, name: str) -> list[Finding]:
+        """Of the nodes that keep failing the TLS handshake with this one, which has that name."""
+        if self._credentials is None or not (callers := self._credentials.callers).failing:
+            return []
+        who = ", ".join(callers.hosts[:NAMES_SHOWN]) or "some node"
+        cause = (
+            f"{who} keeps failing the TLS handshake with node {name!r}, and so cannot join: "
+            "it has another CA, an expired certificate, or no TLS"
+        )
+        return [fault("shut_out", cause, "run `kvlink doctor` there, which says which")]
+
     def follow_certificates(self) -> None:
         if self._credentials is None:
             return
+        self._credentials.callers.tick()
         if self._credentials.reload():
             self._shared.clear()  # The old channels finish their calls, and close once idle.
         elif expired := self._credentials.expired:

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 
 from kvlink_proto.v1.admin_pb2 import ListLinksResponse
 from kvlink_proto.v1.peer_pb2 import InspectRequest, InspectResponse
 from kvlink_sidecar.core.traffic import Feeds
 from kvlink_sidecar.observe import listings, serving
-from kvlink_sidecar.rpc.peer_client import Unreachable
+from kvlink_sidecar.rpc.peer_client import PeerClient, Unreachable
 from kvlink_sidecar.rpc.peers import Peers
 from kvlink_sidecar.rpc.runtime import Runtime
 
@@ -39,6 +40,7 @@ class Survey:
             call_back_failure=failure,
             activity=serving.activity(node, time.monotonic()),
             feeds=node.feeds.reports() if draining else (),
+            shut_out=self._peers.shut_out(node.name),
         )
 
     async def ask(
@@ -66,11 +68,16 @@ class Survey:
         return answers, Feeds(reports, sorted(hosts - reporting))
 
     async def at(self, address: str, request: InspectRequest, timeout: float) -> InspectResponse:
-        """On a new connection, which shows present faults and leaves nothing open."""
+        async with self.connection(address) as peer:
+            return await peer.inspect(request, timeout)
+
+    @asynccontextmanager
+    async def connection(self, address: str) -> AsyncIterator[PeerClient]:
+        """A new one, which shows present faults and leaves nothing open."""
         async with self._room:
             peer = self._peers.open(address)
             try:
-                return await peer.inspect(request, timeout)
+                yield peer
             finally:
                 await peer.close()
 

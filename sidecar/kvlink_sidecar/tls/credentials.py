@@ -8,7 +8,8 @@ import grpc
 
 from kvlink_sidecar.errors import StartupError
 from kvlink_sidecar.tls import CERTIFICATE
-from kvlink_sidecar.tls.identity import Identity
+from kvlink_sidecar.tls.callers import Callers
+from kvlink_sidecar.tls.identity import Files, Identity
 
 log = logging.getLogger(__name__)
 
@@ -16,36 +17,51 @@ log = logging.getLogger(__name__)
 class Credentials:
     def __init__(self, folder: str) -> None:
         """Raises StartupError."""
-        self._identity = self._served = Identity.read(Path(folder))
-        self.expiry = self._identity.check()
-        self._rejected: Identity | None = None
+        self._files = Files.read(Path(folder))
+        self._identity = self._served = Identity.of(self._files)
+        self._rejected: Files | None = None
+        self.rejection = ""  # Why the files that are there now are not in use.
+        self.callers = Callers()
+
+    @property
+    def expiry(self) -> dict[str, datetime]:
+        return self._identity.expiry
+
+    @property
+    def warnings(self) -> list[str]:
+        return self._identity.warnings
 
     @property
     def expired(self) -> str | None:
         """Why peers refuse this node, if it is for its age."""
         if (expiry := min(self.expiry.values())) > datetime.now(UTC):
             return None
-        return f"{self._identity.folder / CERTIFICATE} or its CA expired at {expiry:%F %T} UTC"
+        return f"{self._files.folder / CERTIFICATE} or its CA expired at {expiry:%F %T} UTC"
 
     def reload(self) -> bool:
         """Returns whether it has taken up new files. Unusable ones change nothing."""
         found = None
         try:
-            found = Identity.read(self._identity.folder)
-            if found == self._identity:
+            found = Files.read(self._files.folder)
+            if found == self._files:
+                self.rejection = ""
                 return False
-            self.expiry, self._identity = found.check(), found
+            self._identity, self._files, self.rejection = Identity.of(found), found, ""
         except StartupError as error:
             if found == self._rejected:  # At first sight they may be only half replaced.
+                self.rejection = str(error)
                 log.warning("keeping the certificate that is in use: %s", error)
             self._rejected = found
             return False
+        for warning in self.warnings:
+            log.warning("%s", warning)
         log.info("took up a new certificate, good until %s UTC", f"{self.expiry['node']:%F %T}")
         return True
 
     def for_server(self) -> grpc.ServerCredentials:
         def at_each_handshake() -> grpc.ServerCertificateConfiguration | None:
-            if (identity := self._identity) is self._served:  # This runs on a thread of gRPC's.
+            self.callers.on_handshake()  # This runs on a thread of gRPC's.
+            if (identity := self._identity) is self._served:
                 return None
             self._served = identity
             return _configuration(identity)

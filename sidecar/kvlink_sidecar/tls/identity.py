@@ -1,87 +1,111 @@
 """The three files of --tls-dir, checked in the way that a peer would check them."""
 
-import contextlib
-import os
-import ssl
-from collections.abc import Iterator
+import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 
 from kvlink_sidecar.errors import StartupError
-from kvlink_sidecar.tls import AUTHORITY, CERTIFICATE, KEY, SERVER_NAME
+from kvlink_sidecar.tls import AUTHORITY, CERTIFICATE, KEY, SERVER_NAME, trial
+
+_PEM = serialization.Encoding.PEM
+_KEYS_TAKEN = "RSA, P-256 or P-384, and not RSA-PSS"
 
 
 @dataclass(frozen=True)
-class Identity:
+class Files:
+    """As they were read."""
+
     folder: Path
     authority: bytes
     certificate: bytes
     key: bytes = field(repr=False)
 
     @classmethod
-    def read(cls, folder: Path) -> "Identity":
+    def read(cls, folder: Path) -> "Files":
         try:
             return cls(folder, *((folder / n).read_bytes() for n in (AUTHORITY, CERTIFICATE, KEY)))
         except OSError as error:
             raise StartupError(f"cannot read {error.filename}: {error.strerror}") from None
 
-    def check(self) -> dict[str, datetime]:
-        """Returns when the node's certificate and its CA's expire. gRPC would name no cause."""
-        trusted = self._parse(AUTHORITY, self.authority)
-        chain = self._parse(CERTIFICATE, self.certificate)
-        path, key = self.folder / CERTIFICATE, chain[0].public_key()
-        if not isinstance(key, rsa.RSAPublicKey) and not (
-            isinstance(key, ec.EllipticCurvePublicKey)
-            and isinstance(key.curve, ec.SECP256R1 | ec.SECP384R1)
-        ):
-            raise StartupError(f"{path} needs a key that gRPC takes: RSA, P-256 or P-384")
-        expiry = min(certificate.not_valid_after_utc for certificate in chain)
-        if expiry <= datetime.now(UTC):
+
+@dataclass(frozen=True)
+class Identity:
+    """Written out anew, in the one form that gRPC reads."""
+
+    authority: bytes
+    certificate: bytes
+    key: bytes = field(repr=False)
+    expiry: dict[str, datetime]  # Of the node's certificate, and of its CA's.
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, files: Files) -> "Identity":
+        """Raises StartupError, which names the file at fault. gRPC would name no cause."""
+        ca_path, path, key_path = (files.folder / name for name in (AUTHORITY, CERTIFICATE, KEY))
+        trusted, listed = _parse(ca_path, files.authority), _parse(path, files.certificate)
+        key = _parse_key(key_path, files.key)
+        chain = sorted(listed, key=lambda each: each.public_key() != key.public_key())
+        if chain[0].public_key() != key.public_key():
+            raise StartupError(f"{key_path} is not the unencrypted PEM key of {path}")
+        if not _suits_grpc(chain[0]):
+            raise StartupError(f"{path} needs a key that gRPC takes: {_KEYS_TAKEN}")
+        if (expiry := min(each.not_valid_after_utc for each in chain)) <= datetime.now(UTC):
             raise StartupError(f"{path} expired at {expiry:%F %T} UTC")
-        self._greet_itself()
-        issuers = [issuer for issuer in trusted if _has_issued(issuer, chain[-1])] or trusted
-        return {"node": expiry, "ca": max(issuer.not_valid_after_utc for issuer in issuers)}
+        issuers = [ca for ca in trusted if any(_has_issued(ca, each) for each in chain)] or trusted
+        if (ca_expiry := max(ca.not_valid_after_utc for ca in issuers)) <= datetime.now(UTC):
+            raise StartupError(f"the CA in {ca_path} expired at {ca_expiry:%F %T} UTC")
 
-    def _parse(self, name: str, content: bytes) -> list[x509.Certificate]:
-        try:
-            return x509.load_pem_x509_certificates(content)
-        except (ValueError, x509.InvalidVersion):
-            raise StartupError(f"{self.folder / name} holds no PEM certificate") from None
-
-    def _greet_itself(self) -> None:
-        """A handshake in memory, with this identity on both sides."""
-        there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
-        client = self._context(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(back, there, False, SERVER_NAME)
-        server = self._context(ssl.PROTOCOL_TLS_SERVER).wrap_bio(there, back, True)
-        try:
-            for side in (client, server) * 3:
-                with contextlib.suppress(ssl.SSLWantReadError):
-                    side.do_handshake()
-        except ssl.SSLError as error:
+        pkcs8 = serialization.PrivateFormat.PKCS8
+        pems = (
+            b"".join(each.public_bytes(_PEM) for each in trusted),
+            b"".join(each.public_bytes(_PEM) for each in chain),
+            key.private_bytes(_PEM, pkcs8, serialization.NoEncryption()),
+        )
+        if refusal := trial.refusal_by_ssl(*pems):
             raise StartupError(
-                f"peers would refuse {self.folder / CERTIFICATE}: "
-                f"{getattr(error, 'verify_message', error.reason)}. It must come from a CA in "
+                f"peers would refuse {path}: {refusal}. It must come from a CA in "
                 f"{AUTHORITY}, carry the DNS name {SERVER_NAME!r}, and suit clients and servers"
-            ) from None
+            )
+        if refusal := trial.refusal_by_grpc(*pems):
+            raise StartupError(f"gRPC refuses {path}: {refusal}")
 
-    def _context(self, side: int) -> ssl.SSLContext:
-        context = ssl.SSLContext(side)
-        context.verify_mode = ssl.CERT_REQUIRED
-        try:
-            with _as_file(self.authority) as authority:
-                context.load_verify_locations(authority)
-            with _as_file(self.certificate) as certificate, _as_file(self.key) as key:
-                context.load_cert_chain(certificate, key, password="")
-        except ssl.SSLError:
-            raise StartupError(
-                f"{self.folder / KEY} is not the unencrypted PEM key of {self.folder / CERTIFICATE}"
-            ) from None
-        return context
+        slips = [
+            f"{where} has no line break between two certificates"
+            for where, content in ((ca_path, files.authority), (path, files.certificate))
+            if re.search(rb"-----END CERTIFICATE----- *-----BEGIN", content)
+        ]
+        slips += [f"{path} does not begin with the node's own certificate"] * (chain != listed)
+        warnings = [f"{slip}, which older releases refuse" for slip in slips]
+        return cls(*pems, {"node": expiry, "ca": ca_expiry}, warnings)
+
+
+def _parse(path: Path, content: bytes) -> list[x509.Certificate]:
+    try:
+        return x509.load_pem_x509_certificates(content)
+    except (ValueError, x509.InvalidVersion):
+        raise StartupError(f"{path} holds no PEM certificate, or a broken one") from None
+
+
+def _parse_key(path: Path, content: bytes) -> PrivateKeyTypes:
+    try:
+        return serialization.load_pem_private_key(content, None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        raise StartupError(f"{path} is not the unencrypted PEM key of any certificate") from None
+
+
+def _suits_grpc(certificate: x509.Certificate) -> bool:
+    key = certificate.public_key()
+    if isinstance(key, ec.EllipticCurvePublicKey):
+        return isinstance(key.curve, ec.SECP256R1 | ec.SECP384R1)
+    is_pss = certificate.public_key_algorithm_oid == x509.PublicKeyAlgorithmOID.RSASSA_PSS
+    return isinstance(key, rsa.RSAPublicKey) and not is_pss
 
 
 def _has_issued(issuer: x509.Certificate, certificate: x509.Certificate) -> bool:
@@ -90,11 +114,3 @@ def _has_issued(issuer: x509.Certificate, certificate: x509.Certificate) -> bool
     except (ValueError, TypeError, InvalidSignature):
         return False
     return True
-
-
-@contextlib.contextmanager
-def _as_file(content: bytes) -> Iterator[str]:
-    """`ssl` takes only paths, and the real files may have changed since they were read."""
-    with open(os.memfd_create("kvlink-tls"), "wb", buffering=0) as file:
-        file.write(content)
-        yield f"/proc/self/fd/{file.fileno()}"

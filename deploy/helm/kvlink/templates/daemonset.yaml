@@ -11,6 +11,7 @@ spec:
   selector:
     matchLabels:
       {{- include "kvlink.selector" . | nindent 6 }}
+  minReadySeconds: 5
   updateStrategy:
     # Two sidecars cannot share a node's socket.
     rollingUpdate: {maxUnavailable: 10%, maxSurge: 0}
@@ -20,7 +21,6 @@ spec:
         {{- include "kvlink.labels" . | nindent 8 }}
     spec:
       automountServiceAccountToken: false
-      # A service named kvlink-* would otherwise set KVLINK_* variables.
       enableServiceLinks: false
       terminationGracePeriodSeconds: 10
       securityContext:
@@ -29,6 +29,7 @@ spec:
         runAsGroup: {{ int .Values.group }}
         fsGroup: {{ int .Values.group }}
         seccompProfile: {type: RuntimeDefault}
+        seLinuxOptions: {{ toJson .Values.seLinuxOptions }}
       initContainers:
         # The kubelet creates a host path as root's, and fsGroup does not apply to it.
         - name: own-the-socket-directory
@@ -51,7 +52,8 @@ spec:
             - {{ printf "--cluster=%s" (toString .Values.cluster) | quote }}
             # Brackets suit IPv4 and IPv6 alike.
             - "--listen=[$(POD_IP)]:{{ .Values.ports.peers }}"
-            - "--metrics-listen=[$(POD_IP)]:{{ .Values.ports.metrics }}"
+            # Every address, since `kubectl port-forward` dials loopback.
+            - "--metrics-listen=[::]:{{ .Values.ports.metrics }}"
             - --join={{ include "kvlink.name" . }}-seeds.{{ .Release.Namespace }}.svc:{{ .Values.ports.peers }}
             - --log-format={{ .Values.logFormat }}
             - {{ if .Values.tls.secretName }}--tls-dir=/etc/kvlink/tls{{ else }}--insecure{{ end }}

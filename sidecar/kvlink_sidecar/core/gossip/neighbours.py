@@ -43,6 +43,10 @@ class Neighbours:
             self._chosen_for = self._members.roster_revision, frozenset(self._unreached)
         return self._chosen
 
+    @property
+    def unreached(self) -> set[str]:
+        return self._members.live.intersection(self._unreached)
+
     def due(self, watched: Collection[str | None], now: float) -> list[str]:
         return [name for name in self.current if name not in watched and self._is_due(name, now)]
 

@@ -81,6 +81,13 @@ class Protocol:
     def everyone(self) -> list[Member]:
         return [Member(self.record), *self.members.by_name.values()]
 
+    def seeds_apart(self) -> set[str]:
+        return self._seeds.apart() - {self.record.address}
+
+    def unreached(self) -> set[str]:
+        """The neighbours that are alive, and that this node has failed to dial."""
+        return self._neighbours.unreached
+
     def take_changes(self) -> dict[str, Member | None]:
         """What is new in `everyone`, by name. None is a member that is forgotten."""
         changes = self.members.take_changes()

@@ -47,14 +47,21 @@ class Seeds:
         if now - self._last_round < (RETRY_IN_COMPANY if members.live else RETRY_WHILE_ALONE):
             return []
         self._last_round = now
-        covered = {members.by_name[name].record.address for name in members.live}.union(dialling)
-        strangers = {
-            address
-            for address, name in self._names.items()
-            if name != self._me and name not in members.live
-        }
-        seeds = self._sample(strangers - covered, 1 if members.live else DIALS_AT_ONCE)
+        covered = self._live_addresses().union(dialling)
+        seeds = self._sample(self._strangers() - covered, 1 if members.live else DIALS_AT_ONCE)
         return seeds + self._one_of_the_lost(covered)
+
+    def apart(self) -> set[str]:
+        """The seeds at which no live member is known to be."""
+        strangers = self._strangers()
+        return strangers and strangers - self._live_addresses()
+
+    def _strangers(self) -> set[str]:
+        live = self._members.live
+        return {at for at, name in self._names.items() if name != self._me and name not in live}
+
+    def _live_addresses(self) -> set[str]:
+        return {self._members.by_name[name].record.address for name in self._members.live}
 
     def _one_of_the_lost(self, covered: set[str]) -> list[Target]:
         """At odds that give each about one dial a round, from the whole cluster."""

@@ -13,6 +13,8 @@ from kvlink_sidecar.core.serving.terms import DECODE, PREFILL, Engine, Health, V
 WELL_FOR = 5.0
 GONE_SHOWN_FOR = 60.0
 NO_ROLE = "kv_both does not say whether it prefills or decodes: use kv_producer or kv_consumer"
+NOBODY = {PREFILL: "no decoder is up", DECODE: "no prefiller is up"}
+EXITED = "it has exited"
 
 _Apis = Mapping[str, list[Engine]]  # By address.
 
@@ -69,7 +71,7 @@ class ServingSet:
         self._judged = {a: j for a, j in self._judged.items() if now - j[1] < GONE_SHOWN_FOR}
         self._judged |= {address: (verdict, now) for address, verdict in verdicts.items()}
         gone = (item for item in self._judged.items() if item[0] not in known)
-        return verdicts | {address: replace(v, reason="it has exited") for address, (v, _) in gone}
+        return verdicts | {address: replace(v, reason=EXITED) for address, (v, _) in gone}
 
     def _note_faults(self, apis: _Apis, now: float) -> None:
         self._faults = {key: f for key, f in self._faults.items() if now - f[1] < WELL_FOR}
@@ -176,6 +178,6 @@ def _unfit_pairs(
 def _lonely(engine: Engine, kinds: Mapping[str, set[bytes]]) -> str:
     other = "decoder" if engine.role == PREFILL else "prefiller"
     if (theirs := min(kinds[_OTHER[engine.role]], default=None)) is None:
-        return f"no {other} is up"
+        return NOBODY[engine.role]
     pair = (theirs, engine.kind) if engine.role == PREFILL else (engine.kind, theirs)
     return f"no {other} that is up can pair with it: {kind_obstacle(*pair)}"

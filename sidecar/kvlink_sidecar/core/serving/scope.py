@@ -17,6 +17,7 @@ class Scope:
     def __init__(self, model: str, pool: str) -> None:
         self._asked = model, pool
         self.chosen: tuple[str, str] | None = (model, pool) if model and pool else None
+        self.others = ""  # The warning of engines that may well be another feed's.
 
     def select(self, candidates: Iterable[Candidate]) -> tuple[list[Candidate], set[str]]:
         """Those to serve, and what to warn of. Raises Ambiguous."""
@@ -31,7 +32,8 @@ class Scope:
         self.chosen = self.chosen or min(scopes, default=None)
         warnings = set(_unaddressed(c.entry for c in meant))
         if others := scopes - {self.chosen}:
-            warnings.add(f"this feed keeps to its first model and pool, and not {_flags(others)}")
+            self.others = f"this feed keeps to its first model and pool, and not {_flags(others)}"
+            warnings.add(self.others)
         if everyone and not meant:
             flags = _flags({_scope(c.entry) for c in everyone})
             warnings.add(f"no engine has that model and pool: the fleet has {flags}")

@@ -1,0 +1,21 @@
+# engines.yaml and socket.yaml add the rest.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: decoder
+  labels: {kvlink/part: engine}
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app: decoder}
+  template:
+    metadata:
+      labels: {app: decoder}
+    spec:
+      containers:
+        - name: vllm
+          env:
+            - {name: KV_ROLE, value: kv_consumer}
+            - {name: API_PORT, value: "8200"}
+          ports:
+            - {name: api, containerPort: 8200}

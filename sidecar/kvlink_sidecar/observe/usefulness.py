@@ -1,0 +1,124 @@
+"""The ways in which engines can be up, with no link at fault, and do no good. Sans-IO."""
+
+from collections.abc import Iterator, Sequence
+
+from kvlink_proto.metrics import LEASE_RELEASES, READS, WITHOUT_PARAMS
+from kvlink_proto.pairing import meant_to_pair, obstacle
+from kvlink_proto.v1.admin_pb2 import EngineState, Finding
+from kvlink_proto.v1.record_pb2 import Profile, Role
+from kvlink_sidecar.core.directory import Engine
+from kvlink_sidecar.core.pulses import HUNG_AFTER
+from kvlink_sidecar.core.totals import WINDOW
+from kvlink_sidecar.node import Node
+from kvlink_sidecar.observe.findings import advice, fault
+
+# An engine shows only once its model is loaded, so its mate may be this much later.
+STARTING_FOR = 600.0
+FEED_PATIENCE = 60.0
+MISHAPS_TOLERATED = 2  # A client that goes away between prefill and decode leaves one.
+BAD_SHARE_TOLERATED = 0.05  # As in the alert.
+BARE_REQUESTS_TOLERATED = 20
+_LATELY = f"in the last {WINDOW / 60:g} minutes"
+_REMEDIES = {
+    "failed": "see `kvlink links`, and check that the router pairs only engines that are linked",
+    "stale": "raise kv_lease_duration, or find out why the router delays or repeats requests",
+    "refused": "check that the router passes the prompt and kv_transfer_params on unchanged",
+}
+
+
+def of_engines(node: Node, now: float) -> Iterator[Finding]:
+    for session, entry in node.agents.schedulers.items():
+        name, arrival = f"engine {entry.engine_id!r}", node.arrivals[session]
+        for warning in arrival.warnings:
+            yield advice("settings", f"{name}: {warning}", "correct it, and restart the engine")
+        if hang := node.pulses.trouble(session, HUNG_AFTER):
+            yield fault("hung", f"{name} hangs: {hang}", "see its log, and restart it")
+        engine = node.directory.engines.get(entry.incarnation)
+        if engine is None or not engine.vouched_for:
+            continue
+        if engine.state == EngineState.ENGINE_STATE_DRAINING:
+            remedy = "stop it, or put it back with `kvlink drain --undo`"
+            yield advice("draining", f"{name} is draining", remedy)
+            continue
+        reads = node.totals.of_session(session, READS.name)
+        if not entry.stock_peers:
+            no_longer_early = bool(reads.total()) or now - arrival.at > STARTING_FOR
+            yield from _unpaired(engine, node, no_longer_early)
+        bare = node.totals.of_session(session, WITHOUT_PARAMS.name).total()
+        if bare > BARE_REQUESTS_TOLERATED and not reads.total():
+            yield fault(
+                "bypassed",
+                f"{name} has computed all its {bare} prompts itself: none had KV to load",
+                "put the router in prefill/decode mode, and have it pass kv_transfer_params on",
+            )
+
+
+def of_loads(node: Node, now: float) -> Iterator[Finding]:
+    reads = node.totals.lately(READS.name, now)
+    bad = {result: count for result, count in reads.most_common() if result != "ok" and count}
+    if (count := sum(bad.values())) > max(MISHAPS_TOLERATED, BAD_SHARE_TOLERATED * reads.total()):
+        commonest = next(iter(bad))
+        cause = node.totals.causes.get(commonest, "the decoder's log has the cause")
+        yield fault(
+            "loads",
+            f"{count} of {reads.total()} loads came to nothing {_LATELY}, so their prompts were "
+            f"computed again or got an error. The latest that counted as {commonest}: {cause}",
+            _REMEDIES[commonest],
+        )
+    if (count := node.totals.lately(LEASE_RELEASES.name, now)["expired"]) > MISHAPS_TOLERATED:
+        yield fault(
+            "leases",
+            f"{count} leases expired unread {_LATELY}",
+            "check that the router passes kv_transfer_params whole to a decoder, "
+            "and within kv_lease_duration",
+        )
+
+
+def of_feeds(node: Node, now: float) -> Iterator[Finding]:
+    for report in node.feeds.reports():
+        for snag in report.snags:
+            judge = fault if snag.seconds >= FEED_PATIENCE else advice
+            remedy = "see the feed's log, and the reasons in `kvlink engines`"
+            yield judge("feed", f"the feed for {report.router}: {snag.cause}", remedy)
+    routed = any(entry.http_address for entry in node.agents.schedulers.values())
+    if routed and node.feeds.none_since is not None and now - node.feeds.none_since < WINDOW:
+        cause = "the last feed has stopped, so no router hears of this node's engines"
+        yield fault("feed", cause, "start `kvlink feed` again, unless the routers now do without")
+
+
+def _unpaired(engine: Engine, node: Node, no_longer_early: bool) -> Iterator[Finding]:
+    """While it may only be early it is no fault, unless the other role is left over too."""
+    ours = engine.entry.profile
+    others = [e.entry for e in node.directory.engines.values() if e is not engine]
+    if any(_mates(ours, other.profile) for other in others):
+        return
+    role, other_role = ("decoder", "prefiller")[:: -1 if ours.role == Role.ROLE_KV_PRODUCER else 1]
+    cause = f"the {role} {engine.entry.engine_id!r} has no link"
+    opposite = [e for e in others if (e.profile.serves if role == "decoder" else e.profile.reads)]
+    if not opposite:
+        if no_longer_early:
+            remedy = f"start a {other_role}, check its kv_role, and run `kvlink doctor` on its node"
+            yield fault("unpaired", f"{cause}, as no {other_role} is known here", remedy)
+        return
+    kinds = _kinds([other.profile for other in others])
+    left_over = [
+        e for e in opposite if not e.stock_peers and not any(_mates(e.profile, k) for k in kinds)
+    ]
+    nearest = min(left_over or opposite, key=lambda e: (e.profile.model != ours.model, e.engine_id))
+    pair = (ours, nearest.profile) if role == "decoder" else (nearest.profile, ours)
+    why = obstacle(*pair) or "their models have different names"
+    starting = bool(node.directory.unclaimed())
+    yield (fault if no_longer_early or (left_over and not starting) else advice)(
+        "unpaired",
+        f"{cause}, although the {other_role} {nearest.engine_id!r} is up: {why}",
+        f"give both the same model and kvlink_pool, or start a {other_role} that has them",
+    )
+
+
+def _mates(one: Profile, other: Profile) -> bool:
+    return meant_to_pair(one, other) or meant_to_pair(other, one)
+
+
+def _kinds(profiles: Sequence[Profile]) -> list[Profile]:
+    """A large fleet has few."""
+    return [*{(p.role, p.pool, p.model, p.weights): p for p in profiles}.values()]

@@ -1,0 +1,110 @@
+"""Dials seeds and members, to find out why the cluster is not whole."""
+
+import asyncio
+import random
+import time
+from collections.abc import Collection, Iterable
+
+from kvlink_proto.v1.admin_pb2 import Finding
+from kvlink_proto.v1.peer_pb2 import InspectRequest
+from kvlink_sidecar.daemon.config import Settings
+from kvlink_sidecar.node import Node
+from kvlink_sidecar.observe.findings import advice, fault, unreachable
+from kvlink_sidecar.rpc.peer_client import Unreachable, WrongCluster
+from kvlink_sidecar.rpc.peers import Peers, resolve
+from kvlink_sidecar.rpc.survey import NO_LINKS, TIMEOUT, Survey
+
+DIALS = 16  # Of seeds, and of members.
+WITNESSES = 3
+WATCH_INTERVAL = 5.0
+# The first seed of a new fleet is alone until the others start.
+FIRST_FOR = 120.0
+
+
+class Reach:
+    def __init__(self, settings: Settings, node: Node, peers: Peers, survey: Survey) -> None:
+        self.watched: list[Finding] = []  # For the metrics, which cannot wait for a dial.
+        self._seeds = settings.join
+        self._gossip = node.gossip
+        self._peers = peers
+        self._survey = survey
+        self._started = time.monotonic()
+
+    async def watch(self) -> None:
+        """It dials only those that gossip has failed to reach, so a whole cluster pays nothing."""
+        while True:
+            await asyncio.sleep(WATCH_INTERVAL)
+            alone = not self._gossip.members.live
+            seeds = await resolve(self._seeds) if alone else self._gossip.seeds_apart()
+            self.watched = await self._dial(seeds, self._gossip.unreached())
+
+    async def check(self, thorough: bool) -> list[Finding]:
+        """Unless it is thorough, it leaves out the members that gossip has no doubt of."""
+        members = self._gossip.members
+        addresses = {members.by_name[name].record.address: name for name in members.live}
+        resolved = await resolve(self._seeds)
+        seeds = [seed for seed in resolved if seed not in addresses]
+        if not thorough:
+            return await self._dial(seeds, self._gossip.unreached())
+        # A node that is shut out calls on the seeds, so only they know of it.
+        joined = [addresses[seed] for seed in resolved if seed in addresses]
+        names = {*self._gossip.unreached(), *_some(joined, DIALS), *_some(members.live, DIALS)}
+        found, own = await asyncio.gather(self._dial(seeds, names), self._advertised_address())
+        return found + own
+
+    async def _dial(self, seeds: Collection[str], members: Iterable[str]) -> list[Finding]:
+        own, by_name = self._gossip.record.address, self._gossip.members.by_name
+        early = own in seeds and time.monotonic() - self._started < FIRST_FOR
+        tries = (self._try_seed(seed, early) for seed in _some(seeds, DIALS))
+        outcomes, (answers, silent) = await asyncio.gather(
+            asyncio.gather(*tries), self._survey.ask(members, NO_LINKS)
+        )
+        found = [outcome for outcome in outcomes if outcome is not None]
+        found += [finding for name in sorted(answers) for finding in answers[name].shut_out]
+        if self._seeds and not seeds and not self._gossip.members.live:
+            cause = f"no seed's name resolves: {', '.join(map(str, self._seeds))}"
+            found.append(fault("seeds", cause, "correct --join, or the DNS record"))
+        return found + [
+            unreachable(name, by_name[name].record.address, why)
+            for name, why in sorted(silent.items())
+            if name in self._gossip.members.live
+        ]
+
+    async def _try_seed(self, address: str, early: bool) -> Finding | None:
+        try:
+            await self._survey.at(address, NO_LINKS, TIMEOUT)
+        except WrongCluster as error:
+            remedy = "give both the same --cluster, or correct --join"
+            return fault("cluster", f"the seed {address} refuses this node: {error}", remedy)
+        except Unreachable as error:
+            if tls := await self._peers.tls_fault(address, error):
+                remedy = "give all nodes a current certificate from one CA, in --tls-dir"
+                return fault("tls", f"no TLS with the seed {address}: {tls}", remedy)
+            # A refusal shows that no sidecar runs there. Behind silence, one may be cut off.
+            harmless = _is_refusal(str(error)) and (early or self._gossip.members.live)
+            remedy = "start its sidecar, open its port, or correct --join"
+            cause = f"the seed {address} cannot be reached: {error}"
+            return (advice if harmless else fault)("seeds", cause, remedy)
+        return None
+
+    async def _advertised_address(self) -> list[Finding]:
+        record, witnesses = self._gossip.record, _some(self._gossip.members.live, WITNESSES)
+        request = InspectRequest(engine_id=NO_LINKS.engine_id, call_back=record.node)
+        answers, _ = await self._survey.ask(witnesses, request, 2 * TIMEOUT)
+        failures = {name: a.call_back_failure for name, a in answers.items() if a.call_back_failure}
+        return [
+            fault(
+                "advertise",
+                f"node {name!r} cannot reach this one at {record.address}: {why}",
+                "set --advertise to an address that peers can dial, and open its port",
+            )
+            for name, why in sorted(failures.items())[:1]
+        ]
+
+
+def _is_refusal(failure: str) -> bool:
+    return "Connection refused" in failure
+
+
+def _some(items: Collection[str], count: int) -> list[str]:
+    return sorted(random.sample(sorted(items), min(count, len(items))))
