@@ -1,13 +1,14 @@
 """The `kvlink_*` keys of `kv_connector_extra_config`."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Annotated, Any
 
 import msgspec
 
-from kvlink_proto import DEFAULT_SOCKET, typed
+from kvlink_proto import DEFAULT_SOCKET, transports, typed
 from kvlink_proto.address import http_address
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS
 
@@ -29,6 +30,7 @@ class Keys(msgspec.Struct, frozen=True, rename=lambda name: PREFIX + name):
         Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_ID_LENGTH)] | int | None
     ) = None
     http_address: str | None = None
+    transports: frozenset[str] | None = None
     stock_peers: bool = False
     startup_timeout: Seconds = 30.0
     lookup_timeout: Seconds = 5.0
@@ -105,6 +107,8 @@ def _read(given: Mapping[str, Any]) -> Keys:
     for key in (key for key in given if key.endswith("_timeout")):
         with suppress(ValueError):  # What is wrong with it is then said below.
             plain[key] = typed.duration(given[key], LONGEST_TIMEOUT)
+    if given.get("kvlink_transports") is not None:
+        plain["kvlink_transports"] = _transports(given["kvlink_transports"])
     try:
         keys = msgspec.convert(plain, Keys, strict=False)
     except msgspec.ValidationError as error:
@@ -118,3 +122,13 @@ def _read(given: Mapping[str, Any]) -> Keys:
     return msgspec.structs.replace(
         keys, socket=typed.socket_path(keys.socket), http_address=address
     )
+
+
+def _transports(value: object) -> list[str] | None:
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    if (names := re.findall(r"[^,;\s]+", text.lower())) == ["any"]:
+        return None
+    if not names or not set(names) <= set(transports.NAMED):
+        known = ", ".join(transports.NAMED)
+        raise ValueError(f"bad kvlink_transports {value!r}: expected some of {known}")
+    return names

@@ -1,18 +1,26 @@
 """What vLLM's worker calls. Each call goes to the prefill half, the decode half or both."""
 
+import time
 from collections.abc import Container
 from typing import Any
 
 import msgspec
 
 from kvlink_connector.decode.worker import DecodeWorker
-from kvlink_connector.links.table import LinkTable, LookUp
+from kvlink_connector.links.table import LinkTable, LookUp, Saying
 from kvlink_connector.links.thread import Links
 from kvlink_connector.logs import log
 from kvlink_connector.nixl.agent import Agent
+from kvlink_connector.nixl.sampler import SCRATCH_BYTES
 from kvlink_connector.nixl.transport import Transport
 from kvlink_connector.prefill.worker import PrefillWorker
-from kvlink_connector.seam.describe import place_of, profile_of, threads_of, with_defaults
+from kvlink_connector.seam.describe import (
+    backends_of,
+    place_of,
+    profile_of,
+    threads_of,
+    with_defaults,
+)
 from kvlink_connector.seam.rank_messages import Published, WorkerNews
 from kvlink_connector.seam.weight_watch import watch_weights
 from kvlink_connector.seam.worker import Renewal, SeamWorker
@@ -20,8 +28,9 @@ from kvlink_connector.settings import Settings
 from kvlink_connector.sidecar.rank import RankListing
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.messages import News, Payload, StepOrders
+from kvlink_connector.wire.region import GRACE, OwnMark
 from kvlink_proto import payload_hash
-from kvlink_proto.v1.engine_pb2 import AgentSettings, LinkReport, WorkerState
+from kvlink_proto.v1.engine_pb2 import AgentSettings, WorkerState
 
 _NO_ORDERS = StepOrders()
 
@@ -50,8 +59,12 @@ class Worker(SeamWorker):
         self._weights = watch_weights(vllm_config, self._settings.weights_id, self._on_asked)
         name, delay = assignment.agent_name, assignment.settings.progress_delay_us
         vllm_config = with_defaults(vllm_config, assignment.settings)
+        backends = backends_of(vllm_config)
         super().__init__(
-            vllm_config, engine_id, kv_cache_config, lambda _, config: Agent(name, config, delay)
+            vllm_config,
+            engine_id,
+            kv_cache_config,
+            lambda _, config: Agent(name, config, delay, backends),
         )
         agent: Agent = self.nixl_wrapper
         agent.require_backends(self.nixl_backends)
@@ -59,11 +72,21 @@ class Worker(SeamWorker):
         # These register memory before the KV cache does, so that the agent's metadata covers it.
         slots = kv_cache_config.num_blocks
         self._prefill = PrefillWorker(self, agent, slots, self._stock, self._news)
-        transport = Transport(self, agent, threads, lambda: self._profile)
-        table = LinkTable(self._settings.lookup_timeout, tally)
+        scratch = agent.register_tensor(self.allocate_like_kv(SCRATCH_BYTES))
+        transport = Transport(self, agent, threads, lambda: self._profile, scratch)
+        self._mark, self._machine = OwnMark(agent), transport.machine
+        # On LIBFABRIC each try at a silent peer locks the agent, and so the engine, for a minute.
+        table = LinkTable(
+            self._settings.lookup_timeout,
+            tally,
+            self._settings.transports or (),
+            not agent.on_libfabric,
+        )
         self._links = self._listing.links = Links(table, transport, self._say)
         self._decode = DecodeWorker(self, agent, self._links, self._listing.client, self._news)
-        built = AgentSettings(backends=agent.backends, threads=threads, progress_delay_us=delay)
+        built = AgentSettings(
+            backends=agent.backends, threads=threads, progress_delay_us=agent.progress_delay_us
+        )
         self._listing.update(agent_name=name, settings=built)
         # Under replicated prefill context parallelism, rank 0 serves the KV of all.
         self._is_replica = self.pcp_rank > 0 and not self.pcp_dcp_sharded
@@ -80,7 +103,10 @@ class Worker(SeamWorker):
 
     def unregister_kv_caches(self) -> None:
         """For sleep, and for a weight update that borrows the cache's memory."""
+        self._mark.clear()
+        cleared = time.monotonic()
         self._withdraw()
+        time.sleep(max(0, cleared + GRACE - time.monotonic()))
         super().unregister_kv_caches()
 
     def restore_kv_caches(self) -> None:
@@ -121,6 +147,7 @@ class Worker(SeamWorker):
 
     def shutdown(self) -> None:
         if getattr(self, "_running", False):  # vLLM calls this again from __del__.
+            self._mark.clear()
             self._stop_threads()
             self._decode.abandon()
             super().shutdown()
@@ -179,6 +206,9 @@ class Worker(SeamWorker):
             registration=self._registrations,
             profile=self._profile.SerializeToString(),
             relays_claims=True,
+            sample=self.largest_registered(),
+            mark=self._mark.set(),
+            machine=self._machine,
         )
         encoded, ranks = msgspec.msgpack.encode(payload), (self._state.pp_rank, self._state.tp_rank)
         self.published = Published(payload_hash(encoded), payload.profile, payload.vllm, ranks)
@@ -188,9 +218,14 @@ class Worker(SeamWorker):
 
     # What the links call.
 
-    def _say(self, message: LinkReport | LookUp) -> None:
-        if isinstance(message, LinkReport) or not self._stock.look_up(message, self._links):
+    def _say(self, message: Saying) -> None:
+        if not (isinstance(message, LookUp) and self._stock.look_up(message, self._links)):
             self._listing.say(message)
+        if self.nixl_wrapper.short_of_loads and not self._state.links_on_request_only:
+            log.warning(
+                "KVLink: linking only on request now, as LIBFABRIC can load few more agents"
+            )
+            self._listing.update(links_on_request_only=True)
 
     def _stop_threads(self) -> None:
         self._running = False

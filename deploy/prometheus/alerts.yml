@@ -74,6 +74,30 @@ groups:
           summary: Two engines of one model and pool cannot pair.
           runbook: docs/runbook.md#kvlinkincompatiblepair
 
+      - alert: KVLinkOnTcp
+        expr: >-
+          sum by (instance) (kvlink_faults{check="transport"}) > 0
+          or sum by (instance) (kvlink_ready_links{transport="tcp", chosen="false"}) > 0
+          and on () sum(kvlink_ready_links{transport!~"tcp|unknown"}) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: A decoder on this node reads KV over TCP, where there is a faster way.
+          runbook: docs/runbook.md#kvlinkontcp
+
+      - alert: KVLinkSlowLink
+        expr: >-
+          (kvlink_link_bandwidth_bytes_per_second{link="slowest", transport!="unknown"} > 0)
+          < on (transport) group_left ()
+          quantile by (transport) (0.75, kvlink_link_bandwidth_bytes_per_second{link="median"} > 0) / 5
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: A link on this node has under a fifth of the bandwidth of its like.
+          runbook: docs/runbook.md#kvlinkslowlink
+
       - alert: KVLinkLoadsFailing
         expr: >-
           sum by (instance) (rate(kvlink_reads_total{result!="ok"}[5m]))

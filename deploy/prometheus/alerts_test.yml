@@ -131,6 +131,48 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: 'kvlink_ready_links{job="kvlink", instance="a", transport="tcp", chosen="false"}'
+        values: 1x20
+      - series: 'kvlink_ready_links{job="kvlink", instance="b", transport="tcp", chosen="true"}'
+        values: 1x20
+      - series: 'kvlink_ready_links{job="kvlink", instance="b", transport="rdma", chosen="true"}'
+        values: 3x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkOnTcp
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: A decoder on this node reads KV over TCP, where there is a faster way.
+              runbook: docs/runbook.md#kvlinkontcp
+
+  - interval: 1m
+    input_series:
+      - series: 'kvlink_link_bandwidth_bytes_per_second{job="kvlink", instance="a", transport="rdma", link="slowest"}'
+        values: 10x20
+      - series: 'kvlink_link_bandwidth_bytes_per_second{job="kvlink", instance="a", transport="rdma", link="median"}'
+        values: 10x20
+      - series: 'kvlink_link_bandwidth_bytes_per_second{job="kvlink", instance="b", transport="rdma", link="slowest"}'
+        values: 40x20
+      - series: 'kvlink_link_bandwidth_bytes_per_second{job="kvlink", instance="b", transport="rdma", link="median"}'
+        values: 100x20
+      - series: 'kvlink_link_bandwidth_bytes_per_second{job="kvlink", instance="b", transport="tcp", link="slowest"}'
+        values: 1x20
+      - series: 'kvlink_link_bandwidth_bytes_per_second{job="kvlink", instance="b", transport="tcp", link="median"}'
+        values: 1x20
+      - series: 'kvlink_link_bandwidth_bytes_per_second{job="kvlink", instance="b", transport="shm", link="slowest"}'
+        values: 0x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkSlowLink
+        exp_alerts:
+          - exp_labels: {instance: a, job: kvlink, transport: rdma, link: slowest, severity: warning}
+            exp_annotations:
+              summary: A link on this node has under a fifth of the bandwidth of its like.
+              runbook: docs/runbook.md#kvlinkslowlink
+
+  - interval: 1m
+    input_series:
       - series: 'kvlink_reads_total{job="kvlink", instance="a", result="ok"}'
         values: 0+90x20
       - series: 'kvlink_reads_total{job="kvlink", instance="a", result="stale"}'

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from kvlink_proto import transports
+
 # Changing these bounds changes the meaning of `Series.values`, so it needs a new metric.
 BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
 
@@ -54,6 +56,9 @@ WITHOUT_PARAMS = Metric(
     "kvlink_requests_without_params_total",
     "Requests that came to a kv_consumer with no KV to load.",
 )
+READ_BYTES = Metric(
+    "kvlink_read_bytes_total", "KV that workers have loaded.", {"transport": transports.ALL}
+)
 ENGINE_METRICS = (
     HANDSHAKES,
     HANDSHAKE_DURATION,
@@ -62,4 +67,5 @@ ENGINE_METRICS = (
     LEASE_RELEASES,
     UNFENCED_READS,
     WITHOUT_PARAMS,
+    READ_BYTES,
 )

@@ -103,6 +103,8 @@ class Node:
                     self.planner.on_report(session, event.link, now)
                     # A plan visits every link, and a link that is opening leaves it nothing to do.
                     self._replan |= event.link.state not in (CONNECTING, READY)
+                case "measured":
+                    self.planner.on_measured(session, event.measured)
                 case "lookup":
                     self.planner.on_lookup(session, event.lookup, now)
                     self._replan = True
@@ -215,6 +217,7 @@ class Node:
             self._actions.append(Order(session, AttachResponse(assignment=assignment)))
         if state.payload:
             reader = Reader(session, state.engine_id, payload_hash(state.payload), state.profile)
+            reader.on_request_only = state.links_on_request_only
             self.planner.on_reader(reader, state.links, now)
             self._replan = True
         else:

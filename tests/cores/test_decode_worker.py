@@ -40,6 +40,9 @@ class Vllm:
         assert not self.rejects, "the block lists do not fit"
         self.calls.append(("post", request_id, meta))
 
+    def take_bytes_read(self, request_id):
+        return self.bytes_read.pop(request_id, 0)
+
     def retry_read(self, request_id, meta):
         self.calls.append(("retry", request_id, meta))
 
@@ -140,7 +143,7 @@ def test_a_traced_read_gives_its_phases_on_the_wall_clock(rank, error):
     rank.now += 1
     rank.start("r", Rank.META)
     rank.now += 2
-    rank.vllm.bytes_read["r"] += 7
+    rank.vllm.bytes_read["r"] = 7
     if "lease" in error:
         rank.tokens.clear(GRANT.slot)
     if landed := "READ" not in error:

@@ -140,8 +140,8 @@ def deployment(kubernetes, tiny_model, request):
     for pod in made.pods(""):
         logs = "logs", "-n", made.name, "--all-containers", "--tail=40", pod["metadata"]["name"]
         print(kubernetes.attempt("kubectl", *logs).stdout)
-    made.kubectl("delete", "deployments,daemonsets", "--all")
-    made.kubectl("delete", "pods", "--all", "--grace-period=1")
+    for kind in "deployments", "daemonsets":  # A drain needs its sidecar.
+        made.kubectl("delete", kind, "--all", "--cascade=foreground")
 
 
 @pytest.mark.parametrize("deployment", ["example"], indirect=True)

@@ -248,3 +248,16 @@ def flush_traces(host):
     from opentelemetry import trace
 
     assert trace.get_tracer_provider().force_flush()
+
+
+def offer_unregistered_memory(host):
+    from kvlink_connector.seam import SeamWorker
+    from kvlink_connector.wire.region import Region
+
+    SeamWorker.largest_registered = lambda worker: Region(1 << 12, 1 << 20)
+
+
+def allow_sleep_mode(host):
+    from vllm.platforms import current_platform
+
+    type(current_platform).is_sleep_mode_available = lambda platform: True

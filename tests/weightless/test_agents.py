@@ -5,6 +5,7 @@ import pytest
 
 from rig import calls
 from rig.engines import HostError
+from rig.marks import newest_only
 from rig.model import prompt
 from rig.waiting import wait_equal, wait_for
 
@@ -48,6 +49,7 @@ def test_the_sidecars_settings_shape_the_agent_and_the_engines_own_win(weightles
     assert (overruled.agent()["backends"], overruled.agent()["threads"]) == (["UCX"], "2")
     listed = {agent["engine_id"]: agent for agent in tuned.tool("agents")}
     assert (listed["two"]["backends"], listed["two"]["threads"]) == (["UCX"], 2)
+    assert [listed[name]["progress_delay_seconds"] for name in ("one", "two")] == [0, 0.1]
 
 
 def test_the_progress_delay_decides_whether_an_idle_agent_spins(weightless):
@@ -65,6 +67,14 @@ def test_a_backend_that_nixl_lacks_is_named(weightless):
     node = weightless.sidecar("node", "--agent-backends", "UXC")
     with pytest.raises(HostError, match=r"NIXL has no backend 'UXC'.*--agent-backends"):
         weightless.prefiller(node)
+
+
+@newest_only
+def test_sleep_mode_is_named_as_why_another_backend_is_missing(weightless):
+    node = weightless.sidecar("node", "--agent-backends", "UCX,POSIX")
+    (host := weightless.host()).call(calls.allow_sleep_mode)
+    with pytest.raises(HostError, match="with sleep mode vLLM makes only the backend UCX, and not"):
+        weightless.prefiller(node, host=host, enable_sleep_mode=True)
 
 
 def test_an_engine_with_no_sidecar_names_the_socket_and_leaves_no_thread(weightless):

@@ -28,7 +28,7 @@ def shipped_queries():
 
 def selectors(query):
     """Every name that is no function and no operator, with its label matchers."""
-    bare = re.sub(r"\b(by|on|ignoring|without) \([^)]*\)|\[\w+\]", " ", query)
+    bare = re.sub(r"\b(by|on|ignoring|without|group_left) \([^)]*\)|\[\w+\]", " ", query)
     found = re.findall(r"(?<![\w.])([A-Za-z_]\w*\b(?:\{[^}]*\})?)(\s*\()?", bare)
     return [name for name, call in found if not call and name not in ("and", "or", "unless")]
 
@@ -36,7 +36,7 @@ def selectors(query):
 def test_the_rules_pass_their_unit_tests_and_the_sample_config_is_valid():
     need("promtool")
     assert "SUCCESS" in run("promtool", "test", "rules", FOLDER / "alerts_test.yml")
-    assert "13 rules found" in run("promtool", "check", "config", FOLDER / "prometheus.yml")
+    assert "15 rules found" in run("promtool", "check", "config", FOLDER / "prometheus.yml")
 
 
 @newest_only

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from kvlink_connector.links.bandwidth import Moved
 from kvlink_connector.links.table import Link, Wait
 from kvlink_connector.links.thread import Links
 from kvlink_connector.logs import RateLimitedWarnings
@@ -39,6 +40,7 @@ class _Read:
     link: Link | None = None
     posted: float = 0.0
     landed: float = 0.0
+    last_seen_in_flight: float = 0.0
     aborted: bool = False
     void: bool = False
     traced_since: float = 0.0
@@ -59,7 +61,7 @@ class DecodeWorker:
         self._waits: dict[str, tuple[Wait, Any]] = {}
         self._checks: dict[str, Check] = {}
         self._giving_back: dict[Wait, Attempt] = {}
-        self._next_look = self._fence_spin_until = self._idle_spin_until = 0.0
+        self._next_look = self._looked = self._fence_spin_until = self._idle_spin_until = 0.0
         self._warnings = RateLimitedWarnings()
 
     def before_reads(self, orders: StepOrders) -> None:
@@ -67,7 +69,6 @@ class DecodeWorker:
             self._reads[request_id] = _Read(attempt)
         for request_id in orders.traced:
             self._reads[request_id].traced_since = time.monotonic()
-            self._vllm.bytes_read[request_id] = 0
         for peer in orders.needed:
             self._links.wait_for(peer, time.monotonic())
         for attempt in *orders.rejected, *orders.shared:
@@ -115,14 +116,15 @@ class DecodeWorker:
         if not self._reads:
             return good, bad
         now = time.monotonic()
+        looked, self._looked = self._looked, now
         for request_id in landed:
             read = self._reads[request_id]
+            read.landed, read.last_seen_in_flight = now, looked
             if (proof := read.attempt.source.proof) is None:
                 good.add(request_id)
                 continue
             assert read.link is not None
             assert read.link.remote is not None
-            read.landed = now
             try:
                 self._checks[request_id] = self._fence.start(read.link.remote.tables[0], proof)
             except ConnectionError as error:
@@ -170,8 +172,9 @@ class DecodeWorker:
         self._waits.pop(request_id, None)
         if check := self._checks.pop(request_id, None):  # vLLM failed it before the verdict.
             self._fence.abandon(check)
+        size = self._vllm.take_bytes_read(request_id)
         if read.traced_since:
-            self._news.timings.add(self._timing(request_id, read, failed))
+            self._news.timings.add(self._timing(request_id, read, size, failed))
         attempt, link = read.attempt, read.link
         if link is None:
             if failed:
@@ -182,7 +185,10 @@ class DecodeWorker:
         elif not (read.aborted or attempt.shared):
             assert link.remote is not None
             self._notify(link, attempt.done(link.remote.senders))
-        self._links.unpin(link, read_since=read.posted if read.posted and not failed else None)
+        if read.posted and not failed:
+            moved = Moved(size, read.landed - read.posted, read.last_seen_in_flight - read.posted)
+            self._links.on_read(link, read.posted, moved)
+        self._links.unpin(link)
 
     def abandon(self) -> None:
         while self._checks:
@@ -239,9 +245,10 @@ class DecodeWorker:
         waited = time.monotonic() - read.waiting_since if read.waiting_since else 0.0
         self._sidecar.tally.observe(REQUEST_WAIT, waited)
 
-    def _timing(self, request_id: str, read: _Read, failed: bool) -> Timing:
+    def _timing(self, request_id: str, read: _Read, size: int, failed: bool) -> Timing:
         ended, now = time.time_ns(), time.monotonic()
-        starts = {"link_wait": read.traced_since, "read": read.posted, "fence": read.landed}
+        fenced = read.landed if read.attempt.source.proof else 0
+        starts = {"link_wait": read.traced_since, "read": read.posted, "fence": fenced}
         return Timing(
             request_id,
             read.attempt.source.peer.engine_id,
@@ -249,7 +256,7 @@ class DecodeWorker:
                 (name, ended - int((now - at) * 1e9) if at else 0) for name, at in starts.items()
             ),
             ended,
-            self._vllm.bytes_read.pop(request_id),
+            size,
             (read.error or "NIXL's READ failed") if failed else "",
         )
 

@@ -4,26 +4,31 @@ It is told what has happened, and is asked what there is to load, probe, unload 
 """
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from kvlink_connector.links.bandwidth import Bandwidth, Moved
 from kvlink_connector.sidecar.tally import Tally
 from kvlink_connector.wire.fence import RemoteTable
+from kvlink_connector.wire.region import RemoteCache
 from kvlink_connector.wire.source import Peer
-from kvlink_proto.metrics import HANDSHAKE_DURATION, HANDSHAKES
-from kvlink_proto.v1.engine_pb2 import Event, LinkReport, LinkState
+from kvlink_proto import transports
+from kvlink_proto.metrics import HANDSHAKE_DURATION, HANDSHAKES, READ_BYTES
+from kvlink_proto.v1.engine_pb2 import Event, LinkReport, LinkState, Measured, Path
 
 STALL_AFTER = 2.0
 LONGEST_PATIENCE = 30.0
 SLOWNESS_FADES = 0.9  # With each read.
 # A slow load is not a lost engine, so a wait may run this much longer while its link is made.
 LOAD_ALLOWANCE = 30.0
+SAMPLES = 5  # Other traffic can hide which transport one took.
 
 CONNECTING = LinkState.LINK_STATE_CONNECTING
 READY = LinkState.LINK_STATE_READY
 STALLED = LinkState.LINK_STATE_STALLED
 FAILED = LinkState.LINK_STATE_FAILED
+UNFIT = LinkState.LINK_STATE_INCOMPATIBLE
 CLOSING = LinkState.LINK_STATE_CLOSING
 CLOSED = LinkState.LINK_STATE_CLOSED
 
@@ -32,20 +37,25 @@ class On(Enum):
     ANSWER = auto()  # To a probe.
     SILENCE = auto()
     ERROR = auto()
+    WRONG_TRANSPORT = auto()
     RETRY = auto()
     CLOSE = auto()
     UNLOADED = auto()
 
 
 # Whatever is not listed leaves a link as it is.
+_OPEN = {On.ERROR: FAILED, On.WRONG_TRANSPORT: UNFIT, On.CLOSE: CLOSING}
 TRANSITIONS = {
-    CONNECTING: {On.ANSWER: READY, On.SILENCE: STALLED, On.ERROR: FAILED, On.CLOSE: CLOSING},
-    READY: {On.SILENCE: STALLED, On.ERROR: FAILED, On.CLOSE: CLOSING},
-    STALLED: {On.ANSWER: READY, On.ERROR: FAILED, On.CLOSE: CLOSING},
+    CONNECTING: {On.ANSWER: READY, On.SILENCE: STALLED, **_OPEN},
+    READY: {On.SILENCE: STALLED, **_OPEN},
+    STALLED: {On.ANSWER: READY, **_OPEN},
     FAILED: {On.RETRY: CONNECTING, On.CLOSE: CLOSING},
+    UNFIT: {On.CLOSE: CLOSING},  # Two agents keep their transport for life.
     # Its last reads go on, and need to know whether the prefiller is still there.
     CLOSING: {On.ANSWER: CLOSING, On.SILENCE: CLOSING, On.ERROR: CLOSING, On.UNLOADED: CLOSED},
 }
+
+_DOWN = FAILED, UNFIT
 
 RankPayloads = Mapping[tuple[int, int], bytes]
 
@@ -58,6 +68,7 @@ class Remote:
     senders: int  # How many ranks of this engine notify each of them.
     has_fingerprints: bool = False  # Of its weights, and of adapters in its tickets.
     relays_claims: bool = False
+    caches: Sequence[RemoteCache] = ()  # An older connector offers none to sample.
 
 
 @dataclass(eq=False)
@@ -76,9 +87,18 @@ class Link:
     probing_since: float | None = None
     silent_since: float | None = None
     probe_seconds: float = 0.0
-    probe_is_news: bool = False
+    has_news: bool = False
     last_read: float = 0.0
     slowest_read: float = 0.0
+    transport: str = transports.UNKNOWN
+    transport_chosen: bool = False
+    samples_left: int = 0
+    bandwidth: Bandwidth = field(default_factory=Bandwidth)
+
+    @property
+    def wants_sample(self) -> bool:
+        """Its own reads would hide a sample's transport."""
+        return bool(self.samples_left) and not self.pins and self.state != CLOSING
 
     @property
     def patience(self) -> float:
@@ -92,6 +112,12 @@ class Link:
             state=self.state,
             reason=self.reason,
             probe_seconds=self.probe_seconds,
+            path=Path(
+                transport=self.transport,
+                chosen=self.transport_chosen,
+                bytes_per_second=self.bandwidth.rate.bytes_per_second,
+                firm=self.bandwidth.rate.firm,
+            ),
         )
 
 
@@ -109,9 +135,17 @@ class LookUp:
     deadline: float
 
 
+Saying = LinkReport | LookUp | Measured
+
+
 class LinkTable:
-    def __init__(self, timeout: float, tally: Tally) -> None:
-        self.outbox: list[LinkReport | LookUp] = []
+    def __init__(
+        self, timeout: float, tally: Tally, allowed: Collection[str] = (), retry_ahead: bool = True
+    ) -> None:
+        """With no `allowed` transports, any will do."""
+        self.outbox: list[Saying] = []
+        self._allowed = set(allowed)
+        self._retry_ahead = retry_ahead
         self.asleep = False
         self._timeout = timeout
         self._tally = tally
@@ -122,8 +156,7 @@ class LinkTable:
 
     def pin(self, key: str) -> Link | None:
         """A ready link, which stays loaded until it is unpinned."""
-        link = self._links.get(key)
-        if link is None or link.state != READY:
+        if (link := self.ready(key)) is None:
             return None
         link.pins += 1
         link.used = True
@@ -136,11 +169,17 @@ class LinkTable:
         link.last_read = now
         link.slowest_read = max(seconds, link.slowest_read * SLOWNESS_FADES)
 
+    def on_moved(self, link: Link, moved: Moved, now: float) -> None:
+        self._tally.count(READ_BYTES, link.transport, amount=moved.bytes)
+        link.has_news |= link.bandwidth.on_read(moved, now)
+
     def wait_for(self, peer: Peer, since: float) -> Wait:
         wait = Wait(peer, since + self._timeout)
         link = self._links.get(peer.key)
         if link is not None and link.state == READY:
             wait.over = True
+        elif link is not None and link.state == UNFIT:
+            wait.error, wait.over = link.reason, True
         elif link and link.silent_since is not None and since >= link.silent_since + self._timeout:
             wait.error, wait.over = link.reason, True  # Others have waited it out already.
         else:
@@ -157,7 +196,8 @@ class LinkTable:
         if self.asleep:
             return
         link = self._links.setdefault(offered.key, offered)
-        if link is not offered and (link.state != FAILED or link.remote):
+        may_retry = link.state == FAILED and (self._retry_ahead or trigger == "request")
+        if link is not offered and (link.remote or not may_retry):
             self.outbox.append(link.report())
             return
         for relative in self._relatives(link):  # From before the prefiller slept.
@@ -170,7 +210,7 @@ class LinkTable:
 
     def want_probe(self, key: str) -> None:
         link = self._links.get(key)
-        if link and link.remote and link.state != FAILED and link.probing_since is None:
+        if link and link.remote and link.state not in _DOWN and link.probing_since is None:
             link.probe_wanted = True
 
     def on_close(self, key: str) -> None:
@@ -203,6 +243,8 @@ class LinkTable:
     def on_loaded(self, link: Link, remote: Remote, seconds: float) -> None:
         self._tally.observe(HANDSHAKE_DURATION, seconds, "load")
         link.remote, link.probe_wanted = remote, True
+        link.transport, link.transport_chosen = transports.UNKNOWN, bool(self._allowed)
+        link.samples_left = SAMPLES if remote.caches else 0
 
     def take_probes(self, now: float) -> list[Link]:
         wanted = [link for link in self._links.values() if link.probe_wanted]
@@ -210,11 +252,33 @@ class LinkTable:
             link.probe_wanted, link.probing_since = False, now
         return wanted
 
+    def on_sampled(self, link: Link, ranks: Sequence[Collection[str]]) -> None:
+        """Takes the transports that each of the prefiller's ranks may be on."""
+        names = [min(ways) if len(ways) == 1 else transports.UNKNOWN for ways in ranks]
+        link.transport = transports.worst(names)
+        link.samples_left = link.samples_left - 1 if transports.UNKNOWN in names else 0
+        barred = [ways for ways in ranks if ways and self._allowed.isdisjoint(ways)]
+        if self._allowed and barred:
+            found, allowed = " or ".join(sorted(barred[0])), ", ".join(sorted(self._allowed))
+            reason = f"its transport is {found}, and kvlink_transports allows only {allowed}"
+            link.transport_chosen = False
+            self._count_handshake(link, "error")
+            self._apply(link, On.WRONG_TRANSPORT, reason)
+            self._end_waits(link.key, reason)
+
+    def on_measured(self, link: Link, bytes_per_second: float, now: float) -> None:
+        link.bandwidth.on_measured(bytes_per_second, now)
+        self.outbox.append(link.report())
+
+    def ready(self, key: str) -> Link | None:
+        link = self._links.get(key)
+        return link if link is not None and link.state == READY else None
+
     def on_answer(self, link: Link, now: float) -> bool:
         """Returns whether that completed the handshake."""
         assert link.probing_since is not None
         link.probe_seconds, link.probing_since = now - link.probing_since, None
-        link.probe_is_news, link.silent_since = link.state == READY, None
+        link.has_news, link.silent_since = link.state == READY, None
         self._apply(link, On.ANSWER)
         if link.state != READY:
             return False
@@ -234,7 +298,7 @@ class LinkTable:
         return [
             link
             for link in self._links.values()
-            if not link.pins and (link.state == CLOSING or (link.state == FAILED and link.remote))
+            if not link.pins and (link.state == CLOSING or (link.state in _DOWN and link.remote))
         ]
 
     def on_unloaded(self, link: Link) -> None:
@@ -285,9 +349,9 @@ class LinkTable:
         for link in self._links.values():
             if link.used:
                 news.append(Event(used=link.key))
-            if link.probe_is_news:
+            if link.has_news:
                 news.append(Event(link=link.report()))
-            link.used = link.probe_is_news = False
+            link.used = link.has_news = False
         return news
 
     def _apply(self, link: Link, event: On, reason: str = "") -> None:

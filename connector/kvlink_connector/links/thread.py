@@ -6,16 +6,19 @@ not wait for a load.
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from kvlink_connector.links.bandwidth import Moved
 from kvlink_connector.links.pacing import Pacing
-from kvlink_connector.links.table import CLOSING, FAILED, Link, LinkTable, LookUp, Wait
+from kvlink_connector.links.table import READY, Link, LinkTable, Saying, Wait
 from kvlink_connector.logs import RateLimitedWarnings, log
+from kvlink_connector.nixl.sampler import Steps
 from kvlink_connector.nixl.transport import Transport
 from kvlink_connector.wire.fence import Transfer
 from kvlink_connector.wire.source import Peer
-from kvlink_proto.v1.engine_pb2 import Connect, LinkReport
+from kvlink_proto.v1.engine_pb2 import Connect, Measure, Measured
 
 PROBE_POLL = 0.0005
 SLOW_POLL = 0.05
@@ -23,13 +26,16 @@ SLOW_POLL = 0.05
 
 class Links:
     def __init__(
-        self, table: LinkTable, transport: Transport, say: Callable[[LinkReport | LookUp], None]
+        self, table: LinkTable, transport: Transport, say: Callable[[Saying], None]
     ) -> None:
         self.pacing = Pacing()
         self._table = table
         self._transport = transport
         self._say = say
         self._probes: dict[Link, list[Transfer]] = {}
+        self._samples: dict[Link, Steps[list[set[str]]]] = {}  # Each is one of its link's probes.
+        self._measure_orders: deque[Measure] = deque()
+        self._measuring: tuple[Measure, Link, Steps[float]] | None = None
         self._warnings = RateLimitedWarnings()
         self._lock = threading.Lock()
         self._turn = threading.Lock()  # Held by whoever loads, probes or unloads.
@@ -52,14 +58,21 @@ class Links:
         with self._lock:
             return self._table.pin(key)
 
-    def unpin(self, link: Link, read_since: float | None = None) -> None:
+    def unpin(self, link: Link) -> None:
         with self._lock:
             self._table.unpin(link)
-            if read_since is not None:
-                now = time.monotonic()
-                self._table.on_read(link, now - read_since, now)
-            if link.state in (FAILED, CLOSING):
+            if link.state != READY:
                 self._work.set()
+
+    def on_read(self, link: Link, since: float, moved: Moved) -> None:
+        with self._lock:
+            now = time.monotonic()
+            self._table.on_read(link, now - since, now)
+            self._table.on_moved(link, moved, now)
+
+    def measure(self, order: Measure) -> None:
+        self._measure_orders.append(order)
+        self._work.set()
 
     def wait_for(self, peer: Peer, since: float) -> Wait:
         with self.table() as table:
@@ -102,6 +115,7 @@ class Links:
         self._transport.settle()
         for link in list(self._probes):
             self._abandon_probes(link)
+        self._end_measurement("the decoder is stopping")
 
     def _run(self) -> None:
         while not self._stopping:
@@ -118,6 +132,7 @@ class Links:
         """Returns how long to wait for more work."""
         self._unload()
         self._probe()
+        self._measure()
         with self.table(wake=False) as table:
             table.find_silent(time.monotonic())
             table.expire_waits(time.monotonic())
@@ -128,6 +143,8 @@ class Links:
             with self.pacing.working():
                 rest = self._load(due) if due else self._transport.tend()
         waits = [] if rest is None else [rest]
+        if self._measuring or self._measure_orders:
+            waits.append(PROBE_POLL)
         if self._probes:
             # Look often at a young probe, and seldom at one that a silent peer keeps.
             age = time.monotonic() - max(link.probing_since or 0 for link in self._probes)
@@ -148,15 +165,54 @@ class Links:
         for link, probes in list(self._probes.items()):
             with self._failing(link, "the probe failed"):
                 assert link.remote is not None
-                if not probes:
+                if not probes and link.wants_sample:
+                    self._samples[link] = self._transport.sampler.identify(
+                        link.key, link.remote.caches
+                    )
+                    probes.append(self._samples[link])
+                elif not probes:
                     probes.extend(map(self._transport.probe, link.remote.tables))
                 probes[:] = [probe for probe in probes if not probe.done()]
                 if not probes:
                     del self._probes[link]
                     with self.table(wake=False) as table:
+                        if sample := self._samples.pop(link, None):
+                            table.on_sampled(link, sample.result)
                         is_new = table.on_answer(link, time.monotonic())
                     if is_new:
                         self._transport.warm(link.key, link.remote)
+
+    def _measure(self) -> None:
+        if self._measuring is None and self._measure_orders:
+            order = self._measure_orders.popleft()
+            with self.table(wake=False) as table:
+                ready = table.ready(order.incarnation)
+                if not (ready and ready.remote and ready.remote.caches):
+                    why = (
+                        "the prefiller's connector is too old" if ready else "the link is not ready"
+                    )
+                    table.outbox.append(_measured(order, why))
+                    return
+                cache = ready.remote.caches[0]
+            steps = self._transport.sampler.measure(ready.key, cache, lambda: ready.state == READY)
+            self._measuring = order, ready, steps
+        if self._measuring is not None:
+            _, link, steps = self._measuring
+            try:
+                if steps.done():
+                    with self.table(wake=False) as table:
+                        table.on_measured(link, steps.result, time.monotonic())
+                    self._end_measurement("")
+            except Exception as error:
+                self._end_measurement(str(error))
+                self.probe(link.key)
+
+    def _end_measurement(self, failure: str) -> None:
+        if self._measuring is not None:
+            (order, _, steps), self._measuring = self._measuring, None
+            steps.abandon()
+            with self.table(wake=False) as table:
+                table.outbox.append(_measured(order, failure))
 
     def _unload(self) -> None:
         with self._lock:
@@ -165,6 +221,8 @@ class Links:
             if not self._transport.cool(link.key):
                 continue
             self._abandon_probes(link)
+            if self._measuring and self._measuring[1] is link:
+                self._end_measurement("the link has closed")
             try:
                 if link.remote is not None:
                     self._transport.unload(link.key)
@@ -184,5 +242,10 @@ class Links:
                 table.on_error(link, f"{what}: {detail}")
 
     def _abandon_probes(self, link: Link) -> None:
+        self._samples.pop(link, None)
         for probe in self._probes.pop(link, ()):
             probe.abandon()
+
+
+def _measured(order: Measure, failure: str) -> Measured:
+    return Measured(incarnation=order.incarnation, id=order.id, failure=failure)

@@ -2,15 +2,23 @@
 
 import contextlib
 import ctypes
+import os
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from vllm.distributed.nixl_utils import NixlWrapper
 
-from kvlink_connector.seam.rebinding import rebound
+from kvlink_connector.rebinding import rebound
 from kvlink_connector.wire.fence import RemoteTable
+from kvlink_connector.wire.region import Region
+
+NixlWrapper: Any
+if "vllm" in sys.modules:
+    from vllm.distributed.nixl_utils import NixlWrapper  # type: ignore[no-redef]
+else:  # The self-check does without vLLM.
+    from nixl._api import nixl_agent as NixlWrapper  # type: ignore[no-redef]
 
 if NixlWrapper is None:
     raise ImportError("KVLink needs NIXL: install the `vllm` extra of kvlink, or `nixl`")
@@ -21,31 +29,62 @@ _bindings = _api.nixlBind
 
 # NIXL gives its pool a READ of this many pieces or more, in chunks of at least as many.
 CHUNK_PIECES = 1024
+# LIBFABRIC can load 255 agents in a process's life. The last of these are kept for requests.
+LOADS_AHEAD = 192
+
+_Pieces = tuple[Any, str]  # With their kind of memory.
+_never_freed: list["Agent"] = []
 
 
 class Agent(NixlWrapper):  # type: ignore[misc]
     """Drops the notifications that vLLM sends: they would precede the fence's verdict."""
 
-    def __init__(self, name: str, config: Any, progress_delay_us: int) -> None:
+    def __init__(
+        self, name: str, config: Any, progress_delay_us: int, backends: Sequence[str] = ("UCX",)
+    ) -> None:
+        # Only to UCX is the delay a poll's timeout. Others sleep through it, while READs wait.
+        self.progress_delay_us = progress_delay_us if set(backends) == {"UCX"} else 0
+        self.on_libfabric = "LIBFABRIC" in backends
         build_native = _bindings.nixlAgent
 
         def build_quiet(name: str, native_config: Any) -> Any:
-            native_config.pthrDelay = progress_delay_us  # NIXL's Python API fixes it at 0.
+            native_config.pthrDelay = self.progress_delay_us  # NIXL's Python API fixes it at 0.
             return build_native(name, native_config)
 
+        # UCX would keep a dead prefiller's GPU memory mapped, and so from its successor.
+        os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
         config.sync_mode = _api.nixl_thread_sync_t.NIXL_THREAD_SYNC_RW  # Links have a thread.
         with rebound(_bindings, "nixlAgent", build_quiet):
             super().__init__(name, config)
         self._unmuted = False
         self.loaded: set[Any] = set()
-        self._host_buffers: list[tuple[Any, Any]] = []
+        self.moved: dict[Any, int] = {}  # Bytes, for the handles that are put here.
+        self._buffers: list[tuple[Any, Any]] = []
+        # On LIBFABRIC: each agent's metadata by its name, their count, and abandoned READs.
+        self._kept: dict[Any, bytes] = {}
+        self._loads = 0
+        self._orphans: list[HostRead] = []
+        self._orphans_lock = threading.Lock()
+
+    @property
+    def short_of_loads(self) -> bool:
+        return self._loads >= LOADS_AHEAD
 
     def require_backends(self, backends: Sequence[str]) -> None:
-        if missing := [backend for backend in backends if backend not in self.backends]:
-            raise ValueError(
-                f"NIXL has no backend {missing[0]!r} here, only {sorted(self.plugin_list)}: "
-                "check --agent-backends, and `backends` in kv_connector_extra_config"
-            )
+        where = "check --agent-backends, and `backends` in kv_connector_extra_config"
+        for backend in (each for each in backends if each not in self.backends):
+            if backend in self.plugin_list:
+                cause = f"with sleep mode vLLM makes only the backend UCX, and not {backend!r}"
+            else:
+                cause = f"NIXL has no backend {backend!r} here, only {sorted(self.plugin_list)}"
+            raise ValueError(f"{cause}: {where}")
+
+    def get_xfer_telemetry(self, handle: Any) -> Any:
+        """vLLM asks for each READ's as it ends, and keeps no note of whose it was."""
+        telemetry = super().get_xfer_telemetry(handle)
+        if handle in self.moved:
+            self.moved[handle] = telemetry.totalBytes
+        return telemetry
 
     def make_prepped_xfer(self, *arguments: Any, notif_msg: bytes = b"", **options: Any) -> Any:
         return super().make_prepped_xfer(*arguments, **options)
@@ -69,25 +108,45 @@ class Agent(NixlWrapper):  # type: ignore[misc]
             raise ConnectionError(str(error)) from error
 
     def add_remote_agent(self, metadata: bytes) -> Any:
+        for name, before in list(self._kept.items()):
+            if name in metadata and before != metadata:  # It has registered other memory since.
+                del self._kept[name]
+                self._remove(name)
         name = super().add_remote_agent(metadata)
         self.loaded.add(name)
+        if self.on_libfabric and name not in self._kept:
+            self._kept[name], self._loads = metadata, self._loads + 1
         return name
 
     def remove_remote_agent(self, agent: Any) -> None:
+        """LIBFABRIC frees nothing for that, and a later load would count against its 255."""
         self.loaded.discard(agent)
-        # NIXL drops an agent by itself when the connection to it breaks.
-        with contextlib.suppress(_bindings.nixlNotFoundError):
-            super().remove_remote_agent(agent)
+        if not self.on_libfabric:
+            self._remove(agent)
 
     def register_host(self, buffer: Any) -> int:
-        address = ctypes.addressof(buffer)
-        descriptors = self.register_memory([(address, ctypes.sizeof(buffer), 0, "")], "DRAM")
-        self._host_buffers.append((buffer, descriptors))
-        return address
+        self._register(buffer, region := Region(ctypes.addressof(buffer), ctypes.sizeof(buffer)))
+        return region.address
+
+    def register_tensor(self, tensor: Any) -> Region:
+        place = ("DRAM", 0) if tensor.is_cpu else ("VRAM", tensor.get_device())
+        self._register(tensor, region := Region(tensor.data_ptr(), tensor.nbytes, *place))
+        return region
+
+    def read_region(self, agent: str, source: Region, target: Region, size: int) -> "HostRead":
+        """In pieces that all land on `target`, and that go round `source`."""
+        piece = min(size, source.size, target.size)
+        pieces = [
+            (at % (source.size // piece * piece), min(piece, size - at))
+            for at in range(0, size, piece)
+        ]
+        local = [(target.address, length, target.device) for _, length in pieces]
+        remote = [(source.address + at, length, source.device) for at, length in pieces]
+        return self._read(agent, (local, target.memory), (remote, source.memory))
 
     def read_host(self, table: RemoteTable, offset: int, target: int, length: int) -> "HostRead":
         source = table.address + offset, length, table.device
-        return self._read(table, [(target, length, 0)], [source])
+        return self._read(table.agent, ([(target, length, 0)], "DRAM"), ([source], table.memory))
 
     def read_in_pool(self, table: RemoteTable, target: int) -> "HostRead":
         """Reads one byte through UCX. The other pieces are empty, and send nothing."""
@@ -96,19 +155,35 @@ class Agent(NixlWrapper):  # type: ignore[misc]
             for piece in ([target, 0, 0], [table.address, 0, table.device])
         )
         local[0, 1] = remote[0, 1] = 1
-        return self._read(table, local, remote, "UCX")
+        return self._read(table.agent, (local, "DRAM"), (remote, table.memory), "UCX")
 
     def close(self) -> None:
         """Ends NIXL's threads, which live as long as the native agent does."""
-        for _, descriptors in self._host_buffers:
+        if self._orphans:
+            _never_freed.append(self)
+            return
+        for _, descriptors in self._buffers:
             self.deregister_memory(descriptors)
         self.agent = None
 
-    def _read(self, table: RemoteTable, local: Any, remote: Any, *backends: str) -> "HostRead":
-        local = self.get_xfer_descs(local, "DRAM")
-        remote = self.get_xfer_descs(remote, table.memory)
+    def adopt(self, read: "HostRead") -> None:
+        """Keeps a READ until it ends. To free it sooner frees what LIBFABRIC's completion uses."""
+        with self._orphans_lock:
+            self._orphans = [orphan for orphan in (*self._orphans, read) if orphan.in_flight()]
+
+    def _register(self, owner: object, region: Region) -> None:
+        piece = region.address, region.size, region.device, ""
+        self._buffers.append((owner, self.register_memory([piece], region.memory)))
+
+    def _remove(self, agent: Any) -> None:
+        # NIXL drops an agent by itself when the connection to it breaks.
+        with contextlib.suppress(_bindings.nixlNotFoundError):
+            super().remove_remote_agent(agent)
+
+    def _read(self, agent: str, local: _Pieces, remote: _Pieces, *backends: str) -> "HostRead":
+        sides = self.get_xfer_descs(*local), self.get_xfer_descs(*remote)
         try:
-            handle = self.initialize_xfer("READ", local, remote, table.agent, backends=[*backends])
+            handle = self.initialize_xfer("READ", *sides, agent, backends=[*backends])
             self.transfer(handle)
         except Exception as error:
             raise ConnectionError(str(error)) from error
@@ -119,19 +194,30 @@ class HostRead:
     def __init__(self, agent: Agent, handle: Any) -> None:
         self._agent = agent
         self._handle = handle
+        self._state = "PROC"
+
+    def in_flight(self) -> bool:
+        if self._state == "PROC":
+            try:
+                self._state = self._agent.check_xfer_state(self._handle)
+            except Exception as error:
+                self._state = str(error)
+            if self._state != "PROC":
+                self._release()
+        return self._state == "PROC"
 
     def done(self) -> bool:
-        try:
-            state = self._agent.check_xfer_state(self._handle)
-        except Exception as error:
-            state = str(error)
-        if state == "PROC":
-            return False
-        self.abandon()
-        if state != "DONE":
-            raise ConnectionError(state)
-        return True
+        if not self.in_flight() and self._state != "DONE":
+            raise ConnectionError(self._state)
+        return self._state == "DONE"
 
     def abandon(self) -> None:
+        if self._state == "PROC" and self._agent.on_libfabric:
+            self._agent.adopt(self)
+        elif self._state == "PROC":
+            self._state = "abandoned"
+            self._release()
+
+    def _release(self) -> None:
         with contextlib.suppress(Exception):  # NIXL tries again when the handle is collected.
             self._handle.release()

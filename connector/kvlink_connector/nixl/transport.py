@@ -2,42 +2,67 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
 from kvlink_connector.links.table import RankPayloads, Remote
+from kvlink_connector.nixl import evidence
+from kvlink_connector.nixl.sampler import Sampler
 from kvlink_connector.nixl.sweeper import Sweeper
 from kvlink_connector.nixl.warmer import Warmer
 from kvlink_connector.wire.fence import TOKEN_BYTES, RemoteTable, Transfer
 from kvlink_connector.wire.messages import Payload
+from kvlink_connector.wire.region import Region
 from kvlink_proto.pairing import obstacle
 from kvlink_proto.v1.record_pb2 import Profile
 
 if TYPE_CHECKING:
     from kvlink_connector.nixl.agent import Agent
-    from kvlink_connector.seam.worker import SeamWorker
 
 NO_LINK = ""  # In place of a key, for READs of our own memory.
+
+
+class Loader(Protocol):
+    """What loads agents and prepares their descriptors: vLLM's worker, as `SeamWorker` has it."""
+
+    def load_remote(
+        self,
+        engine_key: str,
+        payloads: RankPayloads,
+        dcp_size: int,
+        clock_offset: float | None,
+        compatible: bool = False,
+    ) -> tuple[dict[tuple[int, int], str], int]: ...
+
+    def unload_remote(self, engine_key: str) -> None: ...
 
 
 class Transport:
     """For one thread at a time, but for `family`."""
 
     def __init__(
-        self, vllm: "SeamWorker", agent: "Agent", threads: int, profile: Callable[[], Profile]
+        self,
+        vllm: Loader,
+        agent: "Agent",
+        threads: int,
+        profile: Callable[[], Profile],
+        scratch: Region,
     ) -> None:
+        """`scratch` is registered memory of the KV cache's kind."""
         self._vllm = vllm
         self._agent = agent
         self._threads = threads
         self._profile = profile
         # Its second half takes probes and warm-ups, and is never looked at.
-        scratch = agent.register_host(ctypes.create_string_buffer(2 * TOKEN_BYTES))
-        self._own = RemoteTable(agent.name, scratch, slots=0)
-        self._sink = scratch + TOKEN_BYTES
+        cells = agent.register_host(ctypes.create_string_buffer(2 * TOKEN_BYTES))
+        self._own = RemoteTable(agent.name, cells, slots=0)
+        self._sink = cells + TOKEN_BYTES
         self._cold = [self._own]
         self._warmer = Warmer(lambda table: agent.read_in_pool(table, self._sink))
         self._sweeper = Sweeper(self._sweep)
+        self.machine = evidence.machine()
+        self.sampler = Sampler(agent, scratch)
 
     def family(self, payloads: RankPayloads) -> str:
         try:
@@ -58,7 +83,8 @@ class Transport:
             key, for_vllm, first.dcp_size, first.clock_offset, compatible=checked
         )
         tables = [ranks[rank].table(agent) for rank, agent in agents.items()]
-        return Remote(tables, senders, checked, first.relays_claims)
+        caches = (ranks[rank].cache(agent, self.machine) for rank, agent in agents.items())
+        return Remote(tables, senders, checked, first.relays_claims, tuple(filter(None, caches)))
 
     def unload(self, key: str) -> None:
         self._sweeper.on_unload()
@@ -76,7 +102,7 @@ class Transport:
 
     def cool(self, key: str) -> bool:
         """Ends a link's warm-up. Returns whether it may unload now."""
-        return self._warmer.drop(key)
+        return self._warmer.drop(key) and not self.sampler.busy(key)
 
     def tend(self) -> float | None:
         """Goes on with warm-ups and sweeps. Returns how soon to call again, if at all."""
@@ -85,6 +111,7 @@ class Transport:
 
     def settle(self) -> None:
         self._warmer.finish()
+        self.sampler.settle()
 
     def _sweep(self) -> None:
         if "UCX" in self._agent.backends:

@@ -40,6 +40,10 @@ def with_defaults(vllm_config: Any, assigned: AgentSettings) -> Any:
     return vllm_config
 
 
+def backends_of(vllm_config: Any) -> list[str]:
+    return list(vllm_config.kv_transfer_config.get_from_extra_config("backends", ["UCX"]))
+
+
 def threads_of(vllm_config: Any) -> int:
     transfer = vllm_config.kv_transfer_config
     return int(transfer.get_from_extra_config("num_threads", VLLM_DEFAULT_THREADS))

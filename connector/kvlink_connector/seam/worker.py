@@ -9,15 +9,17 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import msgspec
+import torch
 import vllm
 
-from kvlink_connector.seam.rebinding import rebound
+from kvlink_connector.rebinding import rebound
+from kvlink_connector.wire.region import Region
 
 SUPPORTED = "0.32 to 0.35"
 POLL = 0.00005
@@ -67,9 +69,13 @@ _ATTRIBUTES = (
     "_lease_extension",
     "_ready_requests",
     "_recv_failures",
+    "_recving_transfers",
+    "_registered_descs",
     "_remote_agents",
     "_reqs_to_process",
     "_reqs_to_send",
+    "device_type",
+    "nixl_memory_type",
     "tp_mappings",
 )
 
@@ -160,7 +166,7 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
         with rebound(base_worker, "NixlWrapper", build_agent):
             super().__init__(vllm_config, engine_id, kv_cache_config)
         require(self, "NIXL worker", *_ATTRIBUTES)
-        self.bytes_read: dict[str, int] = {}  # Counted for the request ids that are put here.
+        self._posted: dict[str, list[Any]] = {}  # By request id, the handles of its READs.
 
     @abstractmethod
     def start_read(self, request_id: str, meta: Any) -> None:
@@ -221,6 +227,26 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
         except Exception:
             self._recv_failures.add(request_id)  # Or the part that was posted passes for the whole.
             raise
+        finally:
+            handles = self._posted[request_id] = [*self._recving_transfers.get(request_id, ())]
+            self.nixl_wrapper.moved.update(dict.fromkeys(handles, 0))
+
+    def take_bytes_read(self, request_id: str) -> int:
+        return sum(map(self.nixl_wrapper.moved.pop, self._posted.pop(request_id, ())))
+
+    def allocate_like_kv(self, size: int) -> Any:
+        device = "cpu" if self.nixl_memory_type == "DRAM" else self.device_type
+        return torch.empty(size, dtype=torch.uint8, device=device)
+
+    def largest_registered(self) -> Region | None:
+        """Of the KV cache's memory, and on the device if any of it is."""
+        kinds = {kind: name for name, kind in self.nixl_wrapper.nixl_mems.items() if name.isupper()}
+        regions = (
+            Region(address, size, kinds[listed.getType()], device)
+            for listed in self._registered_descs
+            for address, size, device, _ in (listed[n] for n in range(listed.descCount()))
+        )
+        return max(regions, key=lambda each: (each.memory == "VRAM", each.size), default=None)
 
     def retry_read(self, request_id: str, meta: Any) -> None:
         """Calls `start_read` again in the next step. For any thread."""
@@ -248,8 +274,7 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
         done: set[str] = set()
         failed: set[str] = set()
         while True:
-            with self._counting_bytes(transfers) if self.bytes_read else nullcontext():
-                ended, newly_failed = super()._pop_done_transfers(transfers)
+            ended, newly_failed = super()._pop_done_transfers(transfers)
             failed |= newly_failed
             landed = ended - failed - self._recv_failures
             good, bad = self.confirm_reads(landed)
@@ -258,24 +283,6 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
             if not self.worth_waiting(any_ended=bool(done)):
                 return done, failed
             time.sleep(POLL)  # A tight loop would keep the progress thread from its lock.
-
-    @contextmanager
-    def _counting_bytes(self, transfers: Any) -> Iterator[None]:
-        """vLLM asks for each READ's telemetry as it ends, and keeps no note of whose it was."""
-        owners = {id(h): owner for owner in self.bytes_read for h in transfers.get(owner, ())}
-        telemetry_of = self.nixl_wrapper.get_xfer_telemetry
-
-        def counting(handle: Any) -> Any:
-            telemetry = telemetry_of(handle)
-            if owner := owners.get(id(handle)):
-                self.bytes_read[owner] += telemetry.totalBytes
-            return telemetry
-
-        self.nixl_wrapper.get_xfer_telemetry = counting
-        try:
-            yield
-        finally:
-            del self.nixl_wrapper.get_xfer_telemetry
 
     def _get_new_notifs(self) -> set[str]:
         released = self.take_released(self._reqs_to_send)

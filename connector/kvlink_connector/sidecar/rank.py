@@ -4,7 +4,7 @@ import threading
 import time
 from typing import Any
 
-from kvlink_connector.links.table import CLOSING, LookUp
+from kvlink_connector.links.table import CLOSING, LookUp, Saying
 from kvlink_connector.links.thread import Links
 from kvlink_connector.logs import log
 from kvlink_connector.sidecar.client import SidecarClient, SidecarUnavailable
@@ -12,8 +12,8 @@ from kvlink_proto.v1.engine_pb2 import (
     Assignment,
     AttachResponse,
     Event,
-    LinkReport,
     Lookup,
+    Measured,
     WorkerState,
 )
 
@@ -42,11 +42,13 @@ class RankListing:
             self.state.MergeFrom(WorkerState(**fields))
         self.client.resend_state()
 
-    def say(self, message: LinkReport | LookUp) -> None:
+    def say(self, message: Saying) -> None:
         if isinstance(message, LookUp):
             peer, left = message.peer, message.deadline - time.monotonic()
             lookup = Lookup(engine_id=peer.engine_id, incarnation=peer.key, timeout_seconds=left)
             self.client.send(Event(lookup=lookup))
+        elif isinstance(message, Measured):
+            self.client.send(Event(measured=message))
         else:
             if message.reason and message.state != CLOSING:
                 log.warning(
@@ -82,6 +84,8 @@ class RankListing:
                 links.on_connect(order.connect)
             case "probe", Links() as links:
                 links.probe(*order.probe.incarnations)
+            case "measure", Links() as links:
+                links.measure(order.measure)
             case "close", Links() as links:
                 with links.table() as table:
                     table.on_close(order.close)

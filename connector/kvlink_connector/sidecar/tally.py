@@ -16,9 +16,9 @@ class Tally:
         self._causes: dict[str, str] = {}
         self.changed = False
 
-    def count(self, metric: Metric, *labels: str) -> None:
+    def count(self, metric: Metric, *labels: str, amount: int = 1) -> None:
         with self._lock:
-            self._values(metric, labels)[0] += 1
+            self._values(metric, labels)[0] += amount
 
     def observe(self, metric: Metric, seconds: float, *labels: str) -> None:
         with self._lock:

@@ -14,6 +14,7 @@ from kvlink_connector.links.thread import Links
 from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.stock.params import StockPeer
 from kvlink_connector.wire.messages import Payload
+from kvlink_connector.wire.region import Region
 from kvlink_proto.v1.engine_pb2 import Connect, RankPayload
 
 QUERY = b"get_meta_msg"
@@ -150,13 +151,15 @@ def _wrap(peer: StockPeer, answer: bytes, clock_offset: float) -> Payload:
     metadata = msgspec.msgpack.decode(outer["agent_metadata_bytes"])
     if metadata["engine_id"] != peer.engine_id:
         raise ValueError(f"it is engine {metadata['engine_id']!r}, not {peer.engine_id!r}")
+    address, memory = metadata["kv_caches_base_addr"][0], metadata["region_mem_types"][0]
     return Payload(
         vllm=answer,
         dcp_size=peer.dcp_size,
-        fence_address=metadata["kv_caches_base_addr"][0],
+        fence_address=address,
         fence_slots=0,
         family=f"stock {peer.engine_id}",
-        memory=metadata["region_mem_types"][0],
+        sample=Region(address, metadata["block_lens"][0], memory, metadata["device_id"]),
+        memory=memory,
         device=metadata["device_id"],
         clock_offset=clock_offset,
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from kvlink_connector.wire.fence import Grant, RemoteTable
+from kvlink_connector.wire.region import Mark, Region, RemoteCache
 from kvlink_connector.wire.source import Attempt, Peer
 
 Claimant = tuple[str, int]  # A decoder's incarnation, and the number of its attempt.
@@ -81,6 +82,9 @@ class Payload(msgspec.Struct, frozen=True):
     registration: int = 0  # Grows with each publication, so that the hash changes.
     profile: bytes = b""  # Empty from a connector that takes no fingerprint.
     relays_claims: bool = False  # From NIXL's notifications to its ledger.
+    sample: Region | None = None  # From older connectors these three are missing.
+    mark: Mark | None = None
+    machine: str = ""
     # The rest is for stock prefillers: where `fence_address` lies, and their clock minus ours.
     memory: str = "DRAM"
     device: int = 0
@@ -88,6 +92,10 @@ class Payload(msgspec.Struct, frozen=True):
 
     def table(self, agent: str) -> RemoteTable:
         return RemoteTable(agent, self.fence_address, self.fence_slots, self.memory, self.device)
+
+    def cache(self, agent: str, own_machine: str) -> RemoteCache | None:
+        same = self.machine == own_machine if self.machine and own_machine else None
+        return RemoteCache(agent, self.sample, self.mark, same) if self.sample else None
 
 
 class Done(msgspec.Struct, frozen=True, tag="done", array_like=True):

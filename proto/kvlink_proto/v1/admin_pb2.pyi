@@ -578,12 +578,21 @@ class LinkInfo(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     PROBE_SECONDS_FIELD_NUMBER: builtins.int
+    TRANSPORT_FIELD_NUMBER: builtins.int
+    TRANSPORT_CHOSEN_FIELD_NUMBER: builtins.int
+    BYTES_PER_SECOND_FIELD_NUMBER: builtins.int
+    BANDWIDTH_IS_FIRM_FIELD_NUMBER: builtins.int
     decoder: builtins.str
     prefiller: builtins.str
     state: kvlink_proto.v1.engine_pb2.LinkState.ValueType
     reason: builtins.str
     probe_seconds: builtins.float
     """The slowest worker's latest probe. Zero before the first answer."""
+    transport: builtins.str
+    """These are as in `Path`, each for the worker that is worst off."""
+    transport_chosen: builtins.bool
+    bytes_per_second: builtins.float
+    bandwidth_is_firm: builtins.bool
     def __init__(
         self,
         *,
@@ -592,10 +601,59 @@ class LinkInfo(google.protobuf.message.Message):
         state: kvlink_proto.v1.engine_pb2.LinkState.ValueType = ...,
         reason: builtins.str = ...,
         probe_seconds: builtins.float = ...,
+        transport: builtins.str = ...,
+        transport_chosen: builtins.bool = ...,
+        bytes_per_second: builtins.float | None = ...,
+        bandwidth_is_firm: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["decoder", b"decoder", "prefiller", b"prefiller", "probe_seconds", b"probe_seconds", "reason", b"reason", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_bytes_per_second", b"_bytes_per_second", "bytes_per_second", b"bytes_per_second"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_bytes_per_second", b"_bytes_per_second", "bandwidth_is_firm", b"bandwidth_is_firm", "bytes_per_second", b"bytes_per_second", "decoder", b"decoder", "prefiller", b"prefiller", "probe_seconds", b"probe_seconds", "reason", b"reason", "state", b"state", "transport", b"transport", "transport_chosen", b"transport_chosen"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_bytes_per_second", b"_bytes_per_second"]) -> typing.Literal["bytes_per_second"] | None: ...
 
 global___LinkInfo = LinkInfo
+
+@typing.final
+class MeasureRequest(google.protobuf.message.Message):
+    """The link, by its engines' ids."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DECODER_FIELD_NUMBER: builtins.int
+    PREFILLER_FIELD_NUMBER: builtins.int
+    decoder: builtins.str
+    prefiller: builtins.str
+    def __init__(
+        self,
+        *,
+        decoder: builtins.str = ...,
+        prefiller: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["decoder", b"decoder", "prefiller", b"prefiller"]) -> None: ...
+
+global___MeasureRequest = MeasureRequest
+
+@typing.final
+class MeasureResponse(google.protobuf.message.Message):
+    """The link, as it is afterwards."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LINK_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    failure: builtins.str
+    """Why it could not be measured. Empty if it was."""
+    @property
+    def link(self) -> global___LinkInfo: ...
+    def __init__(
+        self,
+        *,
+        link: global___LinkInfo | None = ...,
+        failure: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["link", b"link"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "link", b"link"]) -> None: ...
+
+global___MeasureResponse = MeasureResponse
 
 @typing.final
 class ListLeasesRequest(google.protobuf.message.Message):

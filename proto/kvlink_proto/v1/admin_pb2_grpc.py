@@ -80,6 +80,11 @@ class AdminServiceStub(object):
                 request_serializer=kvlink__proto_dot_v1_dot_admin__pb2.FeedRequest.SerializeToString,
                 response_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.FeedResponse.FromString,
                 _registered_method=True)
+        self.Measure = channel.unary_unary(
+                '/kvlink_proto.v1.AdminService/Measure',
+                request_serializer=kvlink__proto_dot_v1_dot_admin__pb2.MeasureRequest.SerializeToString,
+                response_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.MeasureResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer(object):
@@ -149,6 +154,13 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Measure(self, request, context):
+        """Reads KV memory over one link, on whichever nodes its decoder is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -196,6 +208,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.Feed,
                     request_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.FeedRequest.FromString,
                     response_serializer=kvlink__proto_dot_v1_dot_admin__pb2.FeedResponse.SerializeToString,
+            ),
+            'Measure': grpc.unary_unary_rpc_method_handler(
+                    servicer.Measure,
+                    request_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.MeasureRequest.FromString,
+                    response_serializer=kvlink__proto_dot_v1_dot_admin__pb2.MeasureResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -442,6 +459,33 @@ class AdminService(object):
             '/kvlink_proto.v1.AdminService/Feed',
             kvlink__proto_dot_v1_dot_admin__pb2.FeedRequest.SerializeToString,
             kvlink__proto_dot_v1_dot_admin__pb2.FeedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Measure(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvlink_proto.v1.AdminService/Measure',
+            kvlink__proto_dot_v1_dot_admin__pb2.MeasureRequest.SerializeToString,
+            kvlink__proto_dot_v1_dot_admin__pb2.MeasureResponse.FromString,
             options,
             channel_credentials,
             insecure,

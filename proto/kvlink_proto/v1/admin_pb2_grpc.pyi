@@ -75,6 +75,12 @@ class AdminServiceStub:
     ]
     """A feed calls this several times a second, to report and to learn of changes."""
 
+    Measure: grpc.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.admin_pb2.MeasureRequest,
+        kvlink_proto.v1.admin_pb2.MeasureResponse,
+    ]
+    """Reads KV memory over one link, on whichever nodes its decoder is."""
+
 class AdminServiceAsyncStub:
     """Serves operators."""
 
@@ -131,6 +137,12 @@ class AdminServiceAsyncStub:
         kvlink_proto.v1.admin_pb2.FeedResponse,
     ]
     """A feed calls this several times a second, to report and to learn of changes."""
+
+    Measure: grpc.aio.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.admin_pb2.MeasureRequest,
+        kvlink_proto.v1.admin_pb2.MeasureResponse,
+    ]
+    """Reads KV memory over one link, on whichever nodes its decoder is."""
 
 class AdminServiceServicer(metaclass=abc.ABCMeta):
     """Serves operators."""
@@ -206,5 +218,13 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[kvlink_proto.v1.admin_pb2.FeedResponse, collections.abc.Awaitable[kvlink_proto.v1.admin_pb2.FeedResponse]]:
         """A feed calls this several times a second, to report and to learn of changes."""
+
+    @abc.abstractmethod
+    def Measure(
+        self,
+        request: kvlink_proto.v1.admin_pb2.MeasureRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kvlink_proto.v1.admin_pb2.MeasureResponse, collections.abc.Awaitable[kvlink_proto.v1.admin_pb2.MeasureResponse]]:
+        """Reads KV memory over one link, on whichever nodes its decoder is."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

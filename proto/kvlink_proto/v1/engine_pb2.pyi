@@ -35,7 +35,7 @@ class _LinkStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     LINK_STATE_FAILED: _LinkState.ValueType  # 4
     """Fetching, loading or probing gave an error. It is tried again."""
     LINK_STATE_INCOMPATIBLE: _LinkState.ValueType  # 5
-    """Two engines of one model that cannot pair."""
+    """Two engines of one model that cannot pair, or a transport outside kvlink_transports."""
     LINK_STATE_CLOSING: _LinkState.ValueType  # 6
     """It waits for its reads to end."""
     LINK_STATE_CLOSED: _LinkState.ValueType  # 7
@@ -52,7 +52,7 @@ LINK_STATE_STALLED: LinkState.ValueType  # 3
 LINK_STATE_FAILED: LinkState.ValueType  # 4
 """Fetching, loading or probing gave an error. It is tried again."""
 LINK_STATE_INCOMPATIBLE: LinkState.ValueType  # 5
-"""Two engines of one model that cannot pair."""
+"""Two engines of one model that cannot pair, or a transport outside kvlink_transports."""
 LINK_STATE_CLOSING: LinkState.ValueType  # 6
 """It waits for its reads to end."""
 LINK_STATE_CLOSED: LinkState.ValueType  # 7
@@ -116,6 +116,7 @@ class AttachResponse(google.protobuf.message.Message):
     DRAIN_FIELD_NUMBER: builtins.int
     ROLL_CALL_FIELD_NUMBER: builtins.int
     PULSE_FIELD_NUMBER: builtins.int
+    MEASURE_FIELD_NUMBER: builtins.int
     MORE_FIELD_NUMBER: builtins.int
     close: builtins.str
     """Close the link to this incarnation once its reads have ended, and forget its payloads."""
@@ -140,6 +141,8 @@ class AttachResponse(google.protobuf.message.Message):
     @property
     def release(self) -> global___Release: ...
     @property
+    def measure(self) -> global___Measure: ...
+    @property
     def more(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AttachResponse]:
         """The orders that follow this one, for a connector that takes them so. They carry no more."""
 
@@ -157,11 +160,12 @@ class AttachResponse(google.protobuf.message.Message):
         drain: builtins.bool = ...,
         roll_call: builtins.int = ...,
         pulse: builtins.bool = ...,
+        measure: global___Measure | None = ...,
         more: collections.abc.Iterable[global___AttachResponse] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "order", b"order", "probe", b"probe", "pulse", b"pulse", "refusal", b"refusal", "release", b"release", "roll_call", b"roll_call", "warm", b"warm", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "more", b"more", "order", b"order", "probe", b"probe", "pulse", b"pulse", "refusal", b"refusal", "release", b"release", "roll_call", b"roll_call", "warm", b"warm", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["assignment", "connect", "probe", "close", "refusal", "release", "warm", "welcome", "drain", "roll_call", "pulse"] | None: ...
+    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "measure", b"measure", "order", b"order", "probe", b"probe", "pulse", b"pulse", "refusal", b"refusal", "release", b"release", "roll_call", b"roll_call", "warm", b"warm", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "measure", b"measure", "more", b"more", "order", b"order", "probe", b"probe", "pulse", b"pulse", "refusal", b"refusal", "release", b"release", "roll_call", b"roll_call", "warm", b"warm", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["assignment", "connect", "probe", "close", "refusal", "release", "warm", "welcome", "drain", "roll_call", "pulse", "measure"] | None: ...
 
 global___AttachResponse = AttachResponse
 
@@ -183,6 +187,7 @@ class Event(google.protobuf.message.Message):
     PROBE_TIME_FIELD_NUMBER: builtins.int
     ROLL_CALL_FIELD_NUMBER: builtins.int
     ACTIVITY_FIELD_NUMBER: builtins.int
+    MEASURED_FIELD_NUMBER: builtins.int
     used: builtins.str
     """Requests have used the link to this incarnation."""
     freed: builtins.str
@@ -211,6 +216,8 @@ class Event(google.protobuf.message.Message):
     def activity(self) -> global___Activity:
         """A scheduler's answer to a pulse. It also precedes its answer to a roll call."""
 
+    @property
+    def measured(self) -> global___Measured: ...
     def __init__(
         self,
         *,
@@ -226,10 +233,11 @@ class Event(google.protobuf.message.Message):
         probe_time: global___ProbeTime | None = ...,
         roll_call: builtins.int = ...,
         activity: global___Activity | None = ...,
+        measured: global___Measured | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "notice", b"notice", "probe_time", b"probe_time", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "notice", b"notice", "probe_time", b"probe_time", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["worker", "scheduler", "link", "lookup", "used", "held", "freed", "notice", "totals", "probe_time", "roll_call", "activity"] | None: ...
+    def HasField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "probe_time", b"probe_time", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "probe_time", b"probe_time", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["worker", "scheduler", "link", "lookup", "used", "held", "freed", "notice", "totals", "probe_time", "roll_call", "activity", "measured"] | None: ...
 
 global___Event = Event
 
@@ -278,6 +286,7 @@ class WorkerState(google.protobuf.message.Message):
     PROFILE_FIELD_NUMBER: builtins.int
     LINKS_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
+    LINKS_ON_REQUEST_ONLY_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     tp_rank: builtins.int
     pp_rank: builtins.int
@@ -286,6 +295,8 @@ class WorkerState(google.protobuf.message.Message):
     payload: builtins.bytes
     """Opaque to sidecars. Empty until the KV cache is registered."""
     draining: builtins.bool
+    links_on_request_only: builtins.bool
+    """Its backend can load only a few more agents, so none is to be spent ahead of a request."""
     @property
     def settings(self) -> global___AgentSettings:
         """The settings that the agent was built with, once the engine's own have been applied."""
@@ -306,9 +317,10 @@ class WorkerState(google.protobuf.message.Message):
         profile: kvlink_proto.v1.record_pb2.Profile | None = ...,
         links: collections.abc.Iterable[global___LinkReport] | None = ...,
         draining: builtins.bool = ...,
+        links_on_request_only: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["profile", b"profile", "settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_name", b"agent_name", "draining", b"draining", "engine_id", b"engine_id", "links", b"links", "payload", b"payload", "pp_rank", b"pp_rank", "profile", b"profile", "settings", b"settings", "tp_rank", b"tp_rank"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent_name", b"agent_name", "draining", b"draining", "engine_id", b"engine_id", "links", b"links", "links_on_request_only", b"links_on_request_only", "payload", b"payload", "pp_rank", b"pp_rank", "profile", b"profile", "settings", b"settings", "tp_rank", b"tp_rank"]) -> None: ...
 
 global___WorkerState = WorkerState
 
@@ -542,12 +554,17 @@ class LinkReport(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     PROBE_SECONDS_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     incarnation: builtins.str
     state: global___LinkState.ValueType
     reason: builtins.str
     probe_seconds: builtins.float
     """The time of its latest probe that was answered."""
+    @property
+    def path(self) -> global___Path:
+        """Unset from an older connector."""
+
     def __init__(
         self,
         *,
@@ -556,10 +573,86 @@ class LinkReport(google.protobuf.message.Message):
         state: global___LinkState.ValueType = ...,
         reason: builtins.str = ...,
         probe_seconds: builtins.float = ...,
+        path: global___Path | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "incarnation", b"incarnation", "probe_seconds", b"probe_seconds", "reason", b"reason", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["path", b"path"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "incarnation", b"incarnation", "path", b"path", "probe_seconds", b"probe_seconds", "reason", b"reason", "state", b"state"]) -> None: ...
 
 global___LinkReport = LinkReport
+
+@typing.final
+class Path(google.protobuf.message.Message):
+    """The way that a link's KV takes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRANSPORT_FIELD_NUMBER: builtins.int
+    CHOSEN_FIELD_NUMBER: builtins.int
+    BYTES_PER_SECOND_FIELD_NUMBER: builtins.int
+    FIRM_FIELD_NUMBER: builtins.int
+    transport: builtins.str
+    """A name from kvlink_proto.transports."""
+    chosen: builtins.bool
+    """The engine has kvlink_transports, and this one is not known to be outside them."""
+    bytes_per_second: builtins.float
+    """The best of its recent reads. Zero before the first."""
+    firm: builtins.bool
+    """That figure is good enough to call the link slow by."""
+    def __init__(
+        self,
+        *,
+        transport: builtins.str = ...,
+        chosen: builtins.bool = ...,
+        bytes_per_second: builtins.float = ...,
+        firm: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes_per_second", b"bytes_per_second", "chosen", b"chosen", "firm", b"firm", "transport", b"transport"]) -> None: ...
+
+global___Path = Path
+
+@typing.final
+class Measure(google.protobuf.message.Message):
+    """Read KV memory over the link to this incarnation, and send `measured`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INCARNATION_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    incarnation: builtins.str
+    id: builtins.str
+    def __init__(
+        self,
+        *,
+        incarnation: builtins.str = ...,
+        id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "incarnation", b"incarnation"]) -> None: ...
+
+global___Measure = Measure
+
+@typing.final
+class Measured(google.protobuf.message.Message):
+    """A measurement has ended. The link's report, with the figure, has gone before."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INCARNATION_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    incarnation: builtins.str
+    id: builtins.str
+    failure: builtins.str
+    """Empty if it succeeded."""
+    def __init__(
+        self,
+        *,
+        incarnation: builtins.str = ...,
+        id: builtins.str = ...,
+        failure: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "id", b"id", "incarnation", b"incarnation"]) -> None: ...
+
+global___Measured = Measured
 
 @typing.final
 class Lease(google.protobuf.message.Message):

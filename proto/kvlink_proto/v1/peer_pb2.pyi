@@ -491,3 +491,41 @@ class ExamineResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["findings", b"findings"]) -> None: ...
 
 global___ExamineResponse = ExamineResponse
+
+@typing.final
+class MeasureHereRequest(google.protobuf.message.Message):
+    """The operator's request."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: builtins.int
+    @property
+    def request(self) -> kvlink_proto.v1.admin_pb2.MeasureRequest: ...
+    def __init__(
+        self,
+        *,
+        request: kvlink_proto.v1.admin_pb2.MeasureRequest | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["request", b"request"]) -> None: ...
+
+global___MeasureHereRequest = MeasureHereRequest
+
+@typing.final
+class MeasureHereResponse(google.protobuf.message.Message):
+    """This node's part of the answer."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESPONSE_FIELD_NUMBER: builtins.int
+    @property
+    def response(self) -> kvlink_proto.v1.admin_pb2.MeasureResponse: ...
+    def __init__(
+        self,
+        *,
+        response: kvlink_proto.v1.admin_pb2.MeasureResponse | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["response", b"response"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["response", b"response"]) -> None: ...
+
+global___MeasureHereResponse = MeasureHereResponse

@@ -65,6 +65,11 @@ class PeerServiceStub(object):
                 request_serializer=kvlink__proto_dot_v1_dot_peer__pb2.ExamineRequest.SerializeToString,
                 response_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.ExamineResponse.FromString,
                 _registered_method=True)
+        self.MeasureHere = channel.unary_unary(
+                '/kvlink_proto.v1.PeerService/MeasureHere',
+                request_serializer=kvlink__proto_dot_v1_dot_peer__pb2.MeasureHereRequest.SerializeToString,
+                response_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.MeasureHereResponse.FromString,
+                _registered_method=True)
 
 
 class PeerServiceServicer(object):
@@ -113,6 +118,13 @@ class PeerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MeasureHere(self, request, context):
+        """Measures a link with the workers on this node.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PeerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -145,6 +157,11 @@ def add_PeerServiceServicer_to_server(servicer, server):
                     servicer.Examine,
                     request_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.ExamineRequest.FromString,
                     response_serializer=kvlink__proto_dot_v1_dot_peer__pb2.ExamineResponse.SerializeToString,
+            ),
+            'MeasureHere': grpc.unary_unary_rpc_method_handler(
+                    servicer.MeasureHere,
+                    request_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.MeasureHereRequest.FromString,
+                    response_serializer=kvlink__proto_dot_v1_dot_peer__pb2.MeasureHereResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -310,6 +327,33 @@ class PeerService(object):
             '/kvlink_proto.v1.PeerService/Examine',
             kvlink__proto_dot_v1_dot_peer__pb2.ExamineRequest.SerializeToString,
             kvlink__proto_dot_v1_dot_peer__pb2.ExamineResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MeasureHere(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvlink_proto.v1.PeerService/MeasureHere',
+            kvlink__proto_dot_v1_dot_peer__pb2.MeasureHereRequest.SerializeToString,
+            kvlink__proto_dot_v1_dot_peer__pb2.MeasureHereResponse.FromString,
             options,
             channel_credentials,
             insecure,

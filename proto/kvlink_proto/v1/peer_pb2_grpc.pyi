@@ -59,6 +59,12 @@ class PeerServiceStub:
     ]
     """Checks this node, for an operator at another."""
 
+    MeasureHere: grpc.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.peer_pb2.MeasureHereRequest,
+        kvlink_proto.v1.peer_pb2.MeasureHereResponse,
+    ]
+    """Measures a link with the workers on this node."""
+
 class PeerServiceAsyncStub:
     """Serves other sidecars."""
 
@@ -97,6 +103,12 @@ class PeerServiceAsyncStub:
         kvlink_proto.v1.peer_pb2.ExamineResponse,
     ]
     """Checks this node, for an operator at another."""
+
+    MeasureHere: grpc.aio.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.peer_pb2.MeasureHereRequest,
+        kvlink_proto.v1.peer_pb2.MeasureHereResponse,
+    ]
+    """Measures a link with the workers on this node."""
 
 class PeerServiceServicer(metaclass=abc.ABCMeta):
     """Serves other sidecars."""
@@ -148,5 +160,13 @@ class PeerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[kvlink_proto.v1.peer_pb2.ExamineResponse, collections.abc.Awaitable[kvlink_proto.v1.peer_pb2.ExamineResponse]]:
         """Checks this node, for an operator at another."""
+
+    @abc.abstractmethod
+    def MeasureHere(
+        self,
+        request: kvlink_proto.v1.peer_pb2.MeasureHereRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kvlink_proto.v1.peer_pb2.MeasureHereResponse, collections.abc.Awaitable[kvlink_proto.v1.peer_pb2.MeasureHereResponse]]:
+        """Measures a link with the workers on this node."""
 
 def add_PeerServiceServicer_to_server(servicer: PeerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -45,7 +45,11 @@ def draw(links: Sequence[Row], engines: Sequence[Row], width: int) -> Renderable
     summary = render.counts(Counter(sorted(link["state"] for link in links)))
     if len(troubled) > MAX_TROUBLES:
         summary.append("; --json lists them all")
-    return Group(*parts, Text("links: ") + summary)
+    ways = Counter(
+        sorted(link["transport"] or "unknown" for link in links if link["state"] == "ready")
+    )
+    on = [Text("transports: ") + render.counts(ways)] * bool(ways)
+    return Group(*parts, *on, Text("links: ") + summary)
 
 
 def _in_words(decoders: list[str], prefillers: list[str], links: Links) -> Iterator[Text]:

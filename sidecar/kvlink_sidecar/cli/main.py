@@ -15,12 +15,13 @@ from kvlink_sidecar.cli.certs import certs
 from kvlink_sidecar.cli.connection import SURVEY_TIMEOUT, TIMEOUT, json_option, sidecar
 from kvlink_sidecar.cli.doctor import doctor
 from kvlink_sidecar.cli.feed import feed
+from kvlink_sidecar.cli.measure import measure
 from kvlink_sidecar.cli.status import status
 from kvlink_sidecar.cli.waiting import drain, wait
 from kvlink_sidecar.text import printable
 
 
-@click.group(commands=[certs, doctor, drain, feed, status, wait])
+@click.group(commands=[certs, doctor, drain, feed, measure, status, wait])
 @click.option(
     "--socket",
     "path",
@@ -79,8 +80,12 @@ def links(everywhere: bool, as_json: bool) -> None:
             known = stub.ListEngines(admin.ListEnginesRequest(), timeout=TIMEOUT).engines
             rows, fleet = ([render.as_dict(x) for x in of] for of in (listing.links, known))
             render.show(grid.draw(rows, fleet, render.console().width))
+        elif as_json:
+            _show(listing.links, (), as_json)
         else:
-            _show(listing.links, ("decoder", "prefiller", "state", "reason"), as_json)
+            columns = "decoder", "prefiller", "state", "transport", "bandwidth", "reason"
+            shown = [render.with_bandwidth(render.as_dict(link)) for link in listing.links]
+            render.show(render.table(shown, columns))
     for node, why in sorted(listing.silent.items()):
         click.echo(printable(f"no answer from node {node}: {why}"), err=as_json)
 

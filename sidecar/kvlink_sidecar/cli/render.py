@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvlink_proto import word
-from kvlink_sidecar.text import printable
+from kvlink_sidecar.text import printable, rate
 
 COLOURS = {
     **dict.fromkeys(("alive", "ready", "published", "ok", "read"), "green"),
@@ -31,7 +31,9 @@ def as_dict(message: Message) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
-        if field.enum_type is not None:
+        if field.containing_oneof is not None and not message.HasField(field.name):
+            value = None
+        elif field.enum_type is not None:
             value = word(cast(EnumDescriptor, field.enum_type), value)
         elif isinstance(value, Mapping):
             value = dict(sorted(value.items()))
@@ -39,6 +41,11 @@ def as_dict(message: Message) -> dict[str, Any]:
             value = list(value)
         fields[field.name] = value
     return fields
+
+
+def with_bandwidth(link: Row) -> Row:
+    known = link["bytes_per_second"]
+    return {**link, "bandwidth": rate(known) if known else "-"}
 
 
 def print_json(value: object) -> None:

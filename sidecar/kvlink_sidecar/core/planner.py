@@ -18,6 +18,8 @@ from kvlink_proto.v1.engine_pb2 import (
     LinkReport,
     LinkState,
     Lookup,
+    Measured,
+    Path,
     Probe,
     ProbeTime,
     RankPayload,
@@ -44,6 +46,7 @@ CONNECTING = LinkState.LINK_STATE_CONNECTING
 READY = LinkState.LINK_STATE_READY
 STALLED = LinkState.LINK_STATE_STALLED
 FAILED = LinkState.LINK_STATE_FAILED
+INCOMPATIBLE = LinkState.LINK_STATE_INCOMPATIBLE
 CLOSING = LinkState.LINK_STATE_CLOSING
 
 
@@ -71,13 +74,15 @@ class Link:
     probed_at: float = 0.0
     probe_seconds: float = 0.0
     failure: str = ""  # Outlasts the retries, until one succeeds.
+    path: Path = field(default_factory=Path)
+    measured: Measured = field(default_factory=Measured)
 
     @property
     def open(self) -> bool:
-        return self.state not in (FAILED, CLOSING)
+        return self.state not in (FAILED, INCOMPATIBLE, CLOSING)
 
     def trouble(self, now: float) -> str:
-        if self.state == STALLED:
+        if self.state in (STALLED, INCOMPATIBLE):
             return self.reason
         slow = self.state == CONNECTING and now - self.last_used >= SLOW_CONNECT
         return self.failure or ("it is still being made" if slow and not self.on_request else "")
@@ -105,6 +110,7 @@ class Reader:
     places: dict[str, tuple[bool, int]] = field(default_factory=dict)
     candidates: list[str] = field(default_factory=list)
     own: str | None = None  # Its engine's incarnation, once the scheduler has listed it.
+    on_request_only: bool = False
 
 
 class Planner:
@@ -142,12 +148,19 @@ class Planner:
         if link.state == CLOSING:
             return  # The report crossed the order to close, or answers it.
         link.probe_seconds = report.probe_seconds
-        if not link.state == report.state == READY:  # That repeat only brings a probe's time.
+        link.path.CopyFrom(report.path)
+        if not link.state == report.state == READY:  # That repeat only brings new figures.
             link.move(report.state, report.reason, now)
 
     def on_probe_time(self, session: str, probe: ProbeTime) -> None:
         if (reader := self.readers.get(session)) and (link := reader.links.get(probe.incarnation)):
             link.probe_seconds = probe.seconds
+
+    def on_measured(self, session: str, measured: Measured) -> None:
+        if (reader := self.readers.get(session)) and (
+            link := reader.links.get(measured.incarnation)
+        ):
+            link.measured.CopyFrom(measured)
 
     def on_used(self, session: str, incarnation: str, now: float) -> None:
         if (reader := self.readers.get(session)) and (link := reader.links.get(incarnation)):
@@ -238,8 +251,7 @@ class Planner:
         if incarnation == reader.own or not meant_to_pair(reader.profile, engine.entry.profile):
             return
         if reason := obstacle(reader.profile, engine.entry.profile):
-            state = LinkState.LINK_STATE_INCOMPATIBLE
-            reader.incompatible[incarnation] = Link(engine.entry.engine_id, state, reason)
+            reader.incompatible[incarnation] = Link(engine.entry.engine_id, INCOMPATIBLE, reason)
         else:
             # All ranks of a decoder choose alike, on any node, and different decoders spread out.
             draw = hash64(f"{reader.engine_id}/{engine.entry.engine_id}")
@@ -257,7 +269,7 @@ class Planner:
                 yield _close(reader, incarnation, "the prefiller has exited")
             elif self._directory.replaced(link.engine_id, incarnation):
                 yield _close(reader, incarnation, "the prefiller has a new incarnation")
-            elif link.state == FAILED and not vouched_for:
+            elif link.state in (FAILED, INCOMPATIBLE) and not vouched_for:
                 yield _close(reader, incarnation, link.reason)
             # On a common beat, so that a worker wakes once for all its links.
             elif link.state == READY and now // interval > link.probed_at // interval:
@@ -302,7 +314,7 @@ class Planner:
 
     def _link_ahead(self, reader: Reader, now: float) -> Iterator[Fetch]:
         own = self._directory.owners.get(reader.payload_hash)
-        if own is not None and own.state == EngineState.ENGINE_STATE_DRAINING:
+        if reader.on_request_only or (own and own.state == EngineState.ENGINE_STATE_DRAINING):
             return
         # A worker that closes nothing may be stuck, and must not collect links without end.
         closing = sum(link.state == CLOSING for link in reader.links.values())

@@ -35,6 +35,7 @@ from kvlink_sidecar.rpc.admin_service import AdminService
 from kvlink_sidecar.rpc.doctor import Doctor
 from kvlink_sidecar.rpc.engine_service import EngineService
 from kvlink_sidecar.rpc.guard import Guard
+from kvlink_sidecar.rpc.measuring import Measuring
 from kvlink_sidecar.rpc.peer_service import PeerService
 from kvlink_sidecar.rpc.peers import Peers
 from kvlink_sidecar.rpc.runtime import Runtime
@@ -77,6 +78,7 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
         runtime = Runtime(node, peers, refusals, settings.join)
         survey = Survey(runtime, peers)
         doctor = Doctor(settings, node, peers, survey, refusals, credentials)
+        measuring = Measuring(runtime, survey)
         about = GetStatusResponse(
             node=settings.node_name,
             cluster=settings.cluster,
@@ -86,11 +88,11 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
             tls=credentials is not None,
         )
         add_PeerServiceServicer_to_server(
-            PeerService(runtime, survey, doctor, settings.cluster), peer_server
+            PeerService(runtime, survey, doctor, measuring, settings.cluster), peer_server
         )
         add_EngineServiceServicer_to_server(EngineService(runtime), local_server)
         add_AdminServiceServicer_to_server(
-            AdminService(runtime, survey, doctor, about), local_server
+            AdminService(runtime, survey, doctor, measuring, about), local_server
         )
         await _describe(local_server)
         for server in (peer_server, local_server):

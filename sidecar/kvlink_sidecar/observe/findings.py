@@ -9,6 +9,10 @@ from kvlink_sidecar.core.directory import Engine
 from kvlink_sidecar.node import Node
 
 NAMES_SHOWN = 10
+TO_RDMA = (
+    "give both workers the RDMA device and unlimited locked memory, "
+    "check UCX_TLS and UCX_NET_DEVICES"
+)
 _NETWORK = "open the network between the workers, and check UCX_NET_DEVICES and UCX_TLS on both"
 
 
@@ -94,7 +98,7 @@ def of_engine(engine: Engine) -> Iterator[Finding]:
 
 def of_pairing(decoder: Engine, prefiller: Engine) -> Iterator[Finding]:
     reader, source = decoder.entry, prefiller.entry
-    pair = _pair(reader.engine_id, source.engine_id)
+    pair = pair_of(reader.engine_id, source.engine_id)
     if decoder is prefiller or not (reader.profile.reads and source.profile.serves):
         remedy = "name the decoder first and then the prefiller, and check each one's kv_role"
         yield fault("roles", f"{pair}: the first does not read from the second", remedy)
@@ -107,7 +111,7 @@ def of_quantization(decoder: Engine, prefiller: Engine) -> Iterator[Finding]:
     if same_weights(reader, source) and reader.quantization != source.quantization:
         yield advice(
             "quantization",
-            f"{_pair(decoder.entry.engine_id, prefiller.entry.engine_id)} has one checkpoint, "
+            f"{pair_of(decoder.entry.engine_id, prefiller.entry.engine_id)} has one checkpoint, "
             f"with quantization {reader.quantization or 'none'!r} on the decoder and "
             f"{source.quantization or 'none'!r} on the prefiller, so their KV differs a little",
             "if that is not meant, give both the same --quantization",
@@ -116,8 +120,10 @@ def of_quantization(decoder: Engine, prefiller: Engine) -> Iterator[Finding]:
 
 def of_links(links: Iterable[LinkInfo]) -> Iterator[Finding]:
     for link in links:
-        pair = _pair(link.decoder, link.prefiller)
-        if link.state == LinkState.LINK_STATE_INCOMPATIBLE:
+        pair = pair_of(link.decoder, link.prefiller)
+        if link.state == LinkState.LINK_STATE_INCOMPATIBLE and "kvlink_transports" in link.reason:
+            yield fault("incompatible", f"{pair}: {link.reason}", f"{TO_RDMA}, and restart them")
+        elif link.state == LinkState.LINK_STATE_INCOMPATIBLE:
             yield _incompatible(pair, link.reason)
         elif link.state == LinkState.LINK_STATE_STALLED and link.probe_seconds:
             remedy = f"see whether the prefiller hangs, and restart it if so; else {_NETWORK}"
@@ -143,5 +149,5 @@ def _incompatible(pair: str, reason: str) -> Finding:
     return fault("incompatible", f"{pair}: {reason}", remedy)
 
 
-def _pair(decoder: str, prefiller: str) -> str:
+def pair_of(decoder: str, prefiller: str) -> str:
     return f"the pair {decoder!r} <- {prefiller!r}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from google.protobuf.descriptor import EnumDescriptor
 
-from kvlink_proto import word
+from kvlink_proto import transports, word
 from kvlink_proto.v1.admin_pb2 import (
     AgentInfo,
     EngineInfo,
@@ -92,6 +92,10 @@ def links(node: Node, engine_id: str = "") -> list[LinkInfo]:
                     state=link.state,
                     reason=link.reason or link.failure,
                     probe_seconds=link.probe_seconds,
+                    transport=link.path.transport or transports.UNKNOWN,
+                    transport_chosen=link.path.chosen,
+                    bytes_per_second=link.path.bytes_per_second or None,
+                    bandwidth_is_firm=link.path.firm,
                 )
                 by_incarnation[incarnation].append(row)
     rows = [row for workers in by_incarnation.values() for row in worst_of_each_pair(workers)]
@@ -99,11 +103,21 @@ def links(node: Node, engine_id: str = "") -> list[LinkInfo]:
 
 
 def worst_of_each_pair(rows: Iterable[LinkInfo]) -> list[LinkInfo]:
-    worst: dict[tuple[str, str], LinkInfo] = {}
+    by_pair = defaultdict(list)
     for row in rows:
-        key = row.decoder, row.prefiller
-        worst[key] = max(worst.get(key, row), row, key=_severity)
-    return [worst[key] for key in sorted(worst)]
+        by_pair[row.decoder, row.prefiller].append(row)
+    return [_worst(by_pair[pair]) for pair in sorted(by_pair)]
+
+
+def _worst(workers: Sequence[LinkInfo]) -> LinkInfo:
+    """It changes the row that it returns."""
+    worst = max(workers, key=_severity)
+    worst.transport = transports.worst([row.transport for row in workers])
+    if timed := [row for row in workers if row.bytes_per_second]:
+        slowest = min(timed, key=lambda row: row.bytes_per_second)
+        worst.bytes_per_second = slowest.bytes_per_second
+        worst.bandwidth_is_firm = slowest.bandwidth_is_firm
+    return worst
 
 
 def lease_counts(node: Node) -> dict[str, int]:

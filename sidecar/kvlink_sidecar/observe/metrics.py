@@ -23,12 +23,13 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from kvlink_proto import transports
 from kvlink_proto.address import Address
 from kvlink_proto.metrics import BUCKETS, ENGINE_METRICS
 from kvlink_proto.v1.admin_pb2 import Finding, Severity
 from kvlink_sidecar.daemon.listeners import cannot_listen
 from kvlink_sidecar.node import Node
-from kvlink_sidecar.observe import listings, serving
+from kvlink_sidecar.observe import fabric, listings, serving
 from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.tls.credentials import Credentials
 
@@ -43,7 +44,7 @@ _GAUGE_HELP = {
 }
 _WATCHED_CHECKS = (
     *("seeds", "cluster", "tls", "shut_out", "unreachable"),
-    *("ranks", "weights", "hung", "unpaired", "bypassed", "feed"),
+    *("ranks", "weights", "hung", "unpaired", "bypassed", "feed", "transport"),
 )
 
 
@@ -57,6 +58,7 @@ class NodeCollector(Collector):
             for state, count in counts.items():
                 gauge.add_metric([state], count)
             yield gauge
+        yield from self._of_transports()
         sums = self._node.totals.sums()
         for metric in ENGINE_METRICS:
             series = {labels: v for (name, labels), v in sums.items() if name == metric.name}
@@ -72,6 +74,27 @@ class NodeCollector(Collector):
                 for labels, (value,) in series.items():
                     counter.add_metric(labels, value)
                 yield counter
+
+    def _of_transports(self) -> Iterator[Metric]:
+        links = fabric.ready(listings.links(self._node))
+        counts = GaugeMetricFamily(
+            "kvlink_ready_links", "Ready links, by transport.", labels=["transport", "chosen"]
+        )
+        rates = GaugeMetricFamily(
+            "kvlink_link_bandwidth_bytes_per_second",
+            "Of this node's links, or 0 while none is known.",
+            labels=["transport", "link"],
+        )
+        typical = fabric.typical_rates(links)
+        for transport in transports.ALL:
+            its = [link for link in links if link.transport == transport]
+            for chosen in True, False:
+                count = sum(link.transport_chosen == chosen for link in its)
+                counts.add_metric([transport, str(chosen).lower()], count)
+            firm = [link.bytes_per_second for link in its if link.bandwidth_is_firm]
+            rates.add_metric([transport, "median"], typical.get(transport, 0))
+            rates.add_metric([transport, "slowest"], min(firm, default=0))
+        yield from (counts, rates)
 
 
 class SecurityCollector(Collector):

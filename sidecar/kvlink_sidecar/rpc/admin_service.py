@@ -8,18 +8,25 @@ from kvlink_proto.v1.admin_pb2_grpc import AdminServiceServicer
 from kvlink_sidecar.observe import listings, serving
 from kvlink_sidecar.rpc.doctor import Doctor
 from kvlink_sidecar.rpc.draining import Draining
+from kvlink_sidecar.rpc.measuring import Measuring
 from kvlink_sidecar.rpc.runtime import Runtime
 from kvlink_sidecar.rpc.survey import Survey
 
 
 class AdminService(AdminServiceServicer):
     def __init__(
-        self, runtime: Runtime, survey: Survey, doctor: Doctor, about: admin.GetStatusResponse
+        self,
+        runtime: Runtime,
+        survey: Survey,
+        doctor: Doctor,
+        measuring: Measuring,
+        about: admin.GetStatusResponse,
     ) -> None:
         self._node = runtime.node
         self._wake = runtime.wake
         self._survey = survey
         self._doctor = doctor
+        self._measuring = measuring
         self._draining = Draining(runtime.node, survey)
         self._about = about
 
@@ -72,6 +79,11 @@ class AdminService(AdminServiceServicer):
         if request.revision == node.revision or not node.gossip.joined:
             return admin.FeedResponse(revision=request.revision)
         return admin.FeedResponse(revision=node.revision, fleet=serving.fleet(node))
+
+    async def Measure(
+        self, request: admin.MeasureRequest, context: object
+    ) -> admin.MeasureResponse:
+        return await self._measuring.anywhere(request)
 
     async def Diagnose(
         self, request: admin.DiagnoseRequest, context: object

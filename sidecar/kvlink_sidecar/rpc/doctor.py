@@ -3,13 +3,15 @@
 import asyncio
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
-from kvlink_proto.v1.admin_pb2 import Finding
+from kvlink_proto.v1.admin_pb2 import Finding, LinkInfo
 from kvlink_proto.v1.peer_pb2 import ExamineRequest, InspectRequest
 from kvlink_sidecar.daemon.config import Settings
 from kvlink_sidecar.node import Node
-from kvlink_sidecar.observe import findings, listings, usefulness
+from kvlink_sidecar.observe import fabric, findings, listings, usefulness
 from kvlink_sidecar.observe.findings import advice, fault
 from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.rpc.peer_client import TooOld, Unreachable
@@ -20,6 +22,8 @@ from kvlink_sidecar.tls.credentials import Credentials
 
 EXAMINE_TIMEOUT = 3 * TIMEOUT  # The node dials others in turn.
 RECENT = 60.0
+NODES_COMPARED = 16
+RDMA_DEVICES = Path("/sys/class/infiniband")
 # Refusals that no other check may show.
 _REMEDIES = {
     "cluster": "give that node the same --cluster, or correct its --join",
@@ -52,17 +56,23 @@ class Doctor:
 
     def watched(self) -> list[Finding]:
         """For the metrics, so it waits for nothing."""
-        return [*self.reach.watched, *self._unmetered()]
+        links = listings.links(self._node)
+        slow = fabric.of_links(links, links, _rdma_device())
+        return [*self.reach.watched, *self._unmetered(), *slow]
 
     async def check_node(self, expiry_days: float, thorough: bool = True) -> list[Finding]:
-        node, dialled = self._node, await self.reach.check(thorough)
+        node, links = self._node, listings.links(self._node)
+        dialled, like = await asyncio.gather(
+            self.reach.check(thorough), self._links_like(links if thorough else [])
+        )
         found = [
             *dialled,
             *self._unmetered(),
             *self._settings_and_certificates(expiry_days),
             *self._recent_refusals(apart_from={finding.check for finding in dialled}),
             *findings.of_members(node),
-            *findings.of_links(listings.links(node)),
+            *findings.of_links(links),
+            *fabric.of_links(links, like, _rdma_device()),
             *usefulness.of_loads(node, time.monotonic()),
         ]
         return _once_each(found, node.name)
@@ -73,8 +83,14 @@ class Doctor:
             self._examine(name, members.by_name[name].record.address, expiry_days)
             for name in sorted(members.live)
         )
-        by_node = await asyncio.gather(self.check_node(expiry_days), *others)
-        return _once_each((finding for found in by_node for finding in found), self._node.name)
+        listing, by_node = await asyncio.gather(
+            self._survey.links(""), asyncio.gather(self.check_node(expiry_days), *others)
+        )
+        found = [finding for of_one in by_node for finding in of_one]
+        # No node has compared its links with the whole fleet's, but some have judged a few.
+        judged = "".join(f.cause for f in found if f.check in ("transport", "bandwidth"))
+        rest = (x for x in listing.links if findings.pair_of(x.decoder, x.prefiller) not in judged)
+        return _once_each([*found, *fabric.of_links(rest, listing.links)], self._node.name)
 
     async def check_pair(self, decoder_id: str, prefiller_id: str) -> list[Finding]:
         lives = {name: self._node.directory.named(name) for name in (decoder_id, prefiller_id)}
@@ -94,6 +110,7 @@ class Doctor:
             *findings.of_engine(prefiller),
             *findings.of_quantization(decoder, prefiller),
             *findings.of_links(links),
+            *fabric.of_links(links, await self._links_like(links)),
             *(
                 fault(
                     "silent", f"node {name!r} does not answer: {why}", "run `kvlink doctor` there"
@@ -105,6 +122,13 @@ class Doctor:
             cause = "the pair is not linked ahead, so its first request will wait for a link"
             found.append(advice("unlinked", cause, "raise --max-links, unless one is draining"))
         return found
+
+    async def _links_like(self, links: list[LinkInfo]) -> list[LinkInfo]:
+        if not fabric.ready(links):
+            return []
+        others = (await self._survey.links("", NODES_COMPARED)).links
+        pairs = {(link.decoder, link.prefiller) for link in links}
+        return [*links, *(x for x in others if (x.decoder, x.prefiller) not in pairs)]
 
     async def _examine(self, name: str, address: str, expiry_days: float) -> Iterable[Finding]:
         try:
@@ -153,6 +177,15 @@ class Doctor:
         for cause, (at, text) in self._refusals.latest.items():
             if cause in _REMEDIES.keys() - apart_from and time.monotonic() - at < RECENT:
                 yield fault(cause, f"a refusal {text}", _REMEDIES[cause])
+
+
+def _rdma_device() -> str:
+    """One with an active port. Containers see them here also without the right to open them."""
+    for state in sorted(RDMA_DEVICES.glob("*/ports/*/state")):
+        with suppress(OSError):
+            if "ACTIVE" in state.read_text():
+                return state.parents[2].name
+    return ""
 
 
 def _once_each(found: Iterable[Finding], node: str) -> list[Finding]:

@@ -7,6 +7,7 @@ from typing import Any
 import grpc
 
 from kvlink_proto.v1 import peer_pb2 as peer
+from kvlink_proto.v1.admin_pb2 import MeasureRequest, MeasureResponse
 from kvlink_sidecar.core.limits import MAX_PEER_MESSAGE_BYTES
 from kvlink_sidecar.errors import RefusalError
 from kvlink_sidecar.observe.refusals import Refusals
@@ -81,6 +82,14 @@ class PeerClient:
         data = await self._call("Examine", request.SerializeToString(), timeout)
         with self._failing():
             return decode(peer.ExamineResponse.FromString, data, MAX_PEER_MESSAGE_BYTES)
+
+    async def measure(self, request: MeasureRequest, timeout: float) -> MeasureResponse:
+        sent = peer.MeasureHereRequest(request=request).SerializeToString()
+        data = await self._call("MeasureHere", sent, timeout)
+        with self._failing():
+            return decode(
+                peer.MeasureHereResponse.FromString, data, MAX_PEER_MESSAGE_BYTES
+            ).response
 
     async def close(self) -> None:
         await self._channel.close(None)

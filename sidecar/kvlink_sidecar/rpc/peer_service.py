@@ -16,6 +16,8 @@ from kvlink_proto.v1.peer_pb2 import (
     GossipResponse,
     InspectRequest,
     InspectResponse,
+    MeasureHereRequest,
+    MeasureHereResponse,
     NotifyRequest,
     NotifyResponse,
 )
@@ -23,13 +25,17 @@ from kvlink_proto.v1.peer_pb2_grpc import PeerServiceServicer
 from kvlink_sidecar.core.gossip.admission import wrong_cluster
 from kvlink_sidecar.rpc.doctor import Doctor
 from kvlink_sidecar.rpc.guard import Context
+from kvlink_sidecar.rpc.measuring import Measuring
 from kvlink_sidecar.rpc.peer_client import CLUSTER_KEY
 from kvlink_sidecar.rpc.runtime import Runtime
 from kvlink_sidecar.rpc.survey import Survey
 
 
 class PeerService(PeerServiceServicer):
-    def __init__(self, runtime: Runtime, survey: Survey, doctor: Doctor, cluster: str) -> None:
+    def __init__(
+        self, runtime: Runtime, survey: Survey, doctor: Doctor, measuring: Measuring, cluster: str
+    ) -> None:
+        self._measuring = measuring
         self._doctor = doctor
         self._runtime = runtime
         self._node = runtime.node
@@ -73,6 +79,12 @@ class PeerService(PeerServiceServicer):
         self._admit(context)
         # The caller dials every member, so each need not.
         return ExamineResponse(findings=await self._doctor.check_node(request.expiry_days, False))
+
+    async def MeasureHere(
+        self, request: MeasureHereRequest, context: Context
+    ) -> MeasureHereResponse:
+        self._admit(context)
+        return MeasureHereResponse(response=await self._measuring.here(request.request))
 
     def _admit(self, context: Context) -> None:
         named = dict(tuple(context.invocation_metadata() or ())).get(CLUSTER_KEY)

@@ -1,6 +1,7 @@
 """Asks other nodes what only they know, for the operator's tool."""
 
 import asyncio
+import random
 import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
@@ -81,14 +82,15 @@ class Survey:
             finally:
                 await peer.close()
 
-    async def links(self, engine_id: str) -> ListLinksResponse:
-        """The whole cluster's. With an engine id, only those from or to it."""
+    async def links(self, engine_id: str, most_nodes: int | None = None) -> ListLinksResponse:
+        """The whole cluster's, or some nodes'. With an engine id, only those from or to it."""
         directory = self._node.directory
         subjects = directory.named(engine_id)
         everyone = not engine_id or any(engine.entry.profile.serves for engine in subjects)
         engines = directory.engines.values() if everyone else subjects
         nodes = {node for e in engines if e.entry.profile.reads for node in e.homes.values()}
-        answers, silent = await self.ask(nodes, InspectRequest(engine_id=engine_id))
+        asked = random.sample(sorted(nodes), min(len(nodes), most_nodes or len(nodes)))
+        answers, silent = await self.ask(asked, InspectRequest(engine_id=engine_id))
         rows = (row for answer in answers.values() for row in answer.links)
         return ListLinksResponse(links=listings.worst_of_each_pair(rows), silent=silent)
 

@@ -1,0 +1,171 @@
+"""Reads a prefiller's KV memory into scratch, to try the way that KV takes, and to time it."""
+
+import ctypes
+import time
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from kvlink_connector.nixl.evidence import Fabric, Witness
+from kvlink_connector.wire.fence import RemoteTable, Transfer
+from kvlink_connector.wire.region import MARK_BYTES, Region, RemoteCache
+
+if TYPE_CHECKING:
+    from kvlink_connector.nixl.agent import Agent
+
+SCRATCH_BYTES = 1 << 20
+SAMPLE_BYTES = 1 << 17  # Far more than whatever else a process receives meanwhile.
+# After this long a READ is thought stuck, and holds up neither other samples nor an unload.
+STUCK_AFTER = 1.0
+MEASURE_FOR = 1.0
+READ_SECONDS = 0.04  # A request waits behind at most one READ of a measurement.
+GIVE_UP_AFTER = 10.0
+MAX_PIECES = 1000  # More would go to NIXL's pool.
+POLL = 0.0005
+PAGE_BYTES = 4096
+
+_Result = TypeVar("_Result")
+
+
+class Steps(Generic[_Result]):
+    """Several READs in turn, watched as one."""
+
+    result: _Result
+
+    def __init__(self, steps: Generator[None, None, _Result]) -> None:
+        self._steps = steps
+
+    def done(self) -> bool:
+        try:
+            next(self._steps)
+        except StopIteration as end:
+            self.result = end.value
+            return True
+        return False
+
+    def abandon(self) -> None:
+        self._steps.close()
+
+
+@dataclass(frozen=True)
+class _Flight:
+    key: str
+    read: Transfer
+    since: float
+
+
+class Sampler:
+    """It has one READ of KV in flight at a time, so that the counters tell of that one."""
+
+    def __init__(self, agent: "Agent", scratch: Region) -> None:
+        self._agent = agent
+        self._scratch = scratch
+        self._fabric = Fabric.of_this_process()
+        self._cells: list[int] = []
+        self._add_cells()
+        self._flight: _Flight | None = None
+
+    def identify(self, key: str, caches: Sequence[RemoteCache]) -> Steps[list[set[str]]]:
+        """For each rank, the transports that it may be on."""
+        return Steps(self._identify(key, caches))
+
+    def measure(self, key: str, cache: RemoteCache, wanted: Callable[[], bool]) -> Steps[float]:
+        """Bytes a second."""
+        return Steps(self._measure(key, cache, wanted))
+
+    def busy(self, key: str | None = None) -> bool:
+        """Over TCP, to unload an agent that is answering a READ can abort its process."""
+        if (flight := self._flight) is None or key not in (None, flight.key):
+            return False
+        try:
+            return time.monotonic() < flight.since + STUCK_AFTER and not flight.read.done()
+        except ConnectionError:
+            return False
+
+    def settle(self) -> None:
+        while self.busy():
+            time.sleep(POLL)
+
+    def _identify(
+        self, key: str, caches: Sequence[RemoteCache]
+    ) -> Generator[None, None, list[set[str]]]:
+        verdicts = []
+        for cache in caches:
+            yield from self._take_turn(cache)
+            on_gpu = cache.region.memory == self._scratch.memory == "VRAM"
+            ways = self._fabric.ways(on_gpu, cache.same_machine)
+            witness = Witness(ways, size := min(SAMPLE_BYTES, cache.region.size))
+            alone = yield from self._read(key, cache, size)
+            verdicts.append(witness.verdict() if alone else ways)
+        return verdicts
+
+    def _measure(
+        self, key: str, cache: RemoteCache, wanted: Callable[[], bool]
+    ) -> Generator[None, None, float]:
+        size, most = SAMPLE_BYTES // 8, MAX_PIECES * min(SCRATCH_BYTES, cache.region.size)
+        moved, spent, growing = 0, 0.0, True
+        while spent < MEASURE_FOR:
+            if not wanted():
+                raise ConnectionError("the link is no longer ready")
+            started = time.monotonic()
+            yield from self._take_turn(cache, started + GIVE_UP_AFTER)
+            yield from self._read(key, cache, size, started + GIVE_UP_AFTER)
+            seconds = time.monotonic() - started
+            growing = growing and seconds < READ_SECONDS * 0.7 and size < most
+            if growing:
+                size = min(int(size * min(4, READ_SECONDS / seconds)), most)
+            else:
+                moved, spent = moved + size, spent + seconds
+        return moved / spent
+
+    def _take_turn(
+        self, cache: RemoteCache, deadline: float = float("inf")
+    ) -> Generator[None, None, None]:
+        """Ends when no other sample is in flight, and the cache has only just been seen there."""
+        while True:
+            while self._taken():
+                yield
+            if cache.mark:
+                cell = RemoteTable(cache.agent, cache.mark.address, slots=0)
+                if (yield from self._fetch_mark(cell, deadline)) != cache.mark.value:
+                    raise ConnectionError("the prefiller has given up that KV cache")
+            if not self._taken():
+                return
+
+    def _taken(self) -> bool:
+        return self._flight is not None and time.monotonic() < self._flight.since + STUCK_AFTER
+
+    def _fetch_mark(self, cell: RemoteTable, deadline: float) -> Generator[None, None, int]:
+        if not self._cells:
+            self._add_cells()
+        own = self._cells.pop()  # If the READ is abandoned it may still land, so this is lost.
+        yield from _watch(self._agent.read_host(cell, 0, own, MARK_BYTES), deadline)
+        self._cells.append(own)
+        return ctypes.c_uint64.from_address(own).value
+
+    def _add_cells(self) -> None:
+        page = self._agent.register_host(ctypes.create_string_buffer(PAGE_BYTES))
+        self._cells += range(page, page + PAGE_BYTES, MARK_BYTES)
+
+    def _read(
+        self, key: str, cache: RemoteCache, size: int, deadline: float = float("inf")
+    ) -> Generator[None, None, bool]:
+        """Returns whether it kept its turn to the end."""
+        read = self._agent.read_region(cache.agent, cache.region, self._scratch, size)
+        self._flight = flight = _Flight(key, read, time.monotonic())
+        try:
+            yield from _watch(read, deadline)
+            return self._flight is flight
+        finally:
+            if self._flight is flight:
+                self._flight = None
+
+
+def _watch(read: Transfer, deadline: float) -> Generator[None, None, None]:
+    try:
+        while not read.done():
+            if time.monotonic() > deadline:
+                raise ConnectionError(f"the prefiller has not answered for {GIVE_UP_AFTER:g} s")
+            yield
+    finally:
+        read.abandon()

@@ -1,0 +1,1 @@
+"""Tries KVLink's own use of NIXL on this machine, with neither vLLM nor a sidecar."""

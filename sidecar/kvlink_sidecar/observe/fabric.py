@@ -1,0 +1,55 @@
+"""Links on a slower transport than they could have, or far slower than their like. Sans-IO."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from kvlink_proto.transports import TCP, UNKNOWN
+from kvlink_proto.v1.admin_pb2 import Finding, LinkInfo
+from kvlink_proto.v1.engine_pb2 import LinkState
+from kvlink_sidecar.observe.findings import TO_RDMA, advice, fault, pair_of
+from kvlink_sidecar.text import rate
+
+FAR_SLOWER = 5  # As in the alert.
+_TO_RDMA = f"{TO_RDMA}; if TCP is meant, name it in the decoder's kvlink_transports"
+
+
+def ready(links: Iterable[LinkInfo]) -> list[LinkInfo]:
+    return [link for link in links if link.state == LinkState.LINK_STATE_READY]
+
+
+def typical_rates(links: Iterable[LinkInfo]) -> dict[str, float]:
+    """By transport."""
+    rates = defaultdict(list)
+    for link in ready(links):
+        if link.bytes_per_second:
+            rates[link.transport].append(link.bytes_per_second)
+    return {transport: statistics.median_high(found) for transport, found in rates.items()}
+
+
+def of_links(
+    links: Iterable[LinkInfo], like: Sequence[LinkInfo], rdma_device: str = ""
+) -> Iterator[Finding]:
+    """`like` are the links to compare with. `rdma_device` is one on the node of `links`."""
+    typical = typical_rates(like)
+    faster = sorted({link.transport for link in ready(like)} - {TCP, UNKNOWN, ""})
+    for link in ready(links):
+        pair = pair_of(link.decoder, link.prefiller)
+        if link.transport == TCP and not link.transport_chosen:
+            if faster:
+                cause = f"{pair} is on TCP, while other links are on {' and '.join(faster)}"
+                yield fault("transport", cause, _TO_RDMA)
+            elif rdma_device:
+                cause = f"{pair} is on TCP, although its node has the RDMA device {rdma_device}"
+                yield fault("transport", cause, _TO_RDMA)
+        if link.transport == UNKNOWN and link.transport_chosen:
+            cause = f"the transport of {pair} is unknown, so it may be outside kvlink_transports"
+            yield advice("transport", cause, "upgrade the prefiller, or judge by `kvlink measure`")
+        usual = typical.get(link.transport, 0) if link.transport != UNKNOWN else 0
+        if link.bandwidth_is_firm and link.bytes_per_second * FAR_SLOWER < usual:
+            yield fault(
+                "bandwidth",
+                f"{pair} reads at {rate(link.bytes_per_second)}, "
+                f"and other links on {link.transport} at about {rate(usual)}",
+                "run `kvlink measure` on it; if that agrees, check the ports, cables and switches",
+            )
