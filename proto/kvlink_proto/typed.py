@@ -34,6 +34,6 @@ def bare(name: str) -> str:
 def nearest(name: str, known: Collection[str]) -> str | None:
     """The name that this one may be a slip for. A far one would only mislead."""
     by_bare = {bare(each): each for each in known}
-    close = difflib.get_close_matches(bare(name), by_bare, n=1, cutoff=0.75)
-    partial = [each for each in by_bare if bare(name).startswith(each) or bare(name) in each]
-    return by_bare[found[0]] if (found := close or partial) and len(bare(name)) > 2 else None
+    close = difflib.get_close_matches(given := bare(name), by_bare, n=1, cutoff=0.75)
+    partial = [b for b in by_bare if given.startswith(b) or b.startswith(given) or b.endswith(given)]
+    return by_bare[found[0]] if (found := close or partial) and len(given) > 2 else None

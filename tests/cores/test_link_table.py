@@ -20,7 +20,7 @@ from kvlink_connector.links.table import (
 from kvlink_connector.stock.params import StockPeer
 from kvlink_connector.wire.source import Peer
 from kvlink_proto.metrics import HANDSHAKE_DURATION, HANDSHAKES
-from kvlink_proto.v1.engine_pb2 import Event, LinkReport
+from kvlink_proto.v1.engine_pb2 import Event, LinkReport, Path
 from rig.cores import Counts
 
 TIMEOUT = 1.0
@@ -293,7 +293,7 @@ def test_a_link_that_is_not_there_is_reported_closed(table):
     table.on_close("p")
     table.on_unloaded(*table.to_unload())
     assert (table.outbox[-1], table.whole_state()) == (
-        LinkReport(incarnation="p", state=CLOSED),
+        LinkReport(incarnation="p", state=CLOSED, path=Path(transport="unknown")),
         [],
     )
 

@@ -46,7 +46,7 @@ def test_a_node_whose_port_is_blocked_from_its_start(fleet):
         for node, seen in (well, there), (blocked, here):
             assert_only(node, "seeds", f"the seed {seen.host}:7410 cannot be reached")
         with here.entered():
-            prometheus = Prometheus(fleet, well)
+            prometheus = Prometheus(fleet, listed=[well])
             wait_equal(lambda: prometheus.firing(well), {"KVLinkNodeCannotJoin"})
         with there.entered():
             assert blocked.metric("kvlink_faults", check="seeds") == 1

@@ -43,7 +43,7 @@ class Fleet:
         self._fork_server = fork_server
         self._sidecars, self._servers, self._hosts = [], [], []
         self._numbers = itertools.count()
-        self.transports = TCP
+        self.transports, self.devices = TCP, "lo"
         self._logged_before = len(fork_server.process.log) if fork_server else 0
 
     @property
@@ -103,7 +103,7 @@ class Fleet:
 
     def host(self):
         self._hosts.append(Host(self._fork_server))
-        self._hosts[-1].call(calls.set_environment, UCX_TLS=self.transports)
+        self._hosts[-1].call(calls.set_environment, UCX_TLS=self.transports, UCX_NET_DEVICES=self.devices)
         return self._hosts[-1]
 
     def engine(self, engine_id, role, sidecar, host=None, wait=True, extra=None, **options):

@@ -1,6 +1,7 @@
 import time
 
 DEADLINE = 60.0
+SLOWNESS = 1  # Stretches every deadline, on an emulated machine.
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.02, 0.25
 
 
@@ -23,7 +24,7 @@ def wait_equal(read, expected, timeout=DEADLINE):
 
 def _pause(started, timeout, longest=LONGEST_PAUSE):
     """False once the time is up. A long wait polls less often, to leave the cores to the rest."""
-    if (waited := time.monotonic() - started) > timeout:
+    if (waited := time.monotonic() - started) > timeout * SLOWNESS:
         return False
     time.sleep(min(max(SHORTEST_PAUSE, waited / 25), longest))
     return True

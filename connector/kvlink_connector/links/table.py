@@ -156,7 +156,7 @@ class LinkTable:
 
     def pin(self, key: str) -> Link | None:
         """A ready link, which stays loaded until it is unpinned."""
-        if (link := self.ready(key)) is None:
+        if (link := self.find_ready(key)) is None:
             return None
         link.pins += 1
         link.used = True
@@ -270,7 +270,7 @@ class LinkTable:
         link.bandwidth.on_measured(bytes_per_second, now)
         self.outbox.append(link.report())
 
-    def ready(self, key: str) -> Link | None:
+    def find_ready(self, key: str) -> Link | None:
         link = self._links.get(key)
         return link if link is not None and link.state == READY else None
 

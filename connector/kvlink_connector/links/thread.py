@@ -186,7 +186,7 @@ class Links:
         if self._measuring is None and self._measure_orders:
             order = self._measure_orders.popleft()
             with self.table(wake=False) as table:
-                ready = table.ready(order.incarnation)
+                ready = table.find_ready(order.incarnation)
                 if not (ready and ready.remote and ready.remote.caches):
                     why = (
                         "the prefiller's connector is too old" if ready else "the link is not ready"

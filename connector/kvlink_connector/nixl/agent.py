@@ -52,7 +52,8 @@ class Agent(NixlWrapper):  # type: ignore[misc]
             return build_native(name, native_config)
 
         # UCX would keep a dead prefiller's GPU memory mapped, and so from its successor.
-        os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
+        if os.path.exists("/dev/nvidiactl"):  # Elsewhere it would warn of an unused variable.
+            os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
         config.sync_mode = _api.nixl_thread_sync_t.NIXL_THREAD_SYNC_RW  # Links have a thread.
         with rebound(_bindings, "nixlAgent", build_quiet):
             super().__init__(name, config)

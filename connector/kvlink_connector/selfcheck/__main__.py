@@ -1,7 +1,6 @@
 """`python -m kvlink_connector.selfcheck`."""
 
 import multiprocessing
-import os
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -35,7 +34,6 @@ KEY = "prefiller"
 @click.option("--megabytes", type=click.IntRange(1), default=4096, show_default=True, help="Of KV.")
 def main(device: str, backend: str, megabytes: int) -> None:
     """Link two processes on one device, as KVLink links a decoder to a prefiller."""
-    os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
     try:
         torch.empty(1, device=device)
     except (AssertionError, RuntimeError) as error:
@@ -53,6 +51,7 @@ def main(device: str, backend: str, megabytes: int) -> None:
         finally:
             prefiller.kill()
             decoder.links.stop()
+            decoder.agent.close()
     except (CheckFailed, ConnectionError, ValueError) as error:
         raise click.ClickException(str(error)) from None
     click.echo("all checks passed")
