@@ -16,7 +16,7 @@ PROTOC = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 unexport PYTHONDONTWRITEBYTECODE
 
 .SECONDARY: $(RELEASES)
-.PHONY: demo releases test test-fast mutants test-gpu test-kubernetes lint bench proto check-proto
+.PHONY: demo releases test test-fast mutants test-gpu-quick test-gpu test-kubernetes test-rdma lint bench proto check-proto
 
 demo: $(DEMO_ENV)/.done
 	@exec $(DEMO_ENV)/bin/python scripts/demo.py
@@ -38,6 +38,10 @@ mutants: .venv-fast/.done
 
 releases: $(RELEASES)
 
+# It needs only torch and NIXL. `test-gpu` runs all of vLLM.
+test-gpu-quick: .venv-gpu-quick/.done
+	.venv-gpu-quick/bin/python -m kvlink_connector.selfcheck $(ARGS)
+
 test-gpu: .venv-gpu/.done
 	.venv-gpu/bin/pip install -qq -e '.[dev]'
 	.venv-gpu/bin/pytest tests/gpu
@@ -45,6 +49,9 @@ test-gpu: .venv-gpu/.done
 # As root. docs/development.md lists the programs that it needs besides these.
 test-kubernetes: .venv/.done .venv-kubernetes/.done
 	PATH="$(CURDIR)/.venv-kubernetes/bin:$$PATH" CI=true $(PYTEST) --timeout 3600 tests/kubernetes $(ARGS)
+
+test-rdma: .venv/.done $(RELEASES)
+	$(BIN)/python scripts/rdma_guest.py $(PYTEST) --timeout 3600 -rP --color=no $(or $(ARGS),tests/rdma)
 
 lint: .venv/.done
 	$(BIN)/ruff check .
@@ -88,6 +95,11 @@ check-proto: .venv-protoc/.done
 	@echo "Setting up .venv-gpu with official vLLM (several GB, once)"
 	@$(PYTHON) -m venv .venv-gpu
 	@.venv-gpu/bin/pip install -e '.[vllm,routers]' vllm-router==0.1.17
+	@touch $@
+
+.venv-gpu-quick/.done: pyproject.toml
+	@$(PYTHON) -m venv $(@D)
+	@$(@D)/bin/pip install -e . 'nixl>=1.5.1,<1.6' numpy torch
 	@touch $@
 
 .venv-kubernetes/.done:

@@ -35,5 +35,7 @@ def nearest(name: str, known: Collection[str]) -> str | None:
     """The name that this one may be a slip for. A far one would only mislead."""
     by_bare = {bare(each): each for each in known}
     close = difflib.get_close_matches(given := bare(name), by_bare, n=1, cutoff=0.75)
-    partial = [b for b in by_bare if given.startswith(b) or b.startswith(given) or b.endswith(given)]
+    partial = [
+        b for b in by_bare if given.startswith(b) or b.startswith(given) or b.endswith(given)
+    ]
     return by_bare[found[0]] if (found := close or partial) and len(given) > 2 else None

@@ -261,3 +261,24 @@ def allow_sleep_mode(host):
     from vllm.platforms import current_platform
 
     type(current_platform).is_sleep_mode_available = lambda platform: True
+
+
+def _links(host):
+    (engine,) = host.engines.values()
+    return engine.workers[0]._links
+
+
+def close_links(host):
+    """Those that are ready, as a sidecar's order would. Returns how many."""
+    with _links(host).table() as table:
+        keys = [report.incarnation for report in table.whole_state()]
+        ready = [key for key in keys if table.find_ready(key)]
+        for key in ready:
+            table.on_close(key)
+    return len(ready)
+
+
+def sweeps_due(host):
+    """With the warm-ups that have yet to run."""
+    transport = _links(host)._transport
+    return len(transport._sweeper._due) + len(transport._warmer._queue)

@@ -103,7 +103,9 @@ class Fleet:
 
     def host(self):
         self._hosts.append(Host(self._fork_server))
-        self._hosts[-1].call(calls.set_environment, UCX_TLS=self.transports, UCX_NET_DEVICES=self.devices)
+        self._hosts[-1].call(
+            calls.set_environment, UCX_TLS=self.transports, UCX_NET_DEVICES=self.devices
+        )
         return self._hosts[-1]
 
     def engine(self, engine_id, role, sidecar, host=None, wait=True, extra=None, **options):
