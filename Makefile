@@ -16,7 +16,7 @@ PROTOC = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 unexport PYTHONDONTWRITEBYTECODE
 
 .SECONDARY: $(RELEASES)
-.PHONY: demo releases test test-fast mutants test-gpu-quick test-gpu test-kubernetes test-rdma lint bench proto check-proto
+.PHONY: demo releases test test-fast mutants test-gpu-quick test-gpu test-kubernetes test-rdma test-libfabric lint bench proto check-proto
 
 demo: $(DEMO_ENV)/.done
 	@exec $(DEMO_ENV)/bin/python scripts/demo.py
@@ -52,6 +52,10 @@ test-kubernetes: .venv/.done .venv-kubernetes/.done
 
 test-rdma: .venv/.done $(RELEASES)
 	$(BIN)/python scripts/rdma_guest.py $(PYTEST) --timeout 3600 -rP --color=no $(or $(ARGS),tests/rdma)
+
+test-libfabric: .venv/.done $(RELEASES) .venv-libfabric/.done
+	LD_LIBRARY_PATH=$(CURDIR)/.venv-libfabric/needed FI_PROVIDER=tcp FI_TCP_IFACE=lo CI=true \
+		$(PYTEST) tests/libfabric $(ARGS)
 
 lint: .venv/.done
 	$(BIN)/ruff check .
@@ -100,6 +104,14 @@ check-proto: .venv-protoc/.done
 .venv-gpu-quick/.done: pyproject.toml
 	@$(PYTHON) -m venv $(@D)
 	@$(@D)/bin/pip install -e . 'nixl>=1.5.1,<1.6' numpy torch
+	@touch $@
+
+# NIXL's plugin links to CUDA also where there is no GPU, so it gets NVIDIA's stub of the driver.
+.venv-libfabric/.done:
+	@micromamba create -y -q -p $(CURDIR)/$(@D) -c conda-forge libfabric=2.6 libhwloc \
+		cuda-cudart=13 cuda-driver-dev=13
+	@mkdir -p $(@D)/needed && cd $(@D)/needed && ln -sf ../lib/stubs/libcuda.so libcuda.so.1 \
+		&& ln -sf ../lib/libfabric.so.1 ../lib/libhwloc.so.15 ../lib/libcudart.so.13 .
 	@touch $@
 
 .venv-kubernetes/.done:

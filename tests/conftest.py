@@ -11,7 +11,7 @@ from rig import model  # noqa: E402
 from rig.engines import RELEASES  # noqa: E402
 from rig.fleet import Fleet, fork_server  # noqa: E402
 
-collect_ignore = ["kubernetes", "rdma"]  # Each boots machines, and has a make target.
+collect_ignore = ["kubernetes", "libfabric", "rdma"]  # Each has a make target of its own.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -9,6 +9,7 @@ import pytest
 from kvlink_connector.decode import worker as module
 from kvlink_connector.decode.worker import FENCE_SPIN, IDLE_SPIN, SLOW_READ, YOUNG, DecodeWorker
 from kvlink_connector.links import thread
+from kvlink_connector.links.bandwidth import Moved
 from kvlink_connector.links.table import CLOSING, STALL_AFTER, Link, LinkTable, Remote
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.fence import FenceTable, RemoteTable
@@ -428,3 +429,28 @@ def test_an_idle_step_waits_once_more_for_the_fence(waited):
 
 def test_a_read_that_has_ended_is_not_held_up_for_the_others(waited):
     assert waited(idle=True, any_ended=True) == 0
+
+
+def test_a_good_read_tells_its_link_its_size_and_how_long_it_was_seen_in_flight(rank):
+    link, told = rank.link(), []
+    rank.table.on_moved = lambda *said: told.append(said)
+    rank.read()
+    for landed in set(), {"r"}:
+        rank.now += 1
+        rank.confirm(landed)
+    rank.now += 4
+    rank.vllm.bytes_read["r"] = 7
+    rank.finish("r", failed=False)
+    assert told == [(link, Moved(bytes=7, seconds=2, at_least=1), 106)]
+
+
+def test_the_sidecar_hears_why_loads_came_to_nothing(rank):
+    rank.link()
+    rank.read()
+    rank.tokens.clear(GRANT.slot)
+    rank.confirm({"r"})
+    rank.vllm.rejects = True
+    rank.read(request_id="other")
+    causes = rank.counts.take().causes
+    assert ("lease had ended" in causes["stale"], "do not fit" in causes["failed"]) == (True, True)
+    assert not rank.counts.take().causes

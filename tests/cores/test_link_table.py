@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvlink_connector.links.bandwidth import Moved
 from kvlink_connector.links.table import (
     CLOSED,
     CLOSING,
@@ -12,6 +13,7 @@ from kvlink_connector.links.table import (
     READY,
     STALL_AFTER,
     STALLED,
+    UNFIT,
     Link,
     LinkTable,
     LookUp,
@@ -19,7 +21,7 @@ from kvlink_connector.links.table import (
 )
 from kvlink_connector.stock.params import StockPeer
 from kvlink_connector.wire.source import Peer
-from kvlink_proto.metrics import HANDSHAKE_DURATION, HANDSHAKES
+from kvlink_proto.metrics import HANDSHAKE_DURATION, HANDSHAKES, READ_BYTES
 from kvlink_proto.v1.engine_pb2 import Event, LinkReport, Path
 from rig.cores import Counts
 
@@ -29,9 +31,9 @@ SILENT = "the prefiller does not answer a probe"
 
 
 class Table(LinkTable):
-    def __init__(self):
+    def __init__(self, **options):
         self.counts = Counts()
-        super().__init__(TIMEOUT, self.counts)
+        super().__init__(TIMEOUT, self.counts, **options)
 
     def said(self):
         """Lookups as they are, and reports as their states."""
@@ -54,6 +56,16 @@ class Table(LinkTable):
         link = self.finish(self.offer(key, family))
         assert self.said() == [CONNECTING, READY]
         return link
+
+    def sample(self, link, *ranks):
+        """A probe that reads KV, with the transports that each rank may be on."""
+        if not link.remote:
+            self.on_loaded(link, Remote([], 1, caches=ranks), 0.5)
+        self.want_probe(link.key)
+        assert (self.take_probes(0), link.wants_sample) == ([link], True)
+        self.on_sampled(link, ranks)
+        self.on_answer(link, 0)
+        return link.report().path
 
     def probe(self, link, now):
         self.want_probe(link.key)
@@ -84,7 +96,11 @@ def test_a_request_has_its_link_looked_up_loaded_and_probed(table):
     table.finish(link)
     assert (wait.over, wait.error, table.has_waits) == (True, "", False)
     assert table.outbox[-1] == LinkReport(
-        engine_id="engine p", incarnation="p", state=READY, probe_seconds=0.125
+        engine_id="engine p",
+        incarnation="p",
+        state=READY,
+        probe_seconds=0.125,
+        path=Path(transport="unknown"),
     )
     assert table.counts.of(HANDSHAKES) == {"request ok": 1}
     stages = {"lookup": (1, 0.25), "load": (1, 0.5), "probe": (1, 0.125)}
@@ -336,3 +352,87 @@ def test_a_new_sidecar_hears_of_every_link_and_open_lookup(table):
     table.wait_for(P, 0)
     table.said()
     assert (table.whole_state(), table.said()) == ([link.report()], [LookUp(P, 1)])
+
+
+@pytest.mark.parametrize(
+    ("ranks", "name"),
+    [([{"rdma"}], "rdma"), ([{"rdma"}, {"tcp"}], "tcp"), ([{"rdma"}, {"rdma", "shm"}], "unknown")],
+)
+def test_a_link_is_named_by_its_worst_rank_and_only_on_proof(table, ranks, name):
+    assert table.sample(link := table.offer(), *ranks) == Path(transport=name)
+    assert (table.said(), link.wants_sample) == ([CONNECTING, READY], name == "unknown")
+
+
+def test_an_unknown_transport_is_sampled_five_times_and_only_while_the_link_is_idle(table):
+    link = table.offer()
+    for _ in range(4):
+        table.sample(link, set())
+    table.pin("p")
+    assert not link.wants_sample
+    table.unpin(link)
+    table.sample(link, {"tcp", "shm"})
+    assert not link.wants_sample
+
+
+def test_a_link_that_closes_or_offers_no_cache_is_not_sampled(table):
+    assert not table.ready("older").wants_sample
+    table.sample(link := table.offer(), set())
+    table.on_close("p")
+    assert not link.wants_sample
+
+
+def test_a_link_outside_the_allowed_transports_is_never_ready_and_is_not_tried_again():
+    table = Table(allowed={"shm", "rdma"})
+    wait, link = table.wait_for(P, 0), table.offer()
+    assert table.sample(link, {"rdma"}, {"tcp", "nvlink"}) == Path(transport="unknown")
+    reason = "its transport is nvlink or tcp, and kvlink_transports allows only rdma, shm"
+    assert (table.said()[1:], link.reason, wait.error) == ([CONNECTING, UNFIT], reason, reason)
+    assert table.counts.of(HANDSHAKES) == {"preconnect error": 1}
+    table.want_probe("p")
+    assert (table.take_probes(1), table.to_unload()) == ([], [link])
+    table.on_unloaded(link)
+    table.offer(trigger="request")
+    later = table.wait_for(P, 1)
+    assert (later.over, later.error) == (True, reason)
+    assert (table.said(), table.next_load(), table.to_unload()) == ([UNFIT], None, [])
+    table.on_close("p")
+    assert table.said() == [CLOSING]
+
+
+@pytest.mark.parametrize("doubt", [set(), {"rdma", "tcp"}])
+def test_a_transport_in_doubt_is_let_through_until_it_is_known(doubt):
+    table = Table(allowed={"rdma"})
+    assert table.sample(link := table.offer(), doubt) == Path(transport="unknown", chosen=True)
+    assert table.sample(link, {"tcp"}) == Path(transport="tcp")
+    assert table.said() == [CONNECTING, READY, UNFIT]
+
+
+def test_a_link_that_is_loaded_anew_is_sampled_anew(table):
+    table.sample(link := table.offer(), {"tcp"})
+    table.on_error(link, "broken")
+    table.on_unloaded(link)
+    table.offer()
+    table.on_loaded(link, Remote([], 1, caches=[None]), 0)
+    assert (link.transport, link.wants_sample) == ("unknown", True)
+
+
+def test_where_a_retry_could_stop_the_engine_only_a_request_makes_one():
+    table = Table(retry_ahead=False)
+    table.on_error(table.offer(), "broken")
+    table.offer()
+    assert table.said() == [CONNECTING, FAILED, FAILED]
+    table.offer(trigger="request")
+    assert table.said() == [CONNECTING]
+
+
+def test_reads_count_by_transport_and_only_a_new_bandwidth_is_news(table):
+    table.sample(link := table.offer(), {"shm"})
+    table.said()
+    for seconds in 2, 4:
+        table.on_moved(link, Moved(100, seconds, 0), now=0)
+    (news,) = table.take_news()
+    assert news.link.path == Path(transport="shm", bytes_per_second=50)
+    table.on_moved(link, Moved(100, 4, 0), now=0)
+    assert (table.take_news(), table.counts.of(READ_BYTES)) == ([], {"shm": 300})
+    table.on_measured(link, 7, now=1)
+    assert table.outbox[0].path == Path(transport="shm", bytes_per_second=7, firm=True)

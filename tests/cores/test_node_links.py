@@ -5,9 +5,12 @@ import pytest
 from kvlink_proto.v1.engine_pb2 import (
     LINK_STATE_CLOSED,
     LINK_STATE_CLOSING,
+    LINK_STATE_INCOMPATIBLE,
     LINK_STATE_READY,
     LinkReport,
     Lookup,
+    Measured,
+    Path,
     Probe,
     ProbeTime,
 )
@@ -114,3 +117,32 @@ def test_a_worker_that_exits_or_sleeps_has_no_links(host):
     host.attach_worker("D", CONSUMER, links=[report(LINK_STATE_READY)])
     host.node.on_exit("D worker", 0)
     assert rows(host) == []
+
+
+def test_a_links_path_and_measurement_are_kept(host):
+    path = Path(transport="rdma", chosen=True, bytes_per_second=5, firm=True)
+    host.tell("D worker", link=report(LINK_STATE_READY, path=path))
+    for session, incarnation in ("D worker", "P"), ("D worker", "gone"), ("gone", "P"):
+        host.tell(session, measured=Measured(incarnation=incarnation, id=session + incarnation))
+    assert host.node.planner.readers["D worker"].links["P"].measured.id == "D workerP"
+    (row,) = listings.links(host.node)
+    assert (row.transport, row.transport_chosen) == ("rdma", True)
+    assert (row.bytes_per_second, row.bandwidth_is_firm) == (5, True)
+
+
+def test_a_link_on_a_barred_transport_is_a_trouble_for_feeds_and_is_left_alone(host):
+    host.tell("D worker", link=report(LINK_STATE_INCOMPATIBLE, reason="tcp"))
+    assert not host.node.planner.readers["D worker"].links["P"].open
+    assert [(t.prefiller, t.reason) for t in host.node.planner.troubles(0)] == [("P", "tcp")]
+    host.node.tick(1000)
+    assert host.node.advance(1000) == []
+
+
+def test_a_worker_that_is_short_of_loads_links_only_on_request():
+    host = Host()
+    host.start("P")
+    host.attach_worker("D", CONSUMER, links_on_request_only=True)
+    host.attach_scheduler("D", CONSUMER)
+    assert host.actions(Fetch) == []
+    host.tell("D worker", lookup=Lookup(engine_id="P", incarnation="P", timeout_seconds=1))
+    assert len(host.actions(Fetch)) == 1

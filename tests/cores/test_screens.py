@@ -12,7 +12,12 @@ def lines(drawn, width):
 
 def link(decoder, prefiller, state="ready"):
     pair = {"decoder": f"decoder-{decoder:02}", "prefiller": f"{'long-' * 9}{prefiller:02}"}
-    return pair | {"state": state, "reason": "why " * 50, "probe_seconds": 0.001}
+    return pair | {
+        "state": state,
+        "reason": "why " * 50,
+        "probe_seconds": 0.001,
+        "transport": "tcp",
+    }
 
 
 @pytest.mark.parametrize(("width", "bands"), [(80, 2), (130, 1), (10_000, 1)])

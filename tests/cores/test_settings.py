@@ -191,3 +191,17 @@ def test_an_http_address_as_people_type_it(typed):
 def test_an_http_address_that_no_router_could_use(typed):
     with pytest.raises(ValueError, match="kvlink_http_address"):
         read_settings({"kvlink_http_address": typed})
+
+
+@pytest.mark.parametrize(
+    "typed", [["rdma", "NVLink"], "rdma,nvlink", " NVLINK, rdma ", "rdma nvlink"]
+)
+def test_transports_as_people_type_them(typed):
+    assert read_settings({"kvlink_transports": typed}).transports == {"rdma", "nvlink"}
+    assert read_settings({"kvlink_transports": "any"}).transports is None
+
+
+@pytest.mark.parametrize("typed", ["", [], "roce", ["rdma", "unknown"], 1])
+def test_a_transport_that_is_none_is_refused_with_those_that_are(typed):
+    with pytest.raises(ValueError, match="expected some of rdma, efa, nvlink, shm, tcp"):
+        read_settings({"kvlink_transports": typed})

@@ -49,11 +49,12 @@ def test_link_probe_fence_and_exit(gpu, fleet, tiny_model, buffer):
     prefiller = serve("P", "kv_producer", node_p)
     assert megabytes_in_use(gpu) > alone + (KV_BYTES >> 20)
     assert node_d.links() == [("D", "P", "ready")]
+    assert node_d.rows("links")[0]["transport"] in ("nvlink", "shm", "rdma")
     wait_equal(lambda: node_d.metric("kvlink_handshake_duration_seconds_count", phase="probe"), 1)
 
     check_pair(prefiller, node_p, decoder, node_d)
 
-    # A reader that has mapped the prefiller's memory keeps it allocated until the link closes.
+    # Closing the link would not unmap it. That rests on UCX_CUDA_IPC_CACHE=n, our default.
+    node_d.process.kill()  # So the link stays open.
     prefiller.process.kill()
-    wait_equal(node_d.links, [])
     wait_for(lambda: megabytes_in_use(gpu) < alone + (KV_BYTES >> 21), "the KV cache to be freed")

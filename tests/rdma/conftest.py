@@ -14,8 +14,8 @@ from rig.soft_roce import VERBS_ONLY
 def weightless(fork_servers, monkeypatch):
     if not os.environ.get("KVLINK_GUEST"):
         pytest.skip("needs the guest: run `make test-rdma`")
-    monkeypatch.setattr(waiting, "SLOWNESS", 10)
+    monkeypatch.setattr(waiting, "SLOWNESS", 4)
     with Fleet(fork_servers(OFFICIAL[-1])) as fleet:
         fleet.transports, fleet.devices = VERBS_ONLY, "rxe0:1"
         yield fleet
-    print(fleet.engine_log[-20_000:])  # Shown when the test has failed.
+    print(*[line for line in fleet.engine_log.splitlines() if "INFO" not in line][-40:], sep="\n")

@@ -268,11 +268,11 @@ def _links(host):
     return engine.workers[0]._links
 
 
-def close_links(host):
+def close_links(host, whatever_their_state=False):
     """Those that are ready, as a sidecar's order would. Returns how many."""
     with _links(host).table() as table:
         keys = [report.incarnation for report in table.whole_state()]
-        ready = [key for key in keys if table.find_ready(key)]
+        ready = [key for key in keys if whatever_their_state or table.find_ready(key)]
         for key in ready:
             table.on_close(key)
     return len(ready)
@@ -282,3 +282,11 @@ def sweeps_due(host):
     """With the warm-ups that have yet to run."""
     transport = _links(host)._transport
     return len(transport._sweeper._due) + len(transport._warmer._queue)
+
+
+def abandoned_reads(host):
+    return len(_links(host)._transport._agent._orphans)
+
+
+def allow_loads_ahead(host, count):
+    importlib.import_module("kvlink_connector.nixl.agent").LOADS_AHEAD = count

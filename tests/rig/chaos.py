@@ -27,7 +27,7 @@ MANGLINGS = [
 
 
 class Chaos(Traffic):
-    def __init__(self, fleet, seed, fence=True, transports=ONE_SIDED):
+    def __init__(self, fleet, seed, fence=True, transports=ONE_SIDED, concurrency=48):
         fleet.transports = transports
         first = fleet.sidecar("node-0")
         self.nodes = [first, *(fleet.sidecar(f"node-{n}", join=first) for n in (1, 2, 3))]
@@ -41,7 +41,7 @@ class Chaos(Traffic):
             self._seat("D2", 3, "recompute", tp=2),
             self._seat("D3", 1, "fail"),
         ]
-        super().__init__(prefillers, decoders, Random(seed), concurrency=48)
+        super().__init__(prefillers, decoders, Random(seed), concurrency)
         self._seats = [*prefillers, *decoders]
         self._fault_random = Random(f"faults {seed}")
         self._sidecars_out = self._engines_out = 0

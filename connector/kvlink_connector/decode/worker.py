@@ -73,12 +73,15 @@ class DecodeWorker:
             self._links.wait_for(peer, time.monotonic())
         for attempt in *orders.rejected, *orders.shared:
             self._give_back(attempt)
+        for (
+            key,
+            renewal,
+        ) in orders.renewals.items():  # Over RDMA a later one queues behind the READ.
+            self._renew(key, renewal)
         if self._waits or self._giving_back:
             self._follow_waits()
 
     def after_reads(self, orders: StepOrders) -> None:
-        for key, renewal in orders.renewals.items():
-            self._renew(key, renewal)
         if orders.only_loading:
             self._idle_spin_until = time.monotonic() + IDLE_SPIN
 

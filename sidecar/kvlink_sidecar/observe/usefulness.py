@@ -1,12 +1,12 @@
 """The ways in which engines can be up, with no link at fault, and do no good. Sans-IO."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from kvlink_proto.metrics import LEASE_RELEASES, READS, WITHOUT_PARAMS
 from kvlink_proto.pairing import meant_to_pair, obstacle
 from kvlink_proto.v1.admin_pb2 import EngineState, Finding
-from kvlink_proto.v1.record_pb2 import Profile, Role
-from kvlink_sidecar.core.directory import Engine
+from kvlink_proto.v1.record_pb2 import EngineEntry, Profile, Role
 from kvlink_sidecar.core.pulses import HUNG_AFTER
 from kvlink_sidecar.core.totals import WINDOW
 from kvlink_sidecar.node import Node
@@ -27,6 +27,7 @@ _REMEDIES = {
 
 
 def of_engines(node: Node, now: float) -> Iterator[Finding]:
+    kinds = _kinds(node) if node.agents.schedulers else []
     for session, entry in node.agents.schedulers.items():
         name, arrival = f"engine {entry.engine_id!r}", node.arrivals[session]
         for warning in arrival.warnings:
@@ -43,7 +44,7 @@ def of_engines(node: Node, now: float) -> Iterator[Finding]:
         reads = node.totals.of_session(session, READS.name)
         if not entry.stock_peers:
             no_longer_early = bool(reads.total()) or now - arrival.at > STARTING_FOR
-            yield from _unpaired(engine, node, no_longer_early)
+            yield from _unpaired(engine.entry, kinds, node, no_longer_early)
         bare = node.totals.of_session(session, WITHOUT_PARAMS.name).total()
         if bare > BARE_REQUESTS_TOLERATED and not reads.total():
             yield fault(
@@ -86,23 +87,27 @@ def of_feeds(node: Node, now: float) -> Iterator[Finding]:
         yield fault("feed", cause, "start `kvlink feed` again, unless the routers now do without")
 
 
-def _unpaired(engine: Engine, node: Node, no_longer_early: bool) -> Iterator[Finding]:
+def _unpaired(
+    own: EngineEntry, kinds: Sequence[Sequence[EngineEntry]], node: Node, no_longer_early: bool
+) -> Iterator[Finding]:
     """While it may only be early it is no fault, unless the other role is left over too."""
-    ours = engine.entry.profile
-    others = [e.entry for e in node.directory.engines.values() if e is not engine]
+    ours = own.profile
+    others = [kind[0] if kind[0] is not own else kind[-1] for kind in kinds]
+    others = [other for other in others if other is not own]
     if any(_mates(ours, other.profile) for other in others):
         return
     role, other_role = ("decoder", "prefiller")[:: -1 if ours.role == Role.ROLE_KV_PRODUCER else 1]
-    cause = f"the {role} {engine.entry.engine_id!r} has no link"
+    cause = f"the {role} {own.engine_id!r} has no link"
     opposite = [e for e in others if (e.profile.serves if role == "decoder" else e.profile.reads)]
     if not opposite:
         if no_longer_early:
             remedy = f"start a {other_role}, check its kv_role, and run `kvlink doctor` on its node"
             yield fault("unpaired", f"{cause}, as no {other_role} is known here", remedy)
         return
-    kinds = _kinds([other.profile for other in others])
     left_over = [
-        e for e in opposite if not e.stock_peers and not any(_mates(e.profile, k) for k in kinds)
+        e
+        for e in opposite
+        if not e.stock_peers and not any(_mates(e.profile, k[0].profile) for k in kinds if k != [e])
     ]
     nearest = min(left_over or opposite, key=lambda e: (e.profile.model != ours.model, e.engine_id))
     pair = (ours, nearest.profile) if role == "decoder" else (nearest.profile, ours)
@@ -119,6 +124,12 @@ def _mates(one: Profile, other: Profile) -> bool:
     return meant_to_pair(one, other) or meant_to_pair(other, one)
 
 
-def _kinds(profiles: Sequence[Profile]) -> list[Profile]:
-    """A large fleet has few."""
-    return [*{(p.role, p.pool, p.model, p.weights): p for p in profiles}.values()]
+def _kinds(node: Node) -> list[list[EngineEntry]]:
+    """The engines, grouped by all that makes mates. A large fleet has few groups."""
+    kinds = defaultdict(list)
+    for engine in node.directory.engines.values():
+        its = engine.entry.profile
+        kinds[its.role, its.reads, its.serves, its.pool, its.model, its.weights].append(
+            engine.entry
+        )
+    return list(kinds.values())
