@@ -54,7 +54,7 @@ test-rdma: .venv/.done $(RELEASES)
 	$(BIN)/python scripts/rdma_guest.py $(PYTEST) --timeout 3600 -rP --color=no $(or $(ARGS),tests/rdma)
 
 test-libfabric: .venv/.done $(RELEASES) .venv-libfabric/.done
-	LD_LIBRARY_PATH=$(CURDIR)/.venv-libfabric/needed FI_PROVIDER=tcp FI_TCP_IFACE=lo CI=true \
+	LD_LIBRARY_PATH=$(CURDIR)/.venv-libfabric/lib FI_PROVIDER=tcp FI_TCP_IFACE=eth0 CI=true \
 		$(PYTEST) tests/libfabric $(ARGS)
 
 lint: .venv/.done
@@ -107,11 +107,12 @@ check-proto: .venv-protoc/.done
 	@touch $@
 
 # NIXL's plugin links to CUDA also where there is no GPU, so it gets NVIDIA's stub of the driver.
-.venv-libfabric/.done:
+# That of NIXL 1.5.1 needs a newer libfabric than conda-forge has.
+.venv-libfabric/.done: | .venv/.done
 	@micromamba create -y -q -p $(CURDIR)/$(@D) -c conda-forge libfabric=2.6 libhwloc \
 		cuda-cudart=13 cuda-driver-dev=13
-	@mkdir -p $(@D)/needed && cd $(@D)/needed && ln -sf ../lib/stubs/libcuda.so libcuda.so.1 \
-		&& ln -sf ../lib/libfabric.so.1 ../lib/libhwloc.so.15 ../lib/libcudart.so.13 .
+	@ln -sf stubs/libcuda.so $(@D)/lib/libcuda.so.1
+	@$(BIN)/pip install -qq --no-deps --upgrade --target $(@D)/nixl nixl==1.5.2 nixl-cu13==1.5.2
 	@touch $@
 
 .venv-kubernetes/.done:

@@ -80,7 +80,7 @@ class Worker(SeamWorker):
             self._settings.lookup_timeout,
             tally,
             self._settings.transports or (),
-            not agent.on_libfabric,
+            wary=agent.on_libfabric,
         )
         self._links = self._listing.links = Links(table, transport, self._say)
         self._decode = DecodeWorker(self, agent, self._links, self._listing.client, self._news)

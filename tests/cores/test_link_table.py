@@ -417,12 +417,16 @@ def test_a_link_that_is_loaded_anew_is_sampled_anew(table):
 
 
 def test_where_a_retry_could_stop_the_engine_only_a_request_makes_one():
-    table = Table(retry_ahead=False)
+    table = Table(wary=True)
     table.on_error(table.offer(), "broken")
     table.offer()
     assert table.said() == [CONNECTING, FAILED, FAILED]
     table.offer(trigger="request")
     assert table.said() == [CONNECTING]
+    table.on_error(link := table.next_load(), "broken")
+    table.wait_for(P, 0)
+    table.on_unloaded(link)
+    assert table.said() == [FAILED, CLOSING, CLOSED, LookUp(P, TIMEOUT)]
 
 
 def test_reads_count_by_transport_and_only_a_new_bandwidth_is_news(table):

@@ -8,15 +8,18 @@ from rig import calls
 from rig.engines import assert_computed, assert_loaded
 from rig.marks import newest_only
 from rig.model import prompt
+from rig.namespace import lan
 from rig.waiting import wait_equal, wait_for
 
 pytestmark = newest_only
-RECOMPUTE = {"policy": "recompute"}
+ON_LIBFABRIC = "--agent-backends", "LIBFABRIC"
 
 
 @pytest.fixture
 def node(weightless):
-    return weightless.sidecar("node", "--agent-backends", "LIBFABRIC")
+    with lan(1) as (machine,):  # The plugin cannot use loopback.
+        weightless.place = machine
+        yield weightless.sidecar("node", *ON_LIBFABRIC)
 
 
 def load(prefiller, decoder, seed):
@@ -61,15 +64,14 @@ def test_a_decoder_that_is_short_of_loads_keeps_them_for_requests(weightless, no
     load(second, decoder, 1)
 
 
-def test_a_silent_prefiller_is_tried_ahead_only_once(weightless, node):
-    frozen = weightless.prefiller(node)
+@pytest.mark.parametrize("where", ["here", "on another node"])
+def test_a_silent_prefiller_is_not_loaded_and_so_stops_no_decoder(weightless, node, where):
+    home = node if where == "here" else weightless.sidecar("other", *ON_LIBFABRIC, join=node)
+    frozen = weightless.prefiller(home)
     frozen.host.signal(signal.SIGSTOP)
-    decoder = weightless.decoder(node, extra=RECOMPUTE | {"kvlink_startup_timeout": 3})
-    wait_equal(node.links, [("D", "P", "failed")], 200)
-    print(node.rows("links"))
-    decoder.host.call(calls.watch_loads)
-    wait_for(lambda: weightless.engine_log.count("is down") > 2, "the sidecar to order retries")
-    assert decoder.host.call(calls.loads) == []
+    decoder = weightless.decoder(node)
+    assert "the prefiller's worker does not answer" in node.faults()["fetch"]
     assert_computed(decoder.run(prompt(1), None), prompt(1))
     frozen.host.signal(signal.SIGCONT)
+    wait_equal(node.links, [("D", "P", "ready")])
     load(frozen, decoder, 2)

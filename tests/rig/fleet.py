@@ -44,6 +44,7 @@ class Fleet:
         self._sidecars, self._servers, self._hosts = [], [], []
         self._numbers = itertools.count()
         self.transports, self.devices = TCP, "lo"
+        self.place = None  # A network namespace for its hosts.
         self._logged_before = len(fork_server.process.log) if fork_server else 0
 
     @property
@@ -106,6 +107,8 @@ class Fleet:
         self._hosts[-1].call(
             calls.set_environment, UCX_TLS=self.transports, UCX_NET_DEVICES=self.devices
         )
+        if self.place:
+            self._hosts[-1].call(calls.enter_network, self.place.name)
         return self._hosts[-1]
 
     def engine(self, engine_id, role, sidecar, host=None, wait=True, extra=None, **options):

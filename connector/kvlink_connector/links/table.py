@@ -140,12 +140,15 @@ Saying = LinkReport | LookUp | Measured
 
 class LinkTable:
     def __init__(
-        self, timeout: float, tally: Tally, allowed: Collection[str] = (), retry_ahead: bool = True
+        self, timeout: float, tally: Tally, allowed: Collection[str] = (), wary: bool = False
     ) -> None:
-        """With no `allowed` transports, any will do."""
+        """With no `allowed` transports, any will do.
+
+        A `wary` table tries a failed link again only for a request, and only through the sidecar.
+        """
         self.outbox: list[Saying] = []
         self._allowed = set(allowed)
-        self._retry_ahead = retry_ahead
+        self._wary = wary
         self.asleep = False
         self._timeout = timeout
         self._tally = tally
@@ -196,7 +199,7 @@ class LinkTable:
         if self.asleep:
             return
         link = self._links.setdefault(offered.key, offered)
-        may_retry = link.state == FAILED and (self._retry_ahead or trigger == "request")
+        may_retry = link.state == FAILED and (trigger == "request" or not self._wary)
         if link is not offered and (link.remote or not may_retry):
             self.outbox.append(link.report())
             return
@@ -366,7 +369,7 @@ class LinkTable:
         link = self._links.get(key)
         if link is None:
             self.outbox.append(LookUp(last.peer, last.deadline))
-        elif link.state == FAILED and not last.peer.names_one_life:
+        elif link.state == FAILED and (self._wary or not last.peer.names_one_life):
             self._apply(link, On.CLOSE, link.reason)
         elif link.state == FAILED and not link.remote:
             link.trigger = "request"

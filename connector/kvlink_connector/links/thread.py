@@ -12,12 +12,13 @@ from contextlib import contextmanager
 
 from kvlink_connector.links.bandwidth import Moved
 from kvlink_connector.links.pacing import Pacing
-from kvlink_connector.links.table import READY, Link, LinkTable, Saying, Wait
+from kvlink_connector.links.table import CLOSING, READY, Link, LinkTable, Saying, Wait
 from kvlink_connector.logs import RateLimitedWarnings, log
 from kvlink_connector.nixl.sampler import Steps
 from kvlink_connector.nixl.transport import Transport
 from kvlink_connector.wire.fence import Transfer
 from kvlink_connector.wire.source import Peer
+from kvlink_proto.transports import RDMA
 from kvlink_proto.v1.engine_pb2 import Connect, Measure, Measured
 
 PROBE_POLL = 0.0005
@@ -225,7 +226,8 @@ class Links:
                 self._end_measurement("the link has closed")
             try:
                 if link.remote is not None:
-                    self._transport.unload(link.key)
+                    on_rdma = link.state == CLOSING and link.transport == RDMA
+                    self._transport.unload(link.key, on_rdma)
             except Exception:
                 log.exception("KVLink: could not unload engine %r", link.engine_id)
             with self.table() as table:

@@ -31,6 +31,7 @@ _bindings = _api.nixlBind
 CHUNK_PIECES = 1024
 # LIBFABRIC can load 255 agents in a process's life. The last of these are kept for requests.
 LOADS_AHEAD = 192
+MAX_KEPT = 1024
 
 _Pieces = tuple[Any, str]  # With their kind of memory.
 _never_freed: list["Agent"] = []
@@ -61,15 +62,24 @@ class Agent(NixlWrapper):  # type: ignore[misc]
         self.loaded: set[Any] = set()
         self.moved: dict[Any, int] = {}  # Bytes, for the handles that are put here.
         self._buffers: list[tuple[Any, Any]] = []
-        # On LIBFABRIC: each agent's metadata by its name, their count, and abandoned READs.
-        self._kept: dict[Any, bytes] = {}
+        self._in_nixl: dict[Any, int] = {}  # By name, a hash of the metadata. Oldest first.
+        self._keeping = False
         self._loads = 0
         self._orphans: list[HostRead] = []
         self._orphans_lock = threading.Lock()
 
     @property
     def short_of_loads(self) -> bool:
-        return self._loads >= LOADS_AHEAD
+        return self.on_libfabric and self._loads >= LOADS_AHEAD
+
+    def create_backend(self, backend: str, *arguments: Any) -> None:
+        try:
+            super().create_backend(backend, *arguments)
+        except _bindings.nixlNotFoundError:
+            raise ValueError(
+                f"NIXL cannot load its plugin for {backend!r}: with NIXL_LOG_LEVEL=INFO it names "
+                "the library that is missing"
+            ) from None
 
     def require_backends(self, backends: Sequence[str]) -> None:
         where = "check --agent-backends, and `backends` in kv_connector_extra_config"
@@ -109,21 +119,36 @@ class Agent(NixlWrapper):  # type: ignore[misc]
             raise ConnectionError(str(error)) from error
 
     def add_remote_agent(self, metadata: bytes) -> Any:
-        for name, before in list(self._kept.items()):
-            if name in metadata and before != metadata:  # It has registered other memory since.
-                del self._kept[name]
+        """One that NIXL still has gets no new endpoints."""
+        for name in self._in_nixl.keys() - self.loaded:
+            if name in metadata and self._in_nixl[name] != hash(metadata):  # It has slept since.
                 self._remove(name)
         name = super().add_remote_agent(metadata)
         self.loaded.add(name)
-        if self.on_libfabric and name not in self._kept:
-            self._kept[name], self._loads = metadata, self._loads + 1
+        self._loads += self._in_nixl.pop(name, None) is None
+        self._in_nixl[name] = hash(metadata)
         return name
 
     def remove_remote_agent(self, agent: Any) -> None:
-        """LIBFABRIC frees nothing for that, and a later load would count against its 255."""
+        """LIBFABRIC frees nothing for a removal, and a later load would count against its 255."""
         self.loaded.discard(agent)
-        if not self.on_libfabric:
+        if not (self._keeping or self.on_libfabric):
             self._remove(agent)
+        elif len(self._in_nixl) - len(self.loaded) > MAX_KEPT:
+            self._remove(next(name for name in self._in_nixl if name not in self.loaded))
+
+    @contextlib.contextmanager
+    def keeping(self, keep: bool) -> Iterator[None]:
+        """Agents that vLLM removes meanwhile stay in NIXL.
+
+        UCX never frees the queue pairs of an endpoint that is closed in good order. One that stays
+        open serves the next link to that agent, and is freed when its keepalive fails.
+        """
+        self._keeping = keep
+        try:
+            yield
+        finally:
+            self._keeping = False
 
     def register_host(self, buffer: Any) -> int:
         self._register(buffer, region := Region(ctypes.addressof(buffer), ctypes.sizeof(buffer)))
@@ -177,6 +202,7 @@ class Agent(NixlWrapper):  # type: ignore[misc]
         self._buffers.append((owner, self.register_memory([piece], region.memory)))
 
     def _remove(self, agent: Any) -> None:
+        self._in_nixl.pop(agent, None)
         # NIXL drops an agent by itself when the connection to it breaks.
         with contextlib.suppress(_bindings.nixlNotFoundError):
             super().remove_remote_agent(agent)

@@ -86,9 +86,10 @@ class Transport:
         caches = (ranks[rank].cache(agent, self.machine) for rank, agent in agents.items())
         return Remote(tables, senders, checked, first.relays_claims, tuple(filter(None, caches)))
 
-    def unload(self, key: str) -> None:
-        self._sweeper.on_unload()
-        self._vllm.unload_remote(key)
+    def unload(self, key: str, on_rdma: bool = False) -> None:
+        self._sweeper.on_unload(on_rdma)
+        with self._agent.keeping(on_rdma):
+            self._vllm.unload_remote(key)
 
     def probe(self, table: RemoteTable) -> Transfer:
         return self._agent.read_host(table, 0, self._sink, TOKEN_BYTES)

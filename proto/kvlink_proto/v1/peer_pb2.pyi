@@ -267,14 +267,18 @@ class FetchPayloadsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     HASHES_FIELD_NUMBER: builtins.int
+    IF_ANSWERING_FIELD_NUMBER: builtins.int
+    if_answering: builtins.bool
+    """Give them only if their workers answer a roll call now."""
     @property
     def hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
     def __init__(
         self,
         *,
         hashes: collections.abc.Iterable[builtins.bytes] | None = ...,
+        if_answering: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["hashes", b"hashes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hashes", b"hashes", "if_answering", b"if_answering"]) -> None: ...
 
 global___FetchPayloadsRequest = FetchPayloadsRequest
 

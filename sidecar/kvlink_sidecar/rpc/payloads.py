@@ -21,16 +21,18 @@ class Payloads:
         self._cache: OrderedDict[bytes, bytes] = OrderedDict()
         self._cached_bytes = 0
 
-    async def of(self, engine: Engine) -> list[RankPayload]:
+    async def of(self, engine: Engine, if_answering: bool) -> list[RankPayload]:
         """All ranks' payloads, from all their nodes at once. Raises Unreachable."""
         found: dict[bytes, bytes] = {}
         missing: dict[str, list[bytes]] = defaultdict(list)
         for wanted, home in engine.homes.items():
-            if payload := self._cached(wanted) or self._node.agents.payload(wanted):
+            cached = None if if_answering else self._cached(wanted)
+            if payload := cached or self._node.agents.payload(wanted):
                 found[wanted] = payload
             else:
                 missing[home].append(wanted)
-        for fetched in await asyncio.gather(*(self._fetch(*job) for job in missing.items())):
+        jobs = (self._fetch(home, hashes, if_answering) for home, hashes in missing.items())
+        for fetched in await asyncio.gather(*jobs):
             found |= fetched
         return [
             RankPayload(pp_rank=r.pp_rank, tp_rank=r.tp_rank, payload=found[r.payload_hash])
@@ -42,12 +44,15 @@ class Payloads:
         for key in [key for key in self._cache if key not in self._node.directory.owners]:
             self._cached_bytes -= len(self._cache.pop(key))
 
-    async def _fetch(self, home: str, hashes: list[bytes]) -> dict[bytes, bytes]:
+    async def _fetch(
+        self, home: str, hashes: list[bytes], if_answering: bool
+    ) -> dict[bytes, bytes]:
         try:
             peer = self._peers.shared(self._node.address_of(home))
-            fetched = {payload_hash(p): p for p in await peer.fetch_payloads(hashes, FETCH_TIMEOUT)}
+            payloads = await peer.fetch_payloads(hashes, FETCH_TIMEOUT, if_answering)
         except Unreachable as error:
             raise Unreachable(f"cannot fetch from node {home}: {error}") from None
+        fetched = {payload_hash(payload): payload for payload in payloads}
         if fetched.keys() != set(hashes):
             raise Unreachable(f"node {home} sent payloads that do not match their hashes")
         for key, payload in fetched.items():

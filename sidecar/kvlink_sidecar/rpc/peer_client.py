@@ -49,11 +49,15 @@ class PeerClient:
             async for data in call:
                 yield decode(peer.GossipResponse.FromString, data, MAX_PEER_MESSAGE_BYTES).gossip
 
-    async def fetch_payloads(self, hashes: Sequence[bytes], timeout: float) -> list[bytes]:
+    async def fetch_payloads(
+        self, hashes: Sequence[bytes], timeout: float, if_answering: bool
+    ) -> list[bytes]:
         payloads: list[bytes] = []
         with self._failing():
             call = self._channel.unary_stream(f"{_SERVICE}/FetchPayloads")(
-                peer.FetchPayloadsRequest(hashes=hashes).SerializeToString(),
+                peer.FetchPayloadsRequest(
+                    hashes=hashes, if_answering=if_answering
+                ).SerializeToString(),
                 timeout=timeout,
                 metadata=self._metadata,
                 wait_for_ready=True,  # The node may have only just come back.

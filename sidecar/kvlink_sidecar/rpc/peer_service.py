@@ -27,7 +27,7 @@ from kvlink_sidecar.rpc.doctor import Doctor
 from kvlink_sidecar.rpc.guard import Context
 from kvlink_sidecar.rpc.measuring import Measuring
 from kvlink_sidecar.rpc.peer_client import CLUSTER_KEY
-from kvlink_sidecar.rpc.runtime import Runtime
+from kvlink_sidecar.rpc.runtime import SILENT_WORKER, Runtime
 from kvlink_sidecar.rpc.survey import Survey
 
 
@@ -53,6 +53,8 @@ class PeerService(PeerServiceServicer):
         self, request: FetchPayloadsRequest, context: Context
     ) -> AsyncIterator[FetchPayloadsResponse]:
         self._admit(context)
+        if request.if_answering and not await self._runtime.workers_answer(request.hashes):
+            await context.abort(grpc.StatusCode.UNAVAILABLE, SILENT_WORKER)
         for wanted in request.hashes:
             if (payload := self._node.agents.payload(wanted)) is None:
                 await context.abort(grpc.StatusCode.NOT_FOUND, "no worker has that payload")

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from typing import Any, assert_never
 
 from kvlink_proto.address import Address
@@ -32,6 +32,7 @@ RESOLVE_IN_COMPANY = 30.0
 DECODER_PATIENCE = 3.0
 ROLL_CALL_TIMEOUT = 1.0
 LEAVE_TIMEOUT = 1.0
+SILENT_WORKER = "the prefiller's worker does not answer"
 
 
 class Runtime:
@@ -81,6 +82,17 @@ class Runtime:
         fresh = listings.lease_counts(self.node)
         known = {life: count for life, count in counts.items() if count}
         return known | {life: fresh[life] for life in heard() if life in fresh}
+
+    async def workers_answer(self, hashes: Collection[bytes]) -> bool:
+        """Whether those of this node's workers that have these payloads are running now."""
+        readers = self.node.planner.readers.values()
+        sessions = [self.sessions[r.session] for r in readers if r.payload_hash in hashes]
+        calls = [(session, session.call_roll()) for session in sessions]
+        with contextlib.suppress(TimeoutError):
+            everyone = self.until(lambda: all(session.answered >= call for session, call in calls))
+            await asyncio.wait_for(everyone, ROLL_CALL_TIMEOUT)
+            return True
+        return False
 
     async def run_until(self, stop: asyncio.Event, *beside: Coroutine[Any, Any, None]) -> None:
         """A bug in any task ends the process, which is safe, rather than leave it half alive."""
@@ -170,8 +182,12 @@ class Runtime:
 
     async def _fetch(self, engine: directory.Engine) -> None:
         incarnation, planner = engine.entry.incarnation, self.node.planner
+        # On LIBFABRIC, loading a worker that is silent blocks the decoder for a minute or more.
+        wary = any("LIBFABRIC" in agent.settings.backends for agent in self.node.agents.agents())
         try:
-            payloads = await self._payloads.of(engine)
+            payloads = await self._payloads.of(engine, if_answering=wary)
+            if wary and not await self.workers_answer(engine.homes):
+                raise Unreachable(f"cannot fetch from node {self.node.name}: {SILENT_WORKER}")
             orders = planner.on_fetched(incarnation, payloads, time.monotonic())
         except Unreachable as error:
             orders = planner.on_fetch_failed(incarnation, str(error), time.monotonic())
