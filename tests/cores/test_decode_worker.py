@@ -454,3 +454,14 @@ def test_the_sidecar_hears_why_loads_came_to_nothing(rank):
     causes = rank.counts.take().causes
     assert ("lease had ended" in causes["stale"], "do not fit" in causes["failed"]) == (True, True)
     assert not rank.counts.take().causes
+
+
+def test_a_traced_read_from_a_stock_prefiller_has_no_fence_phase(rank):
+    module.time.time_ns = lambda: int(rank.now * 1e9)
+    rank.link(STOCK)
+    rank.step(attempts={"r": Attempt(STOCK, "D", 0)}, traced=["r"])
+    rank.start("r", Rank.META)
+    rank.confirm({"r"})
+    rank.finish("r", failed=False)
+    (timing,) = rank.news.timings
+    assert dict(timing.phases)["fence"] == 0

@@ -404,7 +404,7 @@ def test_a_transport_in_doubt_is_let_through_until_it_is_known(doubt):
     table = Table(allowed={"rdma"})
     assert table.sample(link := table.offer(), doubt) == Path(transport="unknown", chosen=True)
     assert table.sample(link, {"tcp"}) == Path(transport="tcp")
-    assert table.said() == [CONNECTING, READY, UNFIT]
+    assert (table.said(), link.transport_chosen) == ([CONNECTING, READY, UNFIT], False)
 
 
 def test_a_link_that_is_loaded_anew_is_sampled_anew(table):

@@ -98,6 +98,7 @@ def test_a_frozen_prefiller_is_still_read(pair):
     pair.prefiller.host.signal(signal.SIGSTOP)
     assert_loaded(pair.decoder.run(prompt(1), params), prompt(1))
     assert pair.node_d.tool("measure")[0]["state"] == "ready"
+    wait_for(lambda: "hung" in pair.node_p.faults())
     pair.prefiller.host.signal(signal.SIGCONT)
     wait_equal(pair.prefiller.used_blocks, 0)
 
@@ -117,36 +118,27 @@ def test_a_cut_link_fails_its_read_and_comes_back(pair):
     wait_equal(pair.prefiller.used_blocks, 0)
 
 
-def test_two_hundred_links_leave_no_queue_pair_and_no_pinned_memory(pair):
+def test_what_links_hold_and_that_two_hundred_more_leave_nothing(pair):
     node_d, decoder = pair.node_d, pair.decoder
 
-    def held():
-        return [soft_roce.held_by(engine.host.pid) for engine in (decoder, pair.prefiller)]
-
-    def close_the_link():
-        decoder.host.call(calls.close_links)
-        wait_equal(decoder.remote_agents, 0)
-
-    def at_rest():
-        """A pool thread lets go of a link only when it next has work, which sweeps give it."""
+    def at_rest(prefiller):
         wait_equal(lambda: decoder.host.call(calls.sweeps_due), 0)
-        return held()
+        return [soft_roce.held_by(engine.host.pid) for engine in (decoder, prefiller)]
 
-    linked = at_rest()
-    node_d.run_tool("drain", "--timeout", "5m")  # So that it is not linked again at once.
-    close_the_link()
-    unlinked = at_rest()
-    print("decoder and prefiller, with one link:", linked, "and with none:", unlinked)
-    assert linked[0]["qp"] > unlinked[0]["qp"]
-
-    node_d.run_tool("drain", "--undo")
+    load(pair.prefiller, decoder, 0)
+    linked = at_rest(pair.prefiller)
+    print("decoder and prefiller, with one link:", linked)
     for _ in range(200):
         wait_for(lambda: decoder.host.call(calls.close_links))
     load(pair.prefiller, decoder, 1)
-    node_d.run_tool("drain", "--timeout", "5m")
-    close_the_link()
-    assert node_d.metric("kvlink_handshakes_total", result="ok") > 200
-    print("after 200 links:", at_rest())
-    wait_equal(lambda: [each["qp"] for each in held()], [each["qp"] for each in unlinked], 30)
-    print("and in the end:", held())
-    assert held() == unlinked
+    wait_for(lambda: node_d.metric("kvlink_handshakes_total", result="ok") > 200)
+    assert at_rest(pair.prefiller) == linked
+
+    # UCX keeps the queue pairs to a peer that has died: one, and one for each thread of NIXL's.
+    pair.prefiller.host.kill()
+    wait_equal(node_d.links, [])
+    load(successor := pair.start_prefiller(), decoder, 2)
+    after = at_rest(successor)
+    print("with its successor:", after)
+    assert linked[0]["qp"] <= after[0]["qp"] <= linked[0]["qp"] + 5
+    assert after[0]["pinned kB"] == linked[0]["pinned kB"]

@@ -142,7 +142,7 @@ class Agent(NixlWrapper):  # type: ignore[misc]
         """Agents that vLLM removes meanwhile stay in NIXL.
 
         UCX never frees the queue pairs of an endpoint that is closed in good order. One that stays
-        open serves the next link to that agent, and is freed when its keepalive fails.
+        open at least serves the next link to that agent.
         """
         self._keeping = keep
         try:

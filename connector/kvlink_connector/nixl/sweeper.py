@@ -10,8 +10,6 @@ from collections.abc import Callable
 
 # After the last unload. There are several, since a socket lasts until its far end has exited.
 SWEEP_AFTER = (1.0, 4.0, 16.0)
-# Over RDMA a thread must run to send a keepalive, and again when that has timed out.
-SWEEP_AFTER_ON_RDMA = tuple(range(5, 305, 5))
 
 
 class Sweeper:
@@ -19,11 +17,9 @@ class Sweeper:
         self._sweep = sweep
         self._due: list[float] = []
 
-    def on_unload(self, on_rdma: bool = False) -> None:
-        waits = SWEEP_AFTER_ON_RDMA if on_rdma else SWEEP_AFTER
-        due = [time.monotonic() + wait for wait in waits]
+    def on_unload(self) -> None:
         # The nearest sweep stands, or steady churn would put it off for ever.
-        self._due = sorted([*self._due[:1], *due, *(at for at in self._due[1:] if at > due[-1])])
+        self._due = sorted([*self._due[:1], *(time.monotonic() + wait for wait in SWEEP_AFTER)])
 
     def advance(self) -> float | None:
         """Returns how soon to call again, if at all."""

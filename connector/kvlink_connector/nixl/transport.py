@@ -87,7 +87,7 @@ class Transport:
         return Remote(tables, senders, checked, first.relays_claims, tuple(filter(None, caches)))
 
     def unload(self, key: str, on_rdma: bool = False) -> None:
-        self._sweeper.on_unload(on_rdma)
+        self._sweeper.on_unload()
         with self._agent.keeping(on_rdma):
             self._vllm.unload_remote(key)
 
