@@ -6,11 +6,11 @@ not wait for a load.
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from kvlink_connector.links.bandwidth import Moved
+from kvlink_connector.links.measurer import Measurer
 from kvlink_connector.links.pacing import Pacing
 from kvlink_connector.links.table import CLOSING, READY, Link, LinkTable, Saying, Wait
 from kvlink_connector.logs import RateLimitedWarnings, log
@@ -19,7 +19,7 @@ from kvlink_connector.nixl.transport import Transport
 from kvlink_connector.wire.fence import Transfer
 from kvlink_connector.wire.source import Peer
 from kvlink_proto.transports import RDMA
-from kvlink_proto.v1.engine_pb2 import Connect, Measure, Measured
+from kvlink_proto.v1.engine_pb2 import Connect, Measure
 
 PROBE_POLL = 0.0005
 SLOW_POLL = 0.05
@@ -35,8 +35,7 @@ class Links:
         self._say = say
         self._probes: dict[Link, list[Transfer]] = {}
         self._samples: dict[Link, Steps[list[set[str]]]] = {}  # Each is one of its link's probes.
-        self._measure_orders: deque[Measure] = deque()
-        self._measuring: tuple[Measure, Link, Steps[float]] | None = None
+        self._measurer = Measurer(self.table, transport)
         self._warnings = RateLimitedWarnings()
         self._lock = threading.Lock()
         self._turn = threading.Lock()  # Held by whoever loads, probes or unloads.
@@ -72,7 +71,7 @@ class Links:
             self._table.on_moved(link, moved, now)
 
     def measure(self, order: Measure) -> None:
-        self._measure_orders.append(order)
+        self._measurer.orders.append(order)
         self._work.set()
 
     def wait_for(self, peer: Peer, since: float) -> Wait:
@@ -116,7 +115,7 @@ class Links:
         self._transport.settle()
         for link in list(self._probes):
             self._abandon_probes(link)
-        self._end_measurement("the decoder is stopping")
+        self._measurer.drop()
 
     def _run(self) -> None:
         while not self._stopping:
@@ -133,7 +132,7 @@ class Links:
         """Returns how long to wait for more work."""
         self._unload()
         self._probe()
-        self._measure()
+        self._measurer.advance()
         with self.table(wake=False) as table:
             table.find_silent(time.monotonic())
             table.expire_waits(time.monotonic())
@@ -144,7 +143,7 @@ class Links:
             with self.pacing.working():
                 rest = self._load(due) if due else self._transport.tend()
         waits = [] if rest is None else [rest]
-        if self._measuring or self._measure_orders:
+        if self._measurer.orders:
             waits.append(PROBE_POLL)
         if self._probes:
             # Look often at a young probe, and seldom at one that a silent peer keeps.
@@ -183,38 +182,6 @@ class Links:
                     if is_new:
                         self._transport.warm(link.key, link.remote)
 
-    def _measure(self) -> None:
-        if self._measuring is None and self._measure_orders:
-            order = self._measure_orders.popleft()
-            with self.table(wake=False) as table:
-                ready = table.find_ready(order.incarnation)
-                if not (ready and ready.remote and ready.remote.caches):
-                    why = (
-                        "the prefiller's connector is too old" if ready else "the link is not ready"
-                    )
-                    table.outbox.append(_measured(order, why))
-                    return
-                cache = ready.remote.caches[0]
-            steps = self._transport.sampler.measure(ready.key, cache, lambda: ready.state == READY)
-            self._measuring = order, ready, steps
-        if self._measuring is not None:
-            _, link, steps = self._measuring
-            try:
-                if steps.done():
-                    with self.table(wake=False) as table:
-                        table.on_measured(link, steps.result, time.monotonic())
-                    self._end_measurement("")
-            except Exception as error:
-                self._end_measurement(str(error))
-                self.probe(link.key)
-
-    def _end_measurement(self, failure: str) -> None:
-        if self._measuring is not None:
-            (order, _, steps), self._measuring = self._measuring, None
-            steps.abandon()
-            with self.table(wake=False) as table:
-                table.outbox.append(_measured(order, failure))
-
     def _unload(self) -> None:
         with self._lock:
             links = self._table.to_unload()  # None is ready, so none can be pinned meanwhile.
@@ -222,8 +189,7 @@ class Links:
             if not self._transport.cool(link.key):
                 continue
             self._abandon_probes(link)
-            if self._measuring and self._measuring[1] is link:
-                self._end_measurement("the link has closed")
+            self._measurer.drop(link)
             try:
                 if link.remote is not None:
                     on_rdma = link.state == CLOSING and link.transport == RDMA
@@ -247,7 +213,3 @@ class Links:
         self._samples.pop(link, None)
         for probe in self._probes.pop(link, ()):
             probe.abandon()
-
-
-def _measured(order: Measure, failure: str) -> Measured:
-    return Measured(incarnation=order.incarnation, id=order.id, failure=failure)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from kvlink_connector.nixl.evidence import Fabric, Witness
 from kvlink_connector.wire.fence import RemoteTable, Transfer
-from kvlink_connector.wire.region import MARK_BYTES, Region, RemoteCache
+from kvlink_connector.wire.region import GRACE, MARK_BYTES, Region, RemoteCache
 
 if TYPE_CHECKING:
     from kvlink_connector.nixl.agent import Agent
@@ -23,6 +23,7 @@ GIVE_UP_AFTER = 10.0
 MAX_PIECES = 1000  # More would go to NIXL's pool.
 POLL = 0.0005
 PAGE_BYTES = 4096
+LOOKS = 3
 
 _Result = TypeVar("_Result")
 
@@ -122,14 +123,17 @@ class Sampler:
         self, cache: RemoteCache, deadline: float = float("inf")
     ) -> Generator[None, None, None]:
         """Ends when no other sample is in flight, and the cache has only just been seen there."""
+        looks_left = LOOKS
         while True:
             while self._taken():
                 yield
+            looked, looks_left = time.monotonic(), looks_left - 1
             if cache.mark:
                 cell = RemoteTable(cache.agent, cache.mark.address, slots=0)
                 if (yield from self._fetch_mark(cell, deadline)) != cache.mark.value:
                     raise ConnectionError("the prefiller has given up that KV cache")
-            if not self._taken():
+            # This thread may have been busy since. But on a slow link no look is ever fresh.
+            if not self._taken() and (time.monotonic() < looked + GRACE / 2 or looks_left <= 0):
                 return
 
     def _taken(self) -> bool:

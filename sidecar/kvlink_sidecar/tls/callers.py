@@ -6,7 +6,7 @@ has failed.
 
 import math
 import time
-from collections import Counter, OrderedDict, deque
+from collections import OrderedDict, deque
 from contextlib import suppress
 from urllib.parse import unquote
 
@@ -29,13 +29,13 @@ class Callers:
         self._opened = self._served = 0
         self._history: deque[tuple[float, int]] = deque()
         self._known: OrderedDict[str, float] = OrderedDict()
-        self._seen_opening: list[str] = []
+        self._seen_opening: list[Address] = []
         self._next_look = 0.0
 
     @property
     def hosts(self) -> list[str]:
         """Those that were caught in a handshake that led to no call."""
-        return [*Counter(Address.parse(a).host for a in self._seen_opening if a not in self._known)]
+        return sorted({each.host for each in self._seen_opening if str(each) not in self._known})
 
     def on_handshake(self) -> None:
         """On a thread of gRPC's."""
@@ -44,7 +44,7 @@ class Callers:
             self._next_look = time.monotonic() + LOOK_INTERVAL
             with suppress(psutil.Error, OSError):
                 self._seen_opening = [
-                    str(Address(each.raddr.ip.removeprefix("::ffff:"), each.raddr.port))
+                    Address(each.raddr.ip.removeprefix("::ffff:"), each.raddr.port)
                     for each in psutil.Process().net_connections("tcp")
                     if each.raddr and each.laddr.port == self.port
                 ]
