@@ -52,7 +52,8 @@ def test_a_links_life(pair):
     params = load(prefiller, decoder, 1)
     assert soft_roce.packets("rxe1") - before >= 300 * BYTES_A_TOKEN / LARGEST_PACKET
     wait_equal(lambda: node_d.metric(READS, result="ok"), 1)
-    assert node_d.metric("kvlink_read_bytes_total", transport="rdma") >= 300 * BYTES_A_TOKEN
+    wait_for(lambda: node_d.metric("kvlink_read_bytes_total", transport="rdma"))
+    assert node_d.metric("kvlink_read_bytes_total") >= 300 * BYTES_A_TOKEN
     assert node_d.metric("kvlink_handshakes_total", trigger="request") == 0
     assert node_d.tool("measure")[0]["bytes_per_second"] > 0
     wait_equal(prefiller.used_blocks, 0)

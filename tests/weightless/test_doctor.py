@@ -51,7 +51,7 @@ def test_a_decoder_with_no_link_while_a_prefiller_is_up(weightless, nodes):
     for seed in range(4):
         assert_computed(decoder.run(prompt(seed), prefiller.prefill(prompt(seed))), prompt(seed))
     wait_for(lambda: node_d.metric("kvlink_reads_total") == 4)
-    assert re.match("4 of 4 loads .*pool differs", node_p.faults("--all")["loads"])
+    wait_for(lambda: re.match("4 of 4 loads .*pool differs", node_p.faults("--all")["loads"]))
     wait_for(lambda: "KVLinkLoadsFailing" in prometheus.firing(node_d))
 
 

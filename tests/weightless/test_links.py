@@ -29,7 +29,12 @@ def test_the_link_is_ready_before_any_request_and_the_first_request_uses_it(
     assert node_d.links() == [("D", "P", "ready")]
     (link,) = node_d.tool("links")
     assert link.pop("probe_seconds") > 0
-    assert link == {"decoder": "D", "prefiller": "P", "state": "ready", "reason": ""}
+    assert link == {"decoder": "D", "prefiller": "P", "state": "ready", "reason": ""} | {
+        "transport": "tcp",
+        "transport_chosen": False,
+        "bytes_per_second": None,
+        "bandwidth_is_firm": False,
+    }
     (agent,) = node_p.rows("agents")
     assert host.call(calls.loads) == [agent["name"].encode()]
 

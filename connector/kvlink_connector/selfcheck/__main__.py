@@ -1,6 +1,7 @@
 """`python -m kvlink_connector.selfcheck`."""
 
 import multiprocessing
+import os
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -120,4 +121,8 @@ def _checks(decoder: Decoder, prefiller: BaseProcess, pipe: Connection, size: in
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except SystemExit as end:
+        # Where rdma-core is installed, the libnl in NIXL's wheel crashes as the process exits.
+        os._exit(int(end.code or 0))
