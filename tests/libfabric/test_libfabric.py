@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from rig import calls
-from rig.engines import assert_computed, assert_loaded
+from rig.engines import assert_computed, load
 from rig.marks import newest_only
 from rig.model import prompt
 from rig.namespace import lan
@@ -20,10 +20,6 @@ def node(weightless):
     with lan(1) as (machine,):  # The plugin cannot use loopback.
         weightless.place = machine
         yield weightless.sidecar("node", *ON_LIBFABRIC)
-
-
-def load(prefiller, decoder, seed):
-    assert_loaded(decoder.run(prompt(seed), prefiller.prefill(prompt(seed))), prompt(seed))
 
 
 def test_kv_moves_and_no_read_waits_for_the_progress_delay(weightless, node):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from rig import calls, soft_roce
-from rig.engines import BYTES_A_TOKEN, assert_computed, assert_loaded
+from rig.engines import BYTES_A_TOKEN, assert_computed, assert_loaded, load
 from rig.model import prompt
 from rig.waiting import wait_equal, wait_for
 
@@ -32,12 +32,6 @@ def pair(weightless):
 
     prefiller = start_prefiller()
     return SimpleNamespace(**locals(), decoder=start_decoder())
-
-
-def load(prefiller, decoder, seed):
-    params = prefiller.prefill(tokens := prompt(seed))
-    assert_loaded(decoder.run(tokens, params), tokens)
-    return params
 
 
 def seconds_until(condition, since):

@@ -126,6 +126,13 @@ def assert_loaded(result, prompt):
     assert result["compared_bytes"] >= (len(prompt) - 1) * BYTES_A_TOKEN
 
 
+def load(prefiller, decoder, seed):
+    """One request across the pair, which must load its KV. Returns its params."""
+    params = prefiller.prefill(tokens := model.prompt(seed))
+    assert_loaded(decoder.run(tokens, params), tokens)
+    return params
+
+
 def assert_computed(result, prompt):
     assert result["finish"] == "length"
     assert (result["computed_tokens"], result["wrong_bytes"]) == (len(prompt), 0)

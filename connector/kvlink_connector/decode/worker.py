@@ -73,10 +73,8 @@ class DecodeWorker:
             self._links.wait_for(peer, time.monotonic())
         for attempt in *orders.rejected, *orders.shared:
             self._give_back(attempt)
-        for (
-            key,
-            renewal,
-        ) in orders.renewals.items():  # Over RDMA a later one queues behind the READ.
+        # Before the READs, since over RDMA a claim would queue behind them.
+        for key, renewal in orders.renewals.items():
             self._renew(key, renewal)
         if self._waits or self._giving_back:
             self._follow_waits()

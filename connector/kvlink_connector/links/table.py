@@ -43,8 +43,8 @@ class On(Enum):
     UNLOADED = auto()
 
 
-# Whatever is not listed leaves a link as it is.
 _OPEN = {On.ERROR: FAILED, On.WRONG_TRANSPORT: UNFIT, On.CLOSE: CLOSING}
+# Whatever is not listed leaves a link as it is.
 TRANSITIONS = {
     CONNECTING: {On.ANSWER: READY, On.SILENCE: STALLED, **_OPEN},
     READY: {On.SILENCE: STALLED, **_OPEN},

@@ -96,9 +96,10 @@ def _unpaired(
     others = [other for other in others if other is not own]
     if any(_mates(ours, other.profile) for other in others):
         return
-    role, other_role = ("decoder", "prefiller")[:: -1 if ours.role == Role.ROLE_KV_PRODUCER else 1]
+    decodes = ours.role != Role.ROLE_KV_PRODUCER
+    role, other_role = ("decoder", "prefiller") if decodes else ("prefiller", "decoder")
     cause = f"the {role} {own.engine_id!r} has no link"
-    opposite = [e for e in others if (e.profile.serves if role == "decoder" else e.profile.reads)]
+    opposite = [e for e in others if (e.profile.serves if decodes else e.profile.reads)]
     if not opposite:
         if no_longer_early:
             remedy = f"start a {other_role}, check its kv_role, and run `kvlink doctor` on its node"
@@ -110,7 +111,7 @@ def _unpaired(
         if not e.stock_peers and not any(_mates(e.profile, k[0].profile) for k in kinds if k != [e])
     ]
     nearest = min(left_over or opposite, key=lambda e: (e.profile.model != ours.model, e.engine_id))
-    pair = (ours, nearest.profile) if role == "decoder" else (nearest.profile, ours)
+    pair = (ours, nearest.profile) if decodes else (nearest.profile, ours)
     why = obstacle(*pair) or "their models have different names"
     starting = bool(node.directory.unclaimed())
     yield (fault if no_longer_early or (left_over and not starting) else advice)(

@@ -68,31 +68,22 @@ class Runtime:
 
     async def count_leases(self) -> dict[str, int]:
         """By incarnation. Schedulers hold news back, so a zero needs a scheduler's word, now."""
-        counts, calls = listings.lease_counts(self.node), {}
-        for name, engine in self.node.agents.schedulers.items():
-            if not counts[engine.incarnation]:
-                calls[engine.incarnation] = self.sessions[name], self.sessions[name].call_roll()
-
-        def heard() -> list[str]:
-            return [life for life, (session, call) in calls.items() if session.answered >= call]
-
-        with contextlib.suppress(TimeoutError):
-            everyone = self.until(lambda: len(heard()) == len(calls))
-            await asyncio.wait_for(everyone, ROLL_CALL_TIMEOUT)
+        counts = listings.lease_counts(self.node)
+        lives = {
+            name: engine.incarnation
+            for name, engine in self.node.agents.schedulers.items()
+            if not counts[engine.incarnation]
+        }
+        heard = [lives[name] for name in await self._call_roll(lives)]
         fresh = listings.lease_counts(self.node)
         known = {life: count for life, count in counts.items() if count}
-        return known | {life: fresh[life] for life in heard() if life in fresh}
+        return known | {life: fresh[life] for life in heard if life in fresh}
 
     async def workers_answer(self, hashes: Collection[bytes]) -> bool:
         """Whether those of this node's workers that have these payloads are running now."""
         readers = self.node.planner.readers.values()
-        sessions = [self.sessions[r.session] for r in readers if r.payload_hash in hashes]
-        calls = [(session, session.call_roll()) for session in sessions]
-        with contextlib.suppress(TimeoutError):
-            everyone = self.until(lambda: all(session.answered >= call for session, call in calls))
-            await asyncio.wait_for(everyone, ROLL_CALL_TIMEOUT)
-            return True
-        return False
+        names = [reader.session for reader in readers if reader.payload_hash in hashes]
+        return await self._call_roll(names) == names
 
     async def run_until(self, stop: asyncio.Event, *beside: Coroutine[Any, Any, None]) -> None:
         """A bug in any task ends the process, which is safe, rather than leave it half alive."""
@@ -119,6 +110,18 @@ class Runtime:
         await self._peers.close_idle(0)
         if self._crash.done():
             self._crash.result()
+
+    async def _call_roll(self, names: Collection[str]) -> list[str]:
+        """Those of these sessions that answer in time."""
+        calls = {name: (self.sessions[name], self.sessions[name].call_roll()) for name in names}
+
+        def heard() -> list[str]:
+            return [name for name, (session, call) in calls.items() if session.answered >= call]
+
+        with contextlib.suppress(TimeoutError):
+            everyone = self.until(lambda: len(heard()) == len(calls))
+            await asyncio.wait_for(everyone, ROLL_CALL_TIMEOUT)
+        return heard()
 
     async def _advance(self) -> None:
         while True:
