@@ -21,6 +21,40 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _LinkCause:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _LinkCauseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_LinkCause.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    LINK_CAUSE_UNSPECIFIED: _LinkCause.ValueType  # 0
+    LINK_CAUSE_PROFILE: _LinkCause.ValueType  # 1
+    """The two engines' profiles do not agree."""
+    LINK_CAUSE_TRANSPORT: _LinkCause.ValueType  # 2
+    """Its transport is outside kvlink_transports."""
+    LINK_CAUSE_LAYOUT: _LinkCause.ValueType  # 3
+    """vLLM rejects the pair's sizes or layouts."""
+    LINK_CAUSE_NIXL: _LinkCause.ValueType  # 4
+    """NIXL cannot load the prefiller's agents, or a probe has failed or has no answer."""
+    LINK_CAUSE_FETCH: _LinkCause.ValueType  # 5
+    """The sidecar cannot get the prefiller's payloads."""
+
+class LinkCause(_LinkCause, metaclass=_LinkCauseEnumTypeWrapper):
+    """Why a link does not work."""
+
+LINK_CAUSE_UNSPECIFIED: LinkCause.ValueType  # 0
+LINK_CAUSE_PROFILE: LinkCause.ValueType  # 1
+"""The two engines' profiles do not agree."""
+LINK_CAUSE_TRANSPORT: LinkCause.ValueType  # 2
+"""Its transport is outside kvlink_transports."""
+LINK_CAUSE_LAYOUT: LinkCause.ValueType  # 3
+"""vLLM rejects the pair's sizes or layouts."""
+LINK_CAUSE_NIXL: LinkCause.ValueType  # 4
+"""NIXL cannot load the prefiller's agents, or a probe has failed or has no answer."""
+LINK_CAUSE_FETCH: LinkCause.ValueType  # 5
+"""The sidecar cannot get the prefiller's payloads."""
+global___LinkCause = LinkCause
+
 class _LinkState:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -555,12 +589,15 @@ class LinkReport(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     PROBE_SECONDS_FIELD_NUMBER: builtins.int
     PATH_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     incarnation: builtins.str
     state: global___LinkState.ValueType
     reason: builtins.str
     probe_seconds: builtins.float
     """The time of its latest probe that was answered."""
+    cause: global___LinkCause.ValueType
+    """What kind of reason it is. Code reads this, and `reason` is only for people."""
     @property
     def path(self) -> global___Path:
         """Unset from an older connector."""
@@ -574,9 +611,10 @@ class LinkReport(google.protobuf.message.Message):
         reason: builtins.str = ...,
         probe_seconds: builtins.float = ...,
         path: global___Path | None = ...,
+        cause: global___LinkCause.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["path", b"path"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "incarnation", b"incarnation", "path", b"path", "probe_seconds", b"probe_seconds", "reason", b"reason", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "engine_id", b"engine_id", "incarnation", b"incarnation", "path", b"path", "probe_seconds", b"probe_seconds", "reason", b"reason", "state", b"state"]) -> None: ...
 
 global___LinkReport = LinkReport
 

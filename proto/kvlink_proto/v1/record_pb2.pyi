@@ -331,6 +331,7 @@ class Profile(google.protobuf.message.Message):
     SETTINGS_FIELD_NUMBER: builtins.int
     CONFIG_FIELD_NUMBER: builtins.int
     QUANTIZATION_FIELD_NUMBER: builtins.int
+    WIRE_VERSION_FIELD_NUMBER: builtins.int
     pool: builtins.str
     role: global___Role.ValueType
     reads: builtins.bool
@@ -356,6 +357,8 @@ class Profile(google.protobuf.message.Message):
     """vLLM's compatibility hash, with the names of the model and its draft left out."""
     quantization: builtins.str
     """The method that the weights are quantised with, if any."""
+    wire_version: builtins.int
+    """The version of what passes between two engines. Only equal versions pair."""
     @property
     def traits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Readable fields that must be equal on both sides, such as dtype."""
@@ -387,7 +390,8 @@ class Profile(google.protobuf.message.Message):
         settings: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         config: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         quantization: builtins.str = ...,
+        wire_version: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["compatibility_hash", b"compatibility_hash", "config", b"config", "layout_hash", b"layout_hash", "lenient", b"lenient", "load_failure_policy", b"load_failure_policy", "model", b"model", "pool", b"pool", "quantization", b"quantization", "reads", b"reads", "revision", b"revision", "role", b"role", "serves", b"serves", "settings", b"settings", "traits", b"traits", "weights", b"weights", "weights_name", b"weights_name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compatibility_hash", b"compatibility_hash", "config", b"config", "layout_hash", b"layout_hash", "lenient", b"lenient", "load_failure_policy", b"load_failure_policy", "model", b"model", "pool", b"pool", "quantization", b"quantization", "reads", b"reads", "revision", b"revision", "role", b"role", "serves", b"serves", "settings", b"settings", "traits", b"traits", "weights", b"weights", "weights_name", b"weights_name", "wire_version", b"wire_version"]) -> None: ...
 
 global___Profile = Profile
