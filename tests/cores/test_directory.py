@@ -83,15 +83,15 @@ def test_other_pools_and_models_do_not_pair():
         assert not meant_to_pair(reader, source)
 
 
-def test_an_obstacle_names_the_field_and_leniency_lifts_only_vllms_own_check():
+def test_an_obstacle_names_the_field_and_leniency_does_not_lift_the_pool():
     strict, lenient = (profile(CONSUMER, traits={"dtype": "a"}, lenient=x) for x in (False, True))
-    other_dtype = profile(traits={"dtype": "b"}, compatibility_hash="other")
+    other_dtype = profile(traits={"dtype": "b"}, layout_hash="other")
     assert (
         obstacle(strict, other_dtype) == "dtype differs: the decoder has 'a' and the prefiller 'b'"
     )
     assert obstacle(lenient, other_dtype) is None
     for reader in (strict, lenient):
-        assert obstacle(reader, profile(revision="newer")).startswith("revision differs")
+        assert obstacle(reader, profile(pool="other")).startswith("pool differs")
 
 
 def test_a_change_reports_only_the_engines_that_it_touches():

@@ -238,7 +238,7 @@ def test_a_link_that_was_ready_again_is_retried_soon():
 
 
 def test_an_incompatible_prefiller_is_shown_and_refused_until_it_is_gone():
-    decoder = Decoder(node_with("P", PRODUCER | {"compatibility_hash": "other"}))
+    decoder = Decoder(node_with("P", PRODUCER | {"layout_hash": "other"}))
     engine_id, state, reason, _ = decoder.shown("P")
     assert (engine_id, state) == ("P", LINK_STATE_INCOMPATIBLE)
     assert reason.startswith("compatibility_hash differs")

@@ -39,7 +39,10 @@ def count(host, now=0, causes=None, bare=0, **reads):
 
 @pytest.mark.parametrize(
     ("prefiller", "why"),
-    [(PRODUCER | EAST, "pool differs"), (PRODUCER | OTHER_MODEL, "model differs")],
+    [
+        (PRODUCER | EAST, "pool differs"),
+        (PRODUCER | OTHER_MODEL, "model differs, and so do the weights"),
+    ],
 )
 def test_a_decoder_and_a_prefiller_that_are_both_left_over(prefiller, why):
     host = fleet(CONSUMER, prefiller)

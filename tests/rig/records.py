@@ -22,14 +22,17 @@ CONSUMER = {"role": ROLE_KV_CONSUMER, "reads": True}
 BOTH = {"role": ROLE_KV_BOTH, "reads": True, "serves": True}
 LARGE_MODEL = {
     "model": "meta-llama/Llama-3.3-70B-Instruct",
-    "revision": "0" * 40,
-    "compatibility_hash": "0" * 64,
+    "weights": f"sampled:{'0' * 32}",
+    "weights_name": f"name:meta-llama/Llama-3.3-70B-Instruct@{'0' * 40}",
+    "layout_hash": "0" * 64,
     "traits": {f"a_trait_of_kv_{number}": "its value" for number in range(10)},
 }
 
 
 def profile(role=PRODUCER, **fields):
-    return Profile(**{"pool": "default", "model": "m", "compatibility_hash": "h"} | role | fields)
+    """Unless weights are given, each model's name has its own."""
+    given = {"pool": "default", "model": "m", "layout_hash": "h"} | role | fields
+    return Profile(**{"weights": f"sampled:{given['model']}"} | given)
 
 
 def worker(payload_hash, engine_id="P", name="", state=AGENT_STATE_PUBLISHED):
