@@ -36,21 +36,15 @@ def obstacle(reader: Profile, source: Profile) -> str | None:
 
 def _differences(reader: Profile, source: Profile) -> Iterator[_Field]:
     yield from _compare("pool", reader.pool, source.pool)
+    yield from _compare("KVLink's wire version", _wire_version(reader), _wire_version(source))
     if not (reader.weights and source.weights):
-        yield from _by_name(reader, source)
-    elif not reader.lenient:
+        yield "an engine states no weights", reader.weights, source.weights
+    if not reader.lenient:
         yield from _by_weights(reader, source)
 
 
-def _by_name(reader: Profile, source: Profile) -> Iterator[_Field]:
-    """For a connector that takes no fingerprint."""
-    if not reader.lenient:
-        yield from _compare("model", reader.model, source.model)
-    if reader.model == source.model:
-        yield from _compare("revision", reader.revision, source.revision)
-    if not reader.lenient and reader.compatibility_hash != source.compatibility_hash:
-        yield from _traits(reader, source)
-        yield "compatibility_hash differs", reader.compatibility_hash, source.compatibility_hash
+def _wire_version(profile: Profile) -> str:
+    return str(profile.wire_version or 1)
 
 
 def _by_weights(reader: Profile, source: Profile) -> Iterator[_Field]:

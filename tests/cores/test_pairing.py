@@ -12,8 +12,7 @@ def verdict(reader=None, source=None):
     return (obstacle(*pair) or "ready").split(":")[0] if meant_to_pair(*pair) else "apart"
 
 
-RENAMED = {"model": "other", "weights_name": "name:other", "compatibility_hash": "other"}
-RELEASED = dict.fromkeys(KNOWN, "")
+RENAMED = {"model": "other", "weights_name": "name:other"}
 
 
 @pytest.mark.parametrize(
@@ -24,20 +23,36 @@ RELEASED = dict.fromkeys(KNOWN, "")
         (RENAMED | {"pool": "other"}, "apart"),
         ({"weights": "sampled:b"}, "weights differ"),
         ({"weights": "sampled:b", "weights_name": ""}, "weights differ"),
-        ({"revision": "2", "weights_name": "name:m@2"}, "ready"),
+        ({"weights_name": "name:m@2"}, "ready"),
         ({"weights": "name:m@1"}, "ready"),
         (
             dict.fromkeys(["weights", "weights_name"], "name:m@2"),
             "revision differs, and so do the weights",
         ),
         ({"layout_hash": "other"}, "compatibility_hash differs"),
-        (RELEASED, "ready"),
-        (RELEASED | {"revision": "2"}, "revision differs"),
-        (RELEASED | {"model": "other"}, "apart"),
+        ({"wire_version": 1}, "ready"),
     ],
 )
 def test_who_pairs(source, expected):
     assert verdict(source=source) == verdict(reader=source) == expected
+
+
+@pytest.mark.parametrize("lenient", [False, True])
+def test_an_engine_that_states_no_weights_never_pairs(lenient):
+    usual, none = {"lenient": lenient}, {"lenient": lenient, "weights": "", "weights_name": ""}
+    verdicts = {verdict(usual, none), verdict(none, usual), verdict(none, none)}
+    assert verdicts == {"an engine states no weights"}
+
+
+@pytest.mark.parametrize("lenient", [False, True])
+def test_wire_versions_must_be_equal_and_are_named_before_all_but_the_pool(lenient):
+    reader = profile(CONSUMER, lenient=lenient, wire_version=2)
+    assert obstacle(reader, profile(weights="", layout_hash="other")) == (
+        "KVLink's wire version differs: the decoder has '2' and the prefiller '1'"
+    )
+    assert obstacle(reader, profile(wire_version=3)).startswith("KVLink's wire version differs")
+    assert obstacle(reader, profile(wire_version=2)) is None
+    assert obstacle(reader, profile(pool="other")).startswith("pool differs")
 
 
 def test_unknown_weights_equal_no_others():
@@ -53,7 +68,7 @@ def test_a_field_of_the_config_that_is_missing_has_its_default_and_a_setting_is_
     assert verdict(plain, plain | {"config": {}}) == "ready"
 
 
-def test_leniency_lifts_all_but_the_pool():
+def test_leniency_lifts_weights_and_settings_but_not_the_pool():
     other = {"weights": "sampled:b", "settings": {"a": "1"}, "layout_hash": "other"}
     assert verdict({"lenient": True, "settings": {"a": "2"}}, other) == "ready"
     assert verdict({"lenient": True}, {"pool": "other"}) == "apart"

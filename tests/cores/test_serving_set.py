@@ -151,8 +151,13 @@ def test_only_death_and_draining_empty_a_role():
         assert fleet.offered() == left
 
 
-def test_versions_serve_side_by_side_or_the_larger_does():
-    new = [candidate(name, weights="new", model=name) for name in ("P3", "D3")]
+@pytest.mark.parametrize(
+    "change",
+    [{"weights": "new"}, {"wire_version": 2, "layout_hash": "h/2", "lenient": True}],
+    ids=["weights", "wire"],
+)
+def test_versions_serve_side_by_side_or_the_larger_does(change):
+    new = [candidate(name, model=name, **change) for name in ("P3", "D3")]
     both = Fleet(*FOUR, *new, groups=True)
     assert both.offered() == {*FOUR, "P3", "D3"}
     names = {address: verdict.group for address, verdict in both.verdicts.items()}
@@ -164,6 +169,11 @@ def test_versions_serve_side_by_side_or_the_larger_does():
     assert (one.offered(), "knows no groups" in one.why("P3")) == (set(FOUR), True)
     for fleet in one, both:
         assert fleet.lists(*FOUR, *new, troubles=[("D1",), ("D2",)]) == {"P3", "D3"}
+
+
+def test_a_group_has_the_name_that_a_feed_of_the_previous_release_gives_it():
+    fleet = Fleet(*(candidate(name, wire_version=2) for name in FOUR), groups=True)
+    assert fleet.verdicts["P1"].group == "38b1749ea8fa8653"
 
 
 def test_two_feeds_break_a_tie_alike_whatever_they_saw_before():

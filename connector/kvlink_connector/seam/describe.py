@@ -99,10 +99,7 @@ def profile_of(vllm_config: Any, pool: str, compatibility_hash: str, backend: st
         reads=transfer.is_kv_consumer or both_ways,
         serves=transfer.is_kv_producer or both_ways,
         model=model.model,
-        # As connectors with no fingerprint give it, or they would not pair with this one.
-        revision=getattr(model.hf_config, "_commit_hash", None) or model.revision or "",
         traits=traits,
-        compatibility_hash=compatibility_hash,
         lenient=not transfer.get_from_extra_config("enforce_handshake_compat", True),
         load_failure_policy=transfer.kv_load_failure_policy,
         layout_hash=layout_hash,

@@ -582,6 +582,7 @@ class LinkInfo(google.protobuf.message.Message):
     TRANSPORT_CHOSEN_FIELD_NUMBER: builtins.int
     BYTES_PER_SECOND_FIELD_NUMBER: builtins.int
     BANDWIDTH_IS_FIRM_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
     decoder: builtins.str
     prefiller: builtins.str
     state: kvlink_proto.v1.engine_pb2.LinkState.ValueType
@@ -593,6 +594,8 @@ class LinkInfo(google.protobuf.message.Message):
     transport_chosen: builtins.bool
     bytes_per_second: builtins.float
     bandwidth_is_firm: builtins.bool
+    cause: kvlink_proto.v1.engine_pb2.LinkCause.ValueType
+    """The kind of `reason`. Unspecified if its worker or sidecar named none."""
     def __init__(
         self,
         *,
@@ -605,9 +608,10 @@ class LinkInfo(google.protobuf.message.Message):
         transport_chosen: builtins.bool = ...,
         bytes_per_second: builtins.float | None = ...,
         bandwidth_is_firm: builtins.bool = ...,
+        cause: kvlink_proto.v1.engine_pb2.LinkCause.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_bytes_per_second", b"_bytes_per_second", "bytes_per_second", b"bytes_per_second"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_bytes_per_second", b"_bytes_per_second", "bandwidth_is_firm", b"bandwidth_is_firm", "bytes_per_second", b"bytes_per_second", "decoder", b"decoder", "prefiller", b"prefiller", "probe_seconds", b"probe_seconds", "reason", b"reason", "state", b"state", "transport", b"transport", "transport_chosen", b"transport_chosen"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_bytes_per_second", b"_bytes_per_second", "bandwidth_is_firm", b"bandwidth_is_firm", "bytes_per_second", b"bytes_per_second", "cause", b"cause", "decoder", b"decoder", "prefiller", b"prefiller", "probe_seconds", b"probe_seconds", "reason", b"reason", "state", b"state", "transport", b"transport", "transport_chosen", b"transport_chosen"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_bytes_per_second", b"_bytes_per_second"]) -> typing.Literal["bytes_per_second"] | None: ...
 
 global___LinkInfo = LinkInfo

@@ -320,9 +320,7 @@ class Profile(google.protobuf.message.Message):
     READS_FIELD_NUMBER: builtins.int
     SERVES_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
-    REVISION_FIELD_NUMBER: builtins.int
     TRAITS_FIELD_NUMBER: builtins.int
-    COMPATIBILITY_HASH_FIELD_NUMBER: builtins.int
     LENIENT_FIELD_NUMBER: builtins.int
     LOAD_FAILURE_POLICY_FIELD_NUMBER: builtins.int
     WEIGHTS_FIELD_NUMBER: builtins.int
@@ -339,26 +337,24 @@ class Profile(google.protobuf.message.Message):
     serves: builtins.bool
     """Others read KV from the engine."""
     model: builtins.str
-    revision: builtins.str
-    """The revision as it was asked for. It decides only where one side has no `weights`."""
-    compatibility_hash: builtins.str
-    """vLLM's verdict on compatibility: equal hashes may pair."""
     lenient: builtins.bool
     """The reader runs with enforce_handshake_compat off."""
     load_failure_policy: builtins.str
     """Its kv_load_failure_policy."""
     weights: builtins.str
-    """Whose weights it runs: a fingerprint, an operator's id, `weights_name`, or `unknown`. Empty
-    from a connector that takes no fingerprint, as are the fields below.
+    """Whose weights it runs: a fingerprint, an operator's id, `weights_name`, or `unknown`. An
+    engine that states none pairs with no other.
     """
     weights_name: builtins.str
     """The model's name and commit. Empty once the weights have been replaced or named otherwise."""
     layout_hash: builtins.str
-    """vLLM's compatibility hash, with the names of the model and its draft left out."""
+    """vLLM's compatibility hash, with the names of the model and its draft left out. From wire
+    version 2 on it also covers `wire_version`.
+    """
     quantization: builtins.str
     """The method that the weights are quantised with, if any."""
     wire_version: builtins.int
-    """The version of what passes between two engines. Only equal versions pair."""
+    """The version of what passes between two engines. Only equal versions pair. 0 means 1."""
     @property
     def traits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Readable fields that must be equal on both sides, such as dtype."""
@@ -379,9 +375,7 @@ class Profile(google.protobuf.message.Message):
         reads: builtins.bool = ...,
         serves: builtins.bool = ...,
         model: builtins.str = ...,
-        revision: builtins.str = ...,
         traits: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
-        compatibility_hash: builtins.str = ...,
         lenient: builtins.bool = ...,
         load_failure_policy: builtins.str = ...,
         weights: builtins.str = ...,
@@ -392,6 +386,6 @@ class Profile(google.protobuf.message.Message):
         quantization: builtins.str = ...,
         wire_version: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["compatibility_hash", b"compatibility_hash", "config", b"config", "layout_hash", b"layout_hash", "lenient", b"lenient", "load_failure_policy", b"load_failure_policy", "model", b"model", "pool", b"pool", "quantization", b"quantization", "reads", b"reads", "revision", b"revision", "role", b"role", "serves", b"serves", "settings", b"settings", "traits", b"traits", "weights", b"weights", "weights_name", b"weights_name", "wire_version", b"wire_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config", b"config", "layout_hash", b"layout_hash", "lenient", b"lenient", "load_failure_policy", b"load_failure_policy", "model", b"model", "pool", b"pool", "quantization", b"quantization", "reads", b"reads", "role", b"role", "serves", b"serves", "settings", b"settings", "traits", b"traits", "weights", b"weights", "weights_name", b"weights_name", "wire_version", b"wire_version"]) -> None: ...
 
 global___Profile = Profile

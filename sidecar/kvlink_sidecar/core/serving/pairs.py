@@ -56,10 +56,14 @@ def _cover(broken: Iterable[Pair]) -> frozenset[str]:
 
 
 def _name(kind: bytes) -> str:
+    """Feeds of two releases can serve one router, so the name must not change between releases.
+
+    The layout hash tells wire versions apart.
+    """
     profile = Profile.FromString(kind)
     deciding = Profile(
-        weights=profile.weights or f"{profile.model}@{profile.revision}",
-        layout_hash=profile.layout_hash or profile.compatibility_hash,
+        weights=profile.weights,
+        layout_hash=profile.layout_hash,
         settings=profile.settings,
         config=profile.config,
     )
