@@ -25,7 +25,7 @@ from kvlink_proto.v1.engine_pb2 import AttachRequest, Event, SchedulerState
 from kvlink_proto.v1.engine_pb2_grpc import EngineServiceStub
 from rig.certificates import Authority
 from rig.processes import BIN, clean_environment, free_port
-from rig.records import engine
+from rig.records import GREETING, engine
 
 CHANGES, DEATHS, BUSY_LOOPS = 30, 7, 16
 
@@ -148,7 +148,7 @@ class KVLink(Cluster):
         """An engine attaches, and stays until the trial is over."""
         state = SchedulerState(engine=engine(f"e{number}", [bytes([n]) * 32 for n in range(8)]))
         outbox = queue.Queue()
-        outbox.put(AttachRequest(protocol_version=1, session="s", events=[Event(scheduler=state)]))
+        outbox.put(AttachRequest(**GREETING, session="s", events=[Event(scheduler=state)]))
         channel = stack.enter_context(socket_channel(str(self._folder / name)))
         stack.callback(outbox.put, None)
         stack.callback(EngineServiceStub(channel).Attach(iter(outbox.get, None)).cancel)

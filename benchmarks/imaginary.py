@@ -48,6 +48,7 @@ class Others(PeerServiceServicer):
             worker.payload_hash = rank.payload_hash = payload_hash(payload)
             self._payloads[worker.payload_hash] = payload
         stamp = {"node": name, "address": self.address, "generation": 1, "version": life}
+        stamp["metrics_address"] = self.address
         self.members.merge(record := Record(workers=workers, engines=[engine], **stamp), 0)
         self._tell_all(*pages([record]))
 

@@ -74,7 +74,7 @@ async def attach_engine(channel, name, role, reading=None, **options):
 async def _obey(channel, session, state, warm, reading):
     """Says that each order is carried out."""
     call = EngineServiceStub(channel).Attach()
-    first = api.AttachRequest(protocol_version=1, session=session, takes_more=True, events=[state])
+    first = api.AttachRequest(**records.GREETING, session=session, events=[state])
     await call.write(first)
     async for message in call:
         if reading:
@@ -83,6 +83,10 @@ async def _obey(channel, session, state, warm, reading):
         for order in message, *message.more:
             if order.warm:
                 warm.set()
+            elif order.roll_call:
+                reports.events.add(roll_call=order.roll_call)
+            elif order.pulse:
+                reports.events.add(activity=api.Activity())
             elif order.HasField("connect") or order.close:
                 outcome = api.LINK_STATE_CLOSED if order.close else api.LINK_STATE_READY
                 target = order.close or order.connect.incarnation

@@ -85,7 +85,7 @@ async def _hold(fleet, count, scraped):
     scheduler, _ = states("P", records.PRODUCER)
     async with channel_to(sidecar) as channel:
         call = EngineServiceStub(channel).Attach()
-        await call.write(AttachRequest(protocol_version=1, session="P", events=[scheduler]))
+        await call.write(AttachRequest(**records.GREETING, session="P", events=[scheduler]))
         await call.read()
 
         async def tell(events, leases_then):
@@ -153,7 +153,7 @@ async def _pass_by(fleet, count, stuck):
         for number, state in enumerate(states(name, records.PRODUCER, 1, LARGE_PAYLOAD)):
             calls.append(call := EngineServiceStub(channel).Attach())
             session = f"{name}/{number}"
-            await call.write(AttachRequest(protocol_version=1, session=session, events=[state]))
+            await call.write(AttachRequest(**records.GREETING, session=session, events=[state]))
         await until_ready(2)
         return calls
 

@@ -97,8 +97,6 @@ class Node:
                 case "activity":
                     self.pulses.on_answer(session, event.activity, now)
                     self._replan |= bool(self.pulses.trouble(session))
-                case "probe_time":
-                    self.planner.on_probe_time(session, event.probe_time)
                 case "link":
                     self.planner.on_report(session, event.link, now)
                     # A plan visits every link, and a link that is opening leaves it nothing to do.
@@ -130,8 +128,7 @@ class Node:
             self.feeds.tick(now)
             for session, engine in self.agents.schedulers.items():
                 fed = self.feeds.hosts and engine.http_address
-                # An older connector takes no pulse, and names no served model.
-                if fed or (engine.served_model and self._beat % SLOW_PULSE == 0):
+                if fed or self._beat % SLOW_PULSE == 0:
                     self.pulses.on_asked(session)
                     self._actions.append(Order(session, AttachResponse(pulse=True)))
 

@@ -8,6 +8,7 @@ from kvlink_proto.v1.lease_pb2 import (
     CAUSE_DECODER_GONE,
     CAUSE_READ,
     CAUSE_READ_FAILED,
+    OUTCOME_ABORTED,
     OUTCOME_DONE,
     OUTCOME_FAILED,
     OUTCOME_REJECTED,
@@ -25,9 +26,9 @@ def claim(decoder="D"):
     return Notice(prefiller="P", lease_id="lease", decoder=decoder)
 
 
-def report(outcome, rank=0, readers=1, decoder="D"):
+def report(outcome, decoder="D"):
     notice = claim(decoder)
-    notice.report.CopyFrom(Report(outcome=outcome, rank=rank, readers=readers))
+    notice.report.CopyFrom(Report(outcome=outcome))
     return notice
 
 
@@ -39,24 +40,16 @@ def ledger_after(*notices):
     return ledger
 
 
-def test_a_repeated_report_does_not_stand_in_for_a_slow_rank():
-    ledger = ledger_after(report(OUTCOME_DONE, 0, 2), report(OUTCOME_DONE, 0, 2))
-    assert ledger.take_due(1000) == []
-    ledger.on_notice(report(OUTCOME_DONE, 1, 2), 1000)
-    assert ledger.take_due(1000) == [Release(KEY, CAUSE_READ)]
-
-
-def test_two_decoders_ranks_do_not_add_up():
-    ledger = ledger_after(report(OUTCOME_DONE, 0, 2), report(OUTCOME_DONE, 1, 2, decoder="other"))
-    assert ledger.take_due(1000) == []
-
-
-def test_a_failure_releases_only_after_the_last_reader_and_a_grace():
-    ledger = ledger_after(report(OUTCOME_FAILED, 0, 2))
+@pytest.mark.parametrize(
+    ("outcome", "cause"), [(OUTCOME_FAILED, CAUSE_READ_FAILED), (OUTCOME_ABORTED, CAUSE_ABORTED)]
+)
+def test_a_failure_or_an_abort_releases_only_after_the_report_and_a_grace(outcome, cause):
+    ledger = ledger_after(claim())
     assert ledger.take_due(10) == []
-    ledger.on_notice(report(OUTCOME_DONE, 1, 2), 10)
+    ledger.on_notice(report(outcome), 10)
+    ledger.on_notice(report(outcome), 10 + GRACE / 2)  # A repeat does not prolong the grace.
     assert ledger.take_due(10 + GRACE / 2) == []
-    assert ledger.take_due(10 + GRACE) == [Release(KEY, CAUSE_READ_FAILED)]
+    assert ledger.take_due(10 + GRACE) == [Release(KEY, cause)]
 
 
 def test_a_retry_within_the_grace_keeps_the_lease_and_a_late_claim_does_not():
@@ -145,16 +138,16 @@ def test_a_report_that_comes_while_the_scheduler_is_away_counts_when_it_is_back(
     assert ledger.take_due(0) == [Release(KEY, CAUSE_READ)]
 
 
-@given(st.permutations(["held", "claim", "claim", 0, 0, 1, 2, 2]))
-def test_in_any_order_one_release_comes_and_only_after_every_rank(events):
+@given(st.permutations(["held", "claim", "claim", "report", "report"]))
+def test_in_any_order_one_release_comes_and_only_after_the_report(events):
     ledger, releases = Ledger(), []
     for position, event in enumerate(events):
         if event == "held":
             ledger.on_held("P", LEASE, 0)
         else:
-            ledger.on_notice(claim() if event == "claim" else report(OUTCOME_DONE, event, 3), 0)
+            ledger.on_notice(claim() if event == "claim" else report(OUTCOME_DONE), 0)
         releases += ledger.take_due(0)
-        whole = {"held", 0, 1, 2} <= set(events[: position + 1])
+        whole = {"held", "report"} <= set(events[: position + 1])
         assert releases == ([Release(KEY, CAUSE_READ)] if whole else [])
 
 

@@ -27,7 +27,7 @@ LEASE = Lease(lease_id="lease", request_id="request")
 
 
 def notice(outcome=None, decoder="D", attempt=7):
-    report = outcome and Report(outcome=outcome, readers=1)
+    report = outcome and Report(outcome=outcome)
     return Notice(prefiller="P", lease_id="lease", decoder=decoder, attempt=attempt, report=report)
 
 

@@ -12,7 +12,6 @@ from kvlink_proto.v1.engine_pb2 import (
     Measured,
     Path,
     Probe,
-    ProbeTime,
 )
 from kvlink_sidecar.core.planner import IDLE_AFTER, ROUTINE_PROBE_INTERVAL, Fetch
 from kvlink_sidecar.node import PLAN_INTERVAL
@@ -46,16 +45,8 @@ def test_a_repeated_ready_report_does_not_cost_a_probe(host):
     assert host.orders("probe", ROUTINE_PROBE_INTERVAL) == [("D worker", Probe(incarnations=["P"]))]
 
 
-@pytest.mark.parametrize(
-    "event",
-    [
-        {"link": report(LINK_STATE_READY, probe_seconds=0.25)},
-        {"probe_time": ProbeTime(incarnation="P", seconds=0.25)},
-    ],
-    ids=["current", "older"],
-)
-def test_each_connectors_way_to_tell_a_probe_time_is_taken(host, event):
-    host.tell("D worker", 1, **event)
+def test_a_repeated_ready_report_brings_a_new_probe_time(host):
+    host.tell("D worker", 1, link=report(LINK_STATE_READY, probe_seconds=0.25))
     assert (host.node.advance(1), rows(host)) == ([], [(LINK_STATE_READY, 0.25)])
 
 
@@ -134,8 +125,8 @@ def test_a_link_on_a_barred_transport_is_a_trouble_for_feeds_and_is_left_alone(h
     host.tell("D worker", link=report(LINK_STATE_INCOMPATIBLE, reason="tcp"))
     assert not host.node.planner.readers["D worker"].links["P"].open
     assert [(t.prefiller, t.reason) for t in host.node.planner.troubles(0)] == [("P", "tcp")]
-    host.node.tick(1000)
-    assert host.node.advance(1000) == []
+    host.node.tick(1001)  # Between two pulses.
+    assert host.node.advance(1001) == []
 
 
 def test_a_worker_that_is_short_of_loads_links_only_on_request():

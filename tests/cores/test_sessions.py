@@ -1,15 +1,16 @@
 import asyncio
+import copy
 
 from kvlink_proto.v1.engine_pb2 import AttachResponse as Order
 from kvlink_sidecar.rpc import sessions
 from kvlink_sidecar.rpc.sessions import Session
 
 
-def read_late(orders, takes_more=True):
+def read_late(orders):
     """The messages that a process gets, if it reads only after all these orders."""
 
     async def read():
-        session = Session(takes_more, answers_roll_calls=True)
+        session = Session()
         for order in orders:
             session.put(order)
         session.close()
@@ -21,6 +22,13 @@ def read_late(orders, takes_more=True):
 async def _messages(session):
     while message := await session.take():
         yield message
+
+
+def one_by_one(messages):
+    orders = [copy.copy(order) for message in messages for order in (message, *message.more)]
+    for order in orders:
+        order.ClearField("more")
+    return orders
 
 
 def connect(incarnation, size=1):
@@ -39,7 +47,7 @@ def test_a_process_that_reads_late_gets_only_the_last_order_on_each_subject():
         *(Order(release={"lease_id": lease_id}) for lease_id in "ab"),
         *(Order(warm=incarnation) for incarnation in "ab"),
     ]
-    assert read_late([*outdated, *present], takes_more=False) == present
+    assert one_by_one(read_late([*outdated, *present])) == present
 
 
 def test_orders_share_a_message_up_to_a_page_and_are_left_as_they_were():
@@ -52,8 +60,9 @@ def test_orders_share_a_message_up_to_a_page_and_are_left_as_they_were():
 def test_only_releases_are_dropped_from_a_full_queue(monkeypatch):
     monkeypatch.setattr(sessions, "MAX_WAITING", 1)
     orders = [Order(release={"lease_id": "a"}), Order(release={"lease_id": "b"}), Order(drain=True)]
-    assert read_late(orders, takes_more=False) == [orders[0], orders[2]]
+    assert one_by_one(read_late(orders)) == [orders[0], orders[2]]
 
 
-def test_a_released_connector_is_not_waited_for_in_a_roll_call():
-    assert [Session(True, answers).call_roll() for answers in (False, True)] == [0, 1]
+def test_each_roll_call_has_a_higher_number():
+    session = Session()
+    assert [session.call_roll(), session.call_roll()] == [1, 2]

@@ -121,13 +121,13 @@ def test_a_decoder_that_is_never_given_params():
 
 def test_a_hung_engine_shows_with_no_feed_and_a_long_step_does_not():
     host = fleet(CONSUMER, PRODUCER)
-    host.node.agents.schedulers["E0 scheduler"].served_model = "tiny"
     asked = []
     for now in range(1, 41):
         assert faults(host, now) == []
         host.node.tick(now)
         asked += [(now, session) for session, _ in host.orders("pulse", now)]
-    assert asked == [(now, "E0 scheduler") for now in (10, 20, 30, 40)]
+        host.tell("E1 scheduler", now, activity=Activity())
+    assert asked == [(now, f"E{n} scheduler") for now in (10, 20, 30, 40) for n in (0, 1)]
     assert said(host, 40) == [("hung", True, "engine 'E0' hangs: its scheduler does not answer")]
     for still, expected in (60, []), (61, ["hung"]):
         host.tell("E0 scheduler", 41, activity=Activity(still_seconds=still))

@@ -120,7 +120,7 @@ def test_targets_lists_every_sidecar_and_each_api_once(fleet, node, pair):
         expected = dict.fromkeys([node.metrics_address, f"127.0.0.1:{port}"], "kvlink")
 
         def jobs():
-            groups = json.load(http.open(f"http://{node.metrics_address}/targets"))
+            groups = node.targets()
             return sorted((*group["targets"], group["labels"]["job"]) for group in groups)
 
         wait_equal(jobs, sorted((expected | dict.fromkeys(pair, "vllm")).items()))

@@ -19,7 +19,7 @@ from kvlink_proto.v1.peer_pb2 import Digest, Gossip, GossipRequest, GossipRespon
 from kvlink_proto.v1.record_pb2 import Record, WorkerEntry
 from kvlink_sidecar.core import limits
 from rig.fleet import Fleet
-from rig.records import engine
+from rig.records import GREETING, engine
 from rig.waiting import wait_equal, wait_for
 
 REFUSALS = "kvlink_refusals_total"
@@ -37,7 +37,8 @@ def node():
 
 def record(name="guest", **fields):
     """Its address is one that a sidecar cannot parse, so nothing is ever dialled."""
-    return Record(**{"node": name, "address": "nowhere", "generation": 1, "version": 1} | fields)
+    usual = {"node": name, "address": "nowhere", "metrics_address": "nowhere"}
+    return Record(**usual | {"generation": 1, "version": 1} | fields)
 
 
 def gossip(**kind):
@@ -50,7 +51,7 @@ def hello(**fields):
 
 
 def attach(*events, **fields):
-    usual = {"protocol_version": 1, "session": "session", "events": events}
+    usual = GREETING | {"session": "session", "events": events}
     return AttachRequest(**usual | fields).SerializeToString()
 
 
@@ -110,6 +111,8 @@ CASES = {
     "large record": ("Gossip", [hello(record=LARGE_RECORD)], "record_size", "limit is 524288"),
     "cluster": ("Gossip", [hello(cluster="a\nb")], "cluster", r"'default', not 'a\nb'"),
     "version": ("Gossip", [hello(protocol_version=7)], "protocol", "speaks protocol 1, not 7"),
+    "release": ("Gossip", [hello(record=record(metrics_address=""))], "protocol", "commit bc00627"),
+    "engine's release": (ATTACH, [attach(answers_roll_calls=False)], "protocol", "commit bc00627"),
     "same name": ("Gossip", [hello(record=record("node"))], "node_name", "both named 'node'"),
     "engine's junk": (ATTACH, [attach(), JUNK], "junk", "cannot be decoded"),
     "engine's version": (ATTACH, [attach(protocol_version=9)], "protocol", "protocol 1, not 9"),
@@ -155,7 +158,9 @@ def test_a_newer_peer_and_a_newer_connector_are_served(node):
 
     events = Event.FromString(FUTURE_FIELD), Event(worker=WorkerState(engine_id="E"))
     with stream(node, ATTACH, attach(*events, **newer) + FUTURE_FIELD) as call:
-        orders = [AttachResponse.FromString(next(call)).WhichOneof("order") for _ in range(2)]
+        messages = map(AttachResponse.FromString, call)
+        kinds = (order.WhichOneof("order") for m in messages for order in (m, *m.more))
+        orders = [next(kinds), next(kinds)]
     assert orders == ["welcome", "assignment"]
     assert node.metric(REFUSALS) == before
 

@@ -6,7 +6,7 @@ import grpc
 from kvlink_proto.channels import socket_channel
 from kvlink_proto.v1 import admin_pb2, admin_pb2_grpc
 from kvlink_sidecar.cli.render import as_dict
-from rig.processes import BIN, Process, clean_environment, free_port, scrape
+from rig.processes import BIN, Process, clean_environment, free_port, http, scrape
 from rig.waiting import wait_for
 
 
@@ -69,6 +69,9 @@ class Sidecar:
 
     def metric(self, name, **labels):
         return scrape(f"http://{self.metrics_address}/metrics", name, **labels)
+
+    def targets(self):
+        return json.load(http.open(f"http://{self.metrics_address}/targets"))
 
     def status(self):
         """None until the sidecar answers."""

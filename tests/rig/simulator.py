@@ -67,7 +67,9 @@ class Simulator:
     def start(self, name, seeds=(), address=None, cluster="default", wall_clock_step=0.0):
         address = address or name
         generation = round((EPOCH + self.now + wall_clock_step) * 1e6)
-        record = Record(node=name, address=address, generation=generation, version=1)
+        record = Record(
+            node=name, address=address, generation=generation, version=1, metrics_address=address
+        )
         core = Protocol(record, cluster, bool(seeds), Random(self.random.random()))
         host = self.hosts[address] = Host(name, address, core, self.random.uniform(0, 1e5))
         self._vanished.discard(address)

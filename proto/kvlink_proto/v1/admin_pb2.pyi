@@ -871,7 +871,7 @@ class DiagnoseResponse(google.protobuf.message.Message):
     FINDINGS_FIELD_NUMBER: builtins.int
     ALL_FIELD_NUMBER: builtins.int
     all: builtins.bool
-    """It has asked every node. An older sidecar does not know that request."""
+    """Repeats `DiagnoseRequest.all`. The tool of commit bc00627 requires that."""
     @property
     def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Finding]: ...
     def __init__(

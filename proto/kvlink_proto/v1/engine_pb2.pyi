@@ -112,10 +112,12 @@ class AttachRequest(google.protobuf.message.Message):
     oldest_protocol_version: builtins.int
     """0 means only the newest."""
     takes_more: builtins.bool
-    """The connector reads `AttachResponse.more`. Only in the first batch."""
+    """Always true, and only in the first batch. The sidecar of commit bc00627 sends
+    `AttachResponse.more` only if it is set.
+    """
     answers_roll_calls: builtins.bool
-    """The connector holds good news back for up to a second, and answers `roll_call`. Only in the
-    first batch.
+    """The connector answers `roll_call`, and a sidecar refuses one that does not. Only in the first
+    batch.
     """
     @property
     def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Event]: ...
@@ -178,7 +180,7 @@ class AttachResponse(google.protobuf.message.Message):
     def measure(self) -> global___Measure: ...
     @property
     def more(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AttachResponse]:
-        """The orders that follow this one, for a connector that takes them so. They carry no more."""
+        """The orders that follow this one. They carry no more."""
 
     def __init__(
         self,
@@ -218,7 +220,6 @@ class Event(google.protobuf.message.Message):
     FREED_FIELD_NUMBER: builtins.int
     NOTICE_FIELD_NUMBER: builtins.int
     TOTALS_FIELD_NUMBER: builtins.int
-    PROBE_TIME_FIELD_NUMBER: builtins.int
     ROLL_CALL_FIELD_NUMBER: builtins.int
     ACTIVITY_FIELD_NUMBER: builtins.int
     MEASURED_FIELD_NUMBER: builtins.int
@@ -243,10 +244,6 @@ class Event(google.protobuf.message.Message):
     @property
     def totals(self) -> global___Totals: ...
     @property
-    def probe_time(self) -> global___ProbeTime:
-        """Only older connectors send it. Newer ones report the link again."""
-
-    @property
     def activity(self) -> global___Activity:
         """A scheduler's answer to a pulse. It also precedes its answer to a roll call."""
 
@@ -264,14 +261,13 @@ class Event(google.protobuf.message.Message):
         freed: builtins.str = ...,
         notice: kvlink_proto.v1.lease_pb2.Notice | None = ...,
         totals: global___Totals | None = ...,
-        probe_time: global___ProbeTime | None = ...,
         roll_call: builtins.int = ...,
         activity: global___Activity | None = ...,
         measured: global___Measured | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "probe_time", b"probe_time", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "probe_time", b"probe_time", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["worker", "scheduler", "link", "lookup", "used", "held", "freed", "notice", "totals", "probe_time", "roll_call", "activity", "measured"] | None: ...
+    def HasField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["worker", "scheduler", "link", "lookup", "used", "held", "freed", "notice", "totals", "roll_call", "activity", "measured"] | None: ...
 
 global___Event = Event
 
@@ -376,7 +372,7 @@ class SchedulerState(google.protobuf.message.Message):
     def leases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Lease]: ...
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Settings that were ignored, or read otherwise than by older releases."""
+        """Settings that were ignored, or are misspelt."""
 
     def __init__(
         self,
@@ -491,26 +487,6 @@ class Probe(google.protobuf.message.Message):
 global___Probe = Probe
 
 @typing.final
-class ProbeTime(google.protobuf.message.Message):
-    """How long a link's latest probe took."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    INCARNATION_FIELD_NUMBER: builtins.int
-    SECONDS_FIELD_NUMBER: builtins.int
-    incarnation: builtins.str
-    seconds: builtins.float
-    def __init__(
-        self,
-        *,
-        incarnation: builtins.str = ...,
-        seconds: builtins.float = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["incarnation", b"incarnation", "seconds", b"seconds"]) -> None: ...
-
-global___ProbeTime = ProbeTime
-
-@typing.final
 class RankPayload(google.protobuf.message.Message):
     """One rank's handshake payload."""
 
@@ -599,9 +575,7 @@ class LinkReport(google.protobuf.message.Message):
     cause: global___LinkCause.ValueType
     """What kind of reason it is. Code reads this, and `reason` is only for people."""
     @property
-    def path(self) -> global___Path:
-        """Unset from an older connector."""
-
+    def path(self) -> global___Path: ...
     def __init__(
         self,
         *,

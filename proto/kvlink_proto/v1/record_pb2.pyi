@@ -94,7 +94,7 @@ class Record(google.protobuf.message.Message):
     left: builtins.bool
     """The sidecar stopped on purpose. Its engines may well be running."""
     metrics_address: builtins.str
-    """Where it serves /metrics, as it was bound."""
+    """Where it serves /metrics, as it was bound. A sidecar refuses a hello whose record has none."""
     has_feed: builtins.bool
     """A feed asks this sidecar."""
     @property

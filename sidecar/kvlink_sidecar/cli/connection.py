@@ -51,8 +51,6 @@ def complete_engine(context: click.Context, _: click.Parameter, begun: str) -> l
 
 def _explain(path: str, error: grpc.RpcError) -> NoSidecar:
     """gRPC calls every failure to connect UNAVAILABLE, so ask the kernel."""
-    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-        return NoSidecar(f"the sidecar at {path} is older than this tool", "restart it")
     with socket.socket(socket.AF_UNIX) as probe:
         probe.settimeout(1)
         try:

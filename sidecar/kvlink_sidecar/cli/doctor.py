@@ -47,8 +47,6 @@ def doctor(
         with sidecar() as stub:
             stub.GetStatus(admin.GetStatusRequest(), timeout=TIMEOUT)  # Finds a hung one sooner.
             answer = stub.Diagnose(request, timeout=SURVEY_TIMEOUT * (4 if everywhere else 1))
-        if everywhere and not answer.all:
-            raise NoSidecar("this node's sidecar is too old for --all", "restart it")
         found = list(answer.findings)
     except NoSidecar as error:
         severity = admin.Severity.SEVERITY_FAULT

@@ -45,9 +45,7 @@ def draw(links: Sequence[Row], engines: Sequence[Row], width: int) -> Renderable
     summary = render.counts(Counter(sorted(link["state"] for link in links)))
     if len(troubled) > MAX_TROUBLES:
         summary.append("; --json lists them all")
-    ways = Counter(
-        sorted(link["transport"] or "unknown" for link in links if link["state"] == "ready")
-    )
+    ways = Counter(sorted(link["transport"] for link in links if link["state"] == "ready"))
     on = [Text("transports: ") + render.counts(ways)] * bool(ways)
     return Group(*parts, *on, Text("links: ") + summary)
 

@@ -1,6 +1,6 @@
 """Decides when a prefiller may free a request's blocks. Sans-IO.
 
-A lease is released when every reader of one attempt is done. An attempt that ends in any other
+A lease is released when a decoder reports a good read. An attempt that ends in any other
 way starts a grace, in which a router's retry can claim the lease. Suspicion releases nothing:
 vLLM's own expiry is the last resort.
 
@@ -25,7 +25,6 @@ from kvlink_proto.v1.lease_pb2 import (
     OUTCOME_REJECTED,
     Cause,
     Notice,
-    Outcome,
 )
 
 GRACE = 2.0
@@ -35,6 +34,13 @@ MAX_EARLY_NOTICES = 20_000
 # NIXL's notification outruns a good report, which must not then be kept as an early one.
 MAX_FREED = 32_768
 MAX_ATTEMPTS = 64
+
+# By an attempt's outcome: the cause of the release, and the grace before it.
+_ENDINGS = {
+    OUTCOME_DONE: (CAUSE_READ, 0.0),
+    OUTCOME_REJECTED: (CAUSE_ABORTED, 0.0),
+    OUTCOME_FAILED: (CAUSE_READ_FAILED, GRACE),
+}
 
 Key = tuple[str, str]  # The prefiller's incarnation, and the lease id.
 
@@ -47,8 +53,7 @@ class Release:
 
 @dataclass(slots=True)
 class _Attempt:
-    outcomes: dict[int, Outcome.ValueType] = field(default_factory=dict)  # By rank.
-    ended: bool = False  # All its readers have reported.
+    ended: bool = False  # Its decoder has reported how it ended.
     orphaned: bool = False  # Its decoder was retired, and has not come back.
 
     @property
@@ -120,11 +125,9 @@ class Ledger:
         if notice.decoder not in self._retired:
             entry.resume(attempt)
         if notice.HasField("report"):
-            attempt.outcomes.setdefault(notice.report.rank, notice.report.outcome)
-            if len(attempt.outcomes) >= notice.report.readers:
-                attempt.ended = True
-                cause, grace = _verdict(set(attempt.outcomes.values()))
-                self._release_unless_claimed(key, entry, cause, now + grace)
+            attempt.ended = True
+            cause, grace = _ENDINGS.get(notice.report.outcome, (CAUSE_ABORTED, GRACE))
+            self._release_unless_claimed(key, entry, cause, now + grace)
         self._end_orphans(key, entry)  # Word of a decoder's exit can outrun its notices.
 
     def on_retired(self, retired: frozenset[str], now: float) -> None:
@@ -193,15 +196,3 @@ class Ledger:
                 self._early.popitem(last=False)
             self._early[key] = _Entry(now)
         return self._early[key]
-
-
-def _verdict(outcomes: set[Outcome.ValueType]) -> tuple[Cause.ValueType, float]:
-    """The cause of a finished attempt's release, and the grace before it."""
-    if outcomes == {OUTCOME_DONE}:
-        return CAUSE_READ, 0.0
-    if OUTCOME_REJECTED in outcomes:
-        return CAUSE_ABORTED, 0.0
-    # One rank's failure can make vLLM abort the request for the others.
-    if OUTCOME_FAILED in outcomes:
-        return CAUSE_READ_FAILED, GRACE
-    return CAUSE_ABORTED, GRACE

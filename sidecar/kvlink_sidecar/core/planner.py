@@ -21,7 +21,6 @@ from kvlink_proto.v1.engine_pb2 import (
     Measured,
     Path,
     Probe,
-    ProbeTime,
     RankPayload,
     Refusal,
 )
@@ -151,10 +150,6 @@ class Planner:
         link.path.CopyFrom(report.path)
         if not link.state == report.state == READY:  # That repeat only brings new figures.
             link.move(report.state, report.reason, now)
-
-    def on_probe_time(self, session: str, probe: ProbeTime) -> None:
-        if (reader := self.readers.get(session)) and (link := reader.links.get(probe.incarnation)):
-            link.probe_seconds = probe.seconds
 
     def on_measured(self, session: str, measured: Measured) -> None:
         if (reader := self.readers.get(session)) and (

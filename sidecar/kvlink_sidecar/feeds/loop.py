@@ -37,7 +37,8 @@ class Feed:
         self._last_routed: dict[str, float] = {}
         self._warnings: set[str] = set()
         self._snagged_since: dict[str, float] = {}
-        self._sidecar_fault = self._router_fault = ""
+        self._sidecar_away = False
+        self._router_fault = ""
 
     async def run(self, session: aiohttp.ClientSession) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -57,12 +58,11 @@ class Feed:
         ) as channel:
             call = AdminServiceStub(channel).Feed
             while True:
-                request, fault = FeedRequest(report=self._report, revision=self._revision), ""
+                request, away = FeedRequest(report=self._report, revision=self._revision), False
                 try:
                     answer: FeedResponse = await call(request, timeout=SIDECAR_TIMEOUT)  # type: ignore[misc]
-                except grpc.aio.AioRpcError as error:
-                    too_old = error.code() == grpc.StatusCode.UNIMPLEMENTED
-                    fault = "is too old for feeds" if too_old else "does not answer"
+                except grpc.aio.AioRpcError:
+                    away = True
                     self._set.on_sidecar_away()
                     self._revision = self._revision and 1  # No sidecar's, so all is sent again.
                 else:
@@ -70,11 +70,13 @@ class Feed:
                         self._revision = answer.revision
                         self._on_fleet(answer.fleet)
                         health.watch(self._set.addresses() | self._router.strays)
-                if fault and fault != self._sidecar_fault:
-                    log.warning("the sidecar at %s %s: keeping the last set", self._socket, fault)
-                elif self._sidecar_fault and not fault:
+                if away and not self._sidecar_away:
+                    log.warning(
+                        "the sidecar at %s does not answer: keeping the last set", self._socket
+                    )
+                elif self._sidecar_away and not away:
                     log.info("the sidecar answers again")
-                self._sidecar_fault = fault
+                self._sidecar_away = away
                 await _beat(0)
 
     def _on_fleet(self, fleet: Fleet) -> None:
@@ -100,7 +102,7 @@ class Feed:
         self._verdicts, fault = verdicts, ""
         scope = repr(self._scope.chosen)
         try:
-            await self._router.tell(Turn(verdicts, health.latest, scope, bool(self._sidecar_fault)))
+            await self._router.tell(Turn(verdicts, health.latest, scope, self._sidecar_away))
         except RouterError as error:
             fault = str(error)
         if fault and fault != self._router_fault:

@@ -32,7 +32,7 @@ def of_links(
 ) -> Iterator[Finding]:
     """`like` are the links to compare with. `rdma_device` is one on the node of `links`."""
     typical = typical_rates(like)
-    faster = sorted({link.transport for link in ready(like)} - {TCP, UNKNOWN, ""})
+    faster = sorted({link.transport for link in ready(like)} - {TCP, UNKNOWN})
     for link in ready(links):
         pair = pair_of(link.decoder, link.prefiller)
         if link.transport == TCP and not link.transport_chosen:
@@ -44,7 +44,7 @@ def of_links(
                 yield fault("transport", cause, _TO_RDMA)
         if link.transport == UNKNOWN and link.transport_chosen:
             cause = f"the transport of {pair} is unknown, so it may be outside kvlink_transports"
-            yield advice("transport", cause, "upgrade the prefiller, or judge by `kvlink measure`")
+            yield advice("transport", cause, "judge by `kvlink measure`")
         usual = typical.get(link.transport, 0) if link.transport != UNKNOWN else 0
         if link.bandwidth_is_firm and link.bytes_per_second * FAR_SLOWER < usual:
             yield fault(

@@ -11,7 +11,6 @@ from kvlink_proto.v1.record_pb2 import Record, Role
 from kvlink_proto.v1.serving_pb2 import Fleet
 from kvlink_sidecar.core.traffic import Feeds
 from kvlink_sidecar.node import Node
-from kvlink_sidecar.values import DEFAULT_METRICS_LISTEN
 
 
 def fleet(node: Node) -> Fleet:
@@ -64,6 +63,6 @@ def targets(node: Node) -> list[dict[str, object]]:
 def _metrics_address(record: Record) -> str:
     """Another machine's loopback would be the scraper's own, so that target is down instead."""
     gossip = Address.parse(record.address)
-    bound = Address.parse(record.metrics_address or str(DEFAULT_METRICS_LISTEN))
+    bound = Address.parse(record.metrics_address)
     vague = bound.wildcard or (bound.loopback and not gossip.loopback)
     return str(replace(bound, host=gossip.host) if vague else bound)

@@ -45,8 +45,7 @@ class Courier:
             self._waiting[destination] = deque(maxlen=MAX_WAITING)
             self._pressing[destination] = asyncio.Event()
         self._waiting[destination].append(notice)
-        # An older decoder reports rank by rank, and one rank's good read may end a failed attempt.
-        good = notice.report.outcome == OUTCOME_DONE and notice.report.readers == 1
+        good = notice.report.outcome == OUTCOME_DONE
         if not good or len(self._waiting[destination]) >= BATCH:
             self._pressing[destination].set()
         return new

@@ -8,13 +8,13 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from kvlink_proto.v1.admin_pb2 import Finding, LinkInfo
-from kvlink_proto.v1.peer_pb2 import ExamineRequest, InspectRequest
+from kvlink_proto.v1.peer_pb2 import ExamineRequest
 from kvlink_sidecar.daemon.config import Settings
 from kvlink_sidecar.node import Node
 from kvlink_sidecar.observe import fabric, findings, listings, usefulness
 from kvlink_sidecar.observe.findings import advice, fault
 from kvlink_sidecar.observe.refusals import Refusals
-from kvlink_sidecar.rpc.peer_client import TooOld, Unreachable
+from kvlink_sidecar.rpc.peer_client import Unreachable
 from kvlink_sidecar.rpc.peers import Peers
 from kvlink_sidecar.rpc.reach import Reach
 from kvlink_sidecar.rpc.survey import TIMEOUT, Survey
@@ -29,7 +29,7 @@ _REMEDIES = {
     "cluster": "give that node the same --cluster, or correct its --join",
     "message_size": "see the limits in docs/security.md",
     "node_name": "give each node its own --node-name",
-    "protocol": "upgrade the older side",
+    "protocol": "upgrade one release at a time, as docs/migration.md describes",
     "members": "split the fleet with --cluster",
     "payload_size": "see the limits in docs/security.md",
     "record_size": "see the limits in docs/security.md",
@@ -133,16 +133,10 @@ class Doctor:
     async def _examine(self, name: str, address: str, expiry_days: float) -> Iterable[Finding]:
         try:
             async with self._survey.connection(address) as peer:
-                try:
-                    request = ExamineRequest(expiry_days=expiry_days)
-                    return (await peer.examine(request, EXAMINE_TIMEOUT)).findings
-                except TooOld:
-                    links = (await peer.inspect(InspectRequest(), TIMEOUT)).links
+                request = ExamineRequest(expiry_days=expiry_days)
+                return (await peer.examine(request, EXAMINE_TIMEOUT)).findings
         except Unreachable as error:
             return [findings.unreachable(name, address, str(error))]
-        cause = f"node {name!r} has an older release, so only its links were checked"
-        older = advice("older", cause, "run `kvlink doctor` there")
-        return _once_each([older, *findings.of_links(links)], name)
 
     def _unmetered(self) -> Iterator[Finding]:
         """Those that no metric of their own shows."""

@@ -53,7 +53,7 @@ class Guard(grpc.aio.ServerInterceptor):
     ) -> Any:
         handler = await continuation(handler_call_details)
         if handler is None or not handler_call_details.method.startswith("/kvlink_proto."):
-            return handler  # For None gRPC answers UNIMPLEMENTED, which a newer release looks for.
+            return handler  # For None, gRPC answers UNIMPLEMENTED.
 
         def request(data: bytes | None) -> Any:
             return decode(handler.request_deserializer, data, self._limit)

@@ -7,7 +7,7 @@ from kvlink_proto.v1.admin_pb2 import MeasureRequest, MeasureResponse
 from kvlink_proto.v1.engine_pb2 import AttachResponse, Measure
 from kvlink_sidecar.core.planner import READY, Link
 from kvlink_sidecar.observe import listings
-from kvlink_sidecar.rpc.peer_client import TooOld, Unreachable
+from kvlink_sidecar.rpc.peer_client import Unreachable
 from kvlink_sidecar.rpc.runtime import Runtime
 from kvlink_sidecar.rpc.survey import Survey
 
@@ -56,8 +56,6 @@ class Measuring:
         try:
             async with self._survey.connection(self._node.address_of(node) or "") as peer:
                 return await peer.measure(request, NODE_TIMEOUT)
-        except TooOld:
-            return MeasureResponse(failure=f"the sidecar of node {node!r} is too old to measure")
         except Unreachable as error:
             return MeasureResponse(failure=f"node {node!r} does not answer: {error}")
 
@@ -65,8 +63,6 @@ class Measuring:
         """Returns why it failed, if it did."""
         if link.state != READY or (orders := self._runtime.sessions.get(session)) is None:
             return f"the link is not ready: {link.reason or 'it is being made'}"
-        if not link.path.transport:
-            return "the decoder's connector is too old to measure"
         order = Measure(incarnation=incarnation, id=secrets.token_hex(8))
         orders.put(AttachResponse(measure=order))
         try:

@@ -26,13 +26,6 @@ class WrongCluster(Unreachable):
     pass
 
 
-class TooOld(Unreachable):
-    """It has no such call."""
-
-
-_KINDS = {grpc.StatusCode.PERMISSION_DENIED: WrongCluster, grpc.StatusCode.UNIMPLEMENTED: TooOld}
-
-
 class PeerClient:
     def __init__(
         self, channel: grpc.aio.Channel, address: str, cluster: str, refusals: Refusals
@@ -108,7 +101,8 @@ class PeerClient:
         try:
             yield
         except grpc.aio.AioRpcError as error:
-            kind = _KINDS.get(error.code(), Unreachable)
+            denied = error.code() == grpc.StatusCode.PERMISSION_DENIED
+            kind = WrongCluster if denied else Unreachable
             raise kind(error.details() or error.code().name) from None
         except RefusalError as refusal:
             self._refusals.note(refusal.cause, f"of {self._address}: {refusal}")

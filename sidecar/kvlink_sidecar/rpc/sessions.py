@@ -13,9 +13,7 @@ MAX_WAITING = 50_000
 class Session:
     """An order replaces the one that waits on its subject, so a stuck process gets the present."""
 
-    def __init__(self, takes_more: bool, answers_roll_calls: bool) -> None:
-        self._takes_more = takes_more
-        self._answers_roll_calls = answers_roll_calls
+    def __init__(self) -> None:
         self._orders: OrderedDict[tuple[str, str], AttachResponse] = OrderedDict()
         self._stirred = asyncio.Event()
         self._closed = False
@@ -29,9 +27,8 @@ class Session:
 
     def call_roll(self) -> int:
         """Once `answered` has reached the result, all that the process knew by now is here."""
-        if self._answers_roll_calls:  # An older one holds nothing back.
-            self._called += 1
-            self.put(AttachResponse(roll_call=self._called))
+        self._called += 1
+        self.put(AttachResponse(roll_call=self._called))
         return self._called
 
     def close(self) -> None:
@@ -46,7 +43,7 @@ class Session:
             self._stirred.clear()
             await self._stirred.wait()
         _, first = self._orders.popitem(last=False)
-        if not (self._takes_more and self._orders):
+        if not self._orders:
             return first
         batch, size = AttachResponse(), first.ByteSize()
         batch.MergeFrom(first)  # Not `first` itself, which other sessions may share.

@@ -40,9 +40,8 @@ class Scope:
         return [c for c in usable if _scope(c.entry) == self.chosen], warnings
 
     def _fits(self, entry: EngineEntry) -> bool:
-        """An older connector names no served model."""
         pairs = zip(self._asked, _scope(entry), strict=True)
-        return all(asked in ("", has) or not has for asked, has in pairs)
+        return all(asked in ("", has) for asked, has in pairs)
 
 
 def _scope(entry: EngineEntry) -> tuple[str, str]:
