@@ -11,7 +11,7 @@ from vllm.distributed import parallel_state
 from vllm.model_executor.layers.attention import MLAAttention
 
 from rig import weightless
-from rig.rank import across_processes
+from rig.runner import across_processes
 
 
 class Rank(weightless.Rank):

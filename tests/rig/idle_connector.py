@@ -22,4 +22,4 @@ class GreetingConnector(IdleConnector):
         return KVConnectorHandshakeMetadata()
 
     def start_load_kv(self, forward_context, **options):
-        pass  # A weightless engine has no forward context.
+        pass  # A weightless engine has no attention metadata.

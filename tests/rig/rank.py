@@ -1,9 +1,9 @@
 """One rank of a weightless engine: its KV caches, its connector, and its stand-in for a model."""
 
 import copy
-import pickle
 import zlib
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -16,20 +16,16 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.model_executor.layers.attention import Attention
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.worker.gpu import attn_utils
 from vllm.v1.worker.utils import allocate_kv_cache
 from vllm.v1.worker.worker_base import WorkerBase
 
 from rig.replacing_weights import ReplacesWeights
+from rig.runner import Runner, across_processes
 from rig.waiting import wait_for
 
 KV_BYTES = 32 << 20
 PAINT = 0x5A5A
-
-
-def across_processes(message):
-    return pickle.loads(pickle.dumps(message))
 
 
 def prefix_hashes(request, count):
@@ -99,7 +95,7 @@ class Rank(ReplacesWeights, WorkerBase):
             wait_for(Path(self.gate).exists)
         layout = config.cache_config.get_resolved_kv_cache_layout()
         self.caches = allocate_kv_cache(kv_cache_config, torch.device("cpu"), layout)
-        self.connector.register_kv_caches(self.caches)
+        self.runner = Runner(self.connector, config, kv_cache_config, self.caches)
         self.values = [cache.view(torch.int16).numpy() for cache in self.caches.values()]
 
     def notify_kv_cache_ready(self):
@@ -128,22 +124,7 @@ class Rank(ReplacesWeights, WorkerBase):
     remove_lora = add_lora
 
     def step(self, scheduler_output, work):
-        connector = self.connector
-        connector.bind_connector_metadata(across_processes(scheduler_output.kv_connector_metadata))
-        connector.start_load_kv(None)
-        for job in work:
-            self.forward(*job)
-        connector.wait_for_save()
-        results = connector.get_transfer_results(scheduler_output.finished_req_ids)
-        output = KVConnectorOutput(
-            finished_sending=results.finished_sending or None,
-            finished_recving=results.finished_recving or None,
-            failed_recving=results.failed_recving,
-            invalid_block_ids=connector.get_block_ids_with_load_errors(),
-            kv_connector_worker_meta=connector.build_connector_worker_meta(),
-        )
-        connector.clear_connector_metadata()
-        return across_processes(output)
+        return self.runner.step(scheduler_output, [partial(self.forward, *job) for job in work])
 
     @staticmethod
     def inputs(request, count):
