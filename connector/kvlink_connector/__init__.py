@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kvlink_connector.connector import NixlConnector
+    from kvlink_connector.seam.pull.connector import NixlConnector
 
 __all__ = ["NixlConnector"]
 
@@ -15,7 +15,7 @@ def __getattr__(name: str) -> object:
 
         raise ValueError(PULL_ONLY)
     if name in ("NixlConnector", "NixlPullConnector"):
-        from kvlink_connector.connector import NixlConnector
+        from kvlink_connector.seam.pull.connector import NixlConnector
 
         return NixlConnector
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -32,7 +32,7 @@ def digested_tokens(host, prompt, generated, count):
     from vllm import SamplingParams
     from vllm.v1.request import Request
 
-    from kvlink_connector.seam.describe import content_of
+    from kvlink_connector.seam.profile import content_of
 
     request = Request("request", prompt, SamplingParams(), None)
     request.append_output_token_ids(generated)
@@ -84,7 +84,7 @@ def import_connector_without(host, method):
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
 
     delattr(base_worker.NixlBaseConnectorWorker, method)
-    importlib.reload(importlib.import_module("kvlink_connector.seam.worker"))
+    importlib.reload(importlib.import_module("kvlink_connector.seam.pull.transfers"))
 
 
 def enter_network(host, namespace):

@@ -58,7 +58,7 @@ def warm_up(model_dir):
     """Pays once, before the fork, for what each process's first engine would."""
     import_classes(None, "LlamaForCausalLM")
     build_config(model_dir)
-    importlib.import_module("kvlink_connector.connector")
+    importlib.import_module("kvlink_connector.seam.pull.connector")
     if hasattr(nixl_utils, "check_nixl_version"):
         nixl_utils.check_nixl_version("1.5.0")
     # UCX spins for 0.4 s as it loads. Threads and transports come only with a backend.

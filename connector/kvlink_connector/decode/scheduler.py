@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvlink_connector.decode.claims import Claims
-from kvlink_connector.decode.traces import Traces
 from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.logs import RateLimitedWarnings
-from kvlink_connector.seam.describe import content_of
-from kvlink_connector.seam.scheduler import SeamScheduler, skips_loads, without_marks
+from kvlink_connector.seam.hooks import SeamScheduler, skips_loads, without_marks
+from kvlink_connector.seam.profile import content_of
+from kvlink_connector.seam.traces import Traces
 from kvlink_connector.sidecar.tally import Tally
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire import params as kv_params

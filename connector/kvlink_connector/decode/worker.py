@@ -21,7 +21,7 @@ from kvlink_proto.v1.lease_pb2 import Notice
 
 if TYPE_CHECKING:
     from kvlink_connector.nixl.agent import Agent
-    from kvlink_connector.seam.worker import SeamWorker
+    from kvlink_connector.seam.pull.transfers import SeamWorker
 
 # A verdict that comes within this time costs no extra engine step.
 FENCE_SPIN = 0.0005

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kvlink_connector.seam.describe import media_spans
+from kvlink_connector.seam.profile import media_spans
 from kvlink_connector.wire.digest import Content
 
 # The fields in which most models' configs give their placeholders.

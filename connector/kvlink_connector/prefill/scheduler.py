@@ -8,8 +8,8 @@ from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.prefill.leases import Leases
-from kvlink_connector.seam.describe import content_of
-from kvlink_connector.seam.scheduler import SeamScheduler
+from kvlink_connector.seam.hooks import SeamScheduler
+from kvlink_connector.seam.profile import content_of
 from kvlink_connector.wire import params as kv_params
 from kvlink_connector.wire.fence import TOKEN_BYTES
 

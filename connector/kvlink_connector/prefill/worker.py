@@ -20,7 +20,7 @@ from kvlink_connector.wire.messages import (
 
 if TYPE_CHECKING:
     from kvlink_connector.nixl.agent import Agent
-    from kvlink_connector.seam.worker import SeamWorker
+    from kvlink_connector.seam.pull.transfers import SeamWorker
 
 DROP_NOTIFICATIONS_EVERY = 10.0
 

@@ -1,6 +1,6 @@
 """Every private name of vLLM's that KVLink uses, and the reading of vLLM's objects."""
 
-from kvlink_connector.seam.worker import (
+from kvlink_connector.seam.pull.transfers import (
     POLL,
     SUPPORTED,
     Ranks,

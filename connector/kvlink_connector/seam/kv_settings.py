@@ -8,7 +8,7 @@ from kvlink_connector.identity.fingerprint import fingerprint, short_text
 from kvlink_connector.logs import log
 from kvlink_connector.seam import checkpoint
 from kvlink_connector.seam import model as model_seam
-from kvlink_connector.seam.worker import UnsupportedVllm
+from kvlink_connector.seam.pull.transfers import UnsupportedVllm
 
 MAX_TEXT = 80
 # Every other field of a model's config counts: nobody can list what a new model will invent.

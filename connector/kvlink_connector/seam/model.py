@@ -8,7 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import (
     compute_nixl_compatibility_hash,
 )
 
-from kvlink_connector.seam.worker import require
+from kvlink_connector.seam.pull.transfers import require
 
 
 def layout_hash(vllm_config: Any, backend: str) -> str:

@@ -15,9 +15,9 @@ from kvlink_connector.identity.fingerprint import sample_tensor
 from kvlink_connector.identity.weights import Weights
 from kvlink_connector.logs import log
 from kvlink_connector.seam import checkpoint
-from kvlink_connector.seam.rank_messages import Published
-from kvlink_connector.seam.scheduler import ASK, owner, wrap
-from kvlink_connector.seam.worker import require
+from kvlink_connector.seam.hooks import ASK, owner, wrap
+from kvlink_connector.seam.pull.messages import Published
+from kvlink_connector.seam.pull.transfers import require
 
 # The backends of weight transfer that send whole tensors. The others send shards or patches.
 WHOLE_TENSORS = ("ipc", "nccl")

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Mapping
 
 from kvlink_connector.logs import log
-from kvlink_connector.seam.rank_messages import Published
+from kvlink_connector.seam.pull.messages import Published
 from kvlink_connector.settings import Settings
 from kvlink_connector.sidecar.client import SidecarClient
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS

@@ -7,13 +7,13 @@ from vllm.v1.request import RequestStatus
 
 from kvlink_connector.decode.claims import Claims
 from kvlink_connector.decode.scheduler import DecodeScheduler
-from kvlink_connector.decode.traces import Traces
 from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.prefill.leases import Leases
 from kvlink_connector.prefill.scheduler import PrefillScheduler
-from kvlink_connector.seam.rank_messages import Published
-from kvlink_connector.seam.scheduler import SeamScheduler
+from kvlink_connector.seam.hooks import SeamScheduler
+from kvlink_connector.seam.pull.messages import Published
+from kvlink_connector.seam.traces import Traces
 from kvlink_connector.settings import Settings
 from kvlink_connector.sidecar.client import SidecarClient
 from kvlink_connector.sidecar.engine import ByRanks, EngineListing

@@ -11,10 +11,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import (
     NixlPullConnector,
 )
 
-from kvlink_connector.scheduler import Scheduler
-from kvlink_connector.seam.rank_messages import Published, WorkerNews
+from kvlink_connector.seam.pull.messages import Published, WorkerNews
+from kvlink_connector.seam.pull.scheduler import Scheduler
+from kvlink_connector.seam.pull.worker import Worker
 from kvlink_connector.settings import read_settings
-from kvlink_connector.worker import Worker
 
 
 class NixlConnector(NixlPullConnector):  # type: ignore[misc]

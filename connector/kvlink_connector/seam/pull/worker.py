@@ -14,16 +14,16 @@ from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.nixl.sampler import SCRATCH_BYTES
 from kvlink_connector.nixl.transport import Transport
 from kvlink_connector.prefill.worker import PrefillWorker
-from kvlink_connector.seam.describe import (
+from kvlink_connector.seam.profile import (
     backends_of,
     place_of,
     profile_of,
     threads_of,
     with_defaults,
 )
-from kvlink_connector.seam.rank_messages import Published, WorkerNews
+from kvlink_connector.seam.pull.messages import Published, WorkerNews
+from kvlink_connector.seam.pull.transfers import Renewal, SeamWorker
 from kvlink_connector.seam.weight_watch import watch_weights
-from kvlink_connector.seam.worker import Renewal, SeamWorker
 from kvlink_connector.settings import Settings
 from kvlink_connector.sidecar.rank import RankListing
 from kvlink_connector.stock import Stock

@@ -14,8 +14,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_scheduler import (
     NixlPullConnectorScheduler,
 )
 
-from kvlink_connector.seam.rank_messages import Published
-from kvlink_connector.seam.worker import require
+from kvlink_connector.seam.pull.messages import Published
+from kvlink_connector.seam.pull.transfers import require
 
 # A method that each worker is given, for the scheduler to call on all of them.
 ASK = "kvlink_publication"
