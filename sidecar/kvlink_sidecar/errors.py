@@ -1,3 +1,6 @@
+import os
+
+from kvlink_proto.address import Address
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
 from kvlink_proto.versions import OLDEST_RELEASE
 
@@ -22,3 +25,9 @@ def unsupported_release(node: str, other: str) -> RefusalError:
 
 class StartupError(Exception):
     """Why the sidecar cannot start, in one line that is meant for the operator."""
+
+
+def cannot_listen(flag: str, address: Address, error: Exception) -> StartupError:
+    number = getattr(error, "errno", None) or 0
+    reason = os.strerror(number) if number > 0 else str(error)
+    return StartupError(f"cannot listen on {address} ({flag}): {reason}")

@@ -4,7 +4,7 @@ from kvlink_proto.metrics import LEASE_RELEASES
 from kvlink_proto.v1.engine_pb2 import Series, Totals
 from kvlink_sidecar.core import totals
 from kvlink_sidecar.core.agents import RETIRED_FOR
-from kvlink_sidecar.node import Tell, WarmUp
+from kvlink_sidecar.core.node import Tell, WarmUp
 from rig.nodes import Host
 
 

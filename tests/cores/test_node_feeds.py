@@ -18,7 +18,7 @@ from kvlink_sidecar.core.feeds import FEED_TIMEOUT, HOST_LINGER
 from kvlink_sidecar.core.limits import MAX_RECORD_BYTES
 from kvlink_sidecar.core.planner import MAX_REASON_LENGTH, SLOW_CONNECT
 from kvlink_sidecar.core.pulses import IN_TRANSIT, LONGEST_STEP, MISSED_BEATS, Pulses
-from kvlink_sidecar.core.traffic import SILENT_FEED_PATIENCE, Feeds
+from kvlink_sidecar.feeds.reports import SILENT_FEED_PATIENCE, Feeds
 from rig.nodes import Host
 from rig.records import CONSUMER
 

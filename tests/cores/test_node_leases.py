@@ -18,7 +18,7 @@ from kvlink_proto.v1.lease_pb2 import (
 )
 from kvlink_sidecar.core.agents import RETIRED_FOR
 from kvlink_sidecar.core.ledger import GRACE
-from kvlink_sidecar.node import Forward
+from kvlink_sidecar.core.node import Forward
 from kvlink_sidecar.observe import listings
 from rig.nodes import Host
 from rig.records import CONSUMER

@@ -13,8 +13,8 @@ from kvlink_proto.v1.engine_pb2 import (
     Path,
     Probe,
 )
+from kvlink_sidecar.core.node import PLAN_INTERVAL
 from kvlink_sidecar.core.planner import IDLE_AFTER, ROUTINE_PROBE_INTERVAL, Fetch
-from kvlink_sidecar.node import PLAN_INTERVAL
 from kvlink_sidecar.observe import listings
 from rig.nodes import Host
 from rig.records import CONSUMER

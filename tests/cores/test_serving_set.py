@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from kvlink_proto.v1.record_pb2 import EngineEntry, Trouble
 from kvlink_proto.v1.serving_pb2 import Candidate
-from kvlink_sidecar.core.serving.choice import GONE_SHOWN_FOR, NO_ROLE, WELL_FOR, ServingSet
-from kvlink_sidecar.core.serving.pairs import fewest_to_leave_out
-from kvlink_sidecar.core.serving.scope import Ambiguous, Scope
-from kvlink_sidecar.core.serving.terms import Health
+from kvlink_sidecar.feeds.serving.choice import GONE_SHOWN_FOR, NO_ROLE, WELL_FOR, ServingSet
+from kvlink_sidecar.feeds.serving.pairs import fewest_to_leave_out
+from kvlink_sidecar.feeds.serving.scope import Ambiguous, Scope
+from kvlink_sidecar.feeds.serving.terms import Health
 from rig.records import BOTH, CONSUMER, PRODUCER, profile
 
 SILENT, REFUSED = Health("silent"), Health("refused", dead=True)

@@ -8,7 +8,8 @@ from kvlink_connector.links.bandwidth import Bandwidth, Moved, Rate
 from kvlink_connector.nixl.evidence import Fabric, Witness, narrowed
 from kvlink_proto.v1.admin_pb2 import SEVERITY_FAULT, LinkInfo
 from kvlink_proto.v1.engine_pb2 import LINK_STATE_READY, LINK_STATE_STALLED
-from kvlink_sidecar.observe import fabric, listings
+from kvlink_sidecar.doctor import fabric
+from kvlink_sidecar.observe import listings
 
 MB = 1 << 20
 

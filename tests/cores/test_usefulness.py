@@ -6,7 +6,7 @@ from kvlink_proto.metrics import READS, WITHOUT_PARAMS
 from kvlink_proto.v1.admin_pb2 import SEVERITY_FAULT
 from kvlink_proto.v1.engine_pb2 import Activity, Series, Totals
 from kvlink_proto.v1.serving_pb2 import FeedReport, Snag
-from kvlink_sidecar.observe import usefulness
+from kvlink_sidecar.doctor import usefulness
 from rig.nodes import Host
 from rig.records import BOTH, CONSUMER, PRODUCER
 

@@ -6,9 +6,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvlink_connector.settings import Keys
-from kvlink_sidecar import values
 from kvlink_sidecar.cli.main import main
-from kvlink_sidecar.daemon import config
+from kvlink_sidecar.daemon import config, values
 from kvlink_sidecar.observe.refusals import Refusals
 from rig.certificates import Authority
 from rig.processes import ROOT, http

@@ -7,8 +7,8 @@ from kvlink_proto.v1.engine_pb2 import AgentSettings, Event, SchedulerState, Wor
 from kvlink_proto.v1.record_pb2 import Record
 from kvlink_sidecar.core.agents import Agents
 from kvlink_sidecar.core.gossip.protocol import Protocol
+from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.core.planner import Order
-from kvlink_sidecar.node import Node
 from rig.records import PRODUCER, engine, profile
 
 

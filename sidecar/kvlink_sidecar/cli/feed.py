@@ -93,8 +93,8 @@ def _need_extra() -> None:
 def _run(build: Callable[["ClientSession"], "Router"], model: str, pool: str) -> None:
     import aiohttp
 
-    from kvlink_sidecar.core.serving.scope import Ambiguous, Scope
     from kvlink_sidecar.feeds.loop import Feed
+    from kvlink_sidecar.feeds.serving.scope import Ambiguous, Scope
 
     socket = click.get_current_context().find_root().params["path"]
     try:

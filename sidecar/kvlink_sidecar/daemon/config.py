@@ -10,8 +10,7 @@ from typing import Any
 
 from kvlink_proto import DEFAULT_SOCKET, typed
 from kvlink_proto.address import Address
-from kvlink_sidecar import values
-from kvlink_sidecar.daemon import hints
+from kvlink_sidecar.daemon import hints, values
 from kvlink_sidecar.errors import StartupError
 
 DEFAULT_CONFIG = Path("/etc/kvlink/sidecar.toml")

@@ -11,7 +11,7 @@ import grpc
 
 from kvlink_proto.address import Address
 from kvlink_proto.channels import socket_target
-from kvlink_sidecar.errors import StartupError
+from kvlink_sidecar.errors import StartupError, cannot_listen
 
 
 @contextmanager
@@ -64,9 +64,3 @@ def bind_port(
         return server.add_secure_port(str(address), credentials)
     except (OSError, RuntimeError) as error:
         raise cannot_listen("--listen", address, error) from None
-
-
-def cannot_listen(flag: str, address: Address, error: Exception) -> StartupError:
-    number = getattr(error, "errno", None) or 0
-    reason = os.strerror(number) if number > 0 else str(error)
-    return StartupError(f"cannot listen on {address} ({flag}): {reason}")

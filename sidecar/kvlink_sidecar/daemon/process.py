@@ -21,25 +21,27 @@ from kvlink_proto.v1.engine_pb2 import AgentSettings
 from kvlink_proto.v1.engine_pb2_grpc import add_EngineServiceServicer_to_server
 from kvlink_proto.v1.peer_pb2_grpc import add_PeerServiceServicer_to_server
 from kvlink_proto.v1.record_pb2 import Record
+from kvlink_sidecar.admin.measuring import Measuring
+from kvlink_sidecar.admin.service import AdminService
 from kvlink_sidecar.core.agents import Agents
 from kvlink_sidecar.core.gossip.protocol import Protocol
 from kvlink_sidecar.core.limits import MAX_PEER_MESSAGE_BYTES
+from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.daemon import listeners
 from kvlink_sidecar.daemon.config import Settings
 from kvlink_sidecar.daemon.notify import keep_informed, notify
-from kvlink_sidecar.node import Node
+from kvlink_sidecar.doctor.examiner import Doctor
+from kvlink_sidecar.doctor.metrics import FaultCollector
+from kvlink_sidecar.doctor.reach import Reach
+from kvlink_sidecar.doctor.survey import Survey
 from kvlink_sidecar.observe import listings
-from kvlink_sidecar.observe.metrics import FaultCollector, MetricsServer, SecurityCollector
+from kvlink_sidecar.observe.metrics import MetricsServer, SecurityCollector
 from kvlink_sidecar.observe.refusals import Refusals
-from kvlink_sidecar.rpc.admin_service import AdminService
-from kvlink_sidecar.rpc.doctor import Doctor
 from kvlink_sidecar.rpc.engine_service import EngineService
 from kvlink_sidecar.rpc.guard import Guard
-from kvlink_sidecar.rpc.measuring import Measuring
 from kvlink_sidecar.rpc.peer_service import PeerService
 from kvlink_sidecar.rpc.peers import Peers
 from kvlink_sidecar.rpc.runtime import Runtime
-from kvlink_sidecar.rpc.survey import Survey
 from kvlink_sidecar.tls.credentials import Credentials
 
 log = logging.getLogger(__name__)
@@ -74,10 +76,11 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
         address = settings.advertise or settings.listen
         address = replace(address, port=address.port or port)
         node = _build_node(settings, address, metrics.address)
-        peers = Peers(settings, credentials, refusals)
+        peers = Peers(settings.cluster, settings.loopback_only, credentials, refusals)
         runtime = Runtime(node, peers, refusals, settings.join)
-        survey = Survey(runtime, peers)
-        doctor = Doctor(settings, node, peers, survey, refusals, credentials)
+        survey = Survey(runtime, peers, credentials)
+        reach = Reach(settings.join, node, peers, survey)
+        doctor = Doctor(node, reach, survey, refusals, credentials, settings.warnings)
         measuring = Measuring(runtime, survey)
         about = GetStatusResponse(
             node=settings.node_name,
@@ -87,9 +90,10 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
             metrics_address=str(metrics.address),
             tls=credentials is not None,
         )
-        add_PeerServiceServicer_to_server(
-            PeerService(runtime, survey, doctor, measuring, settings.cluster), peer_server
+        for_peers = PeerService(
+            runtime, settings.cluster, survey.answer, doctor.check_for_peer, measuring.here
         )
+        add_PeerServiceServicer_to_server(for_peers, peer_server)
         add_EngineServiceServicer_to_server(EngineService(runtime), local_server)
         add_AdminServiceServicer_to_server(
             AdminService(runtime, survey, doctor, measuring, about), local_server
@@ -107,7 +111,7 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
             log.warning("%s", warning)
         notify("READY=1")
         informing = keep_informed(lambda: listings.status_line(node))
-        await runtime.run_until(stop, informing, doctor.reach.watch())
+        await runtime.run_until(stop, informing, reach.watch())
         notify("STOPPING=1")
     # The calls that the servers have just ended need a moment, or gRPC logs each as a crash.
     if unfinished := asyncio.all_tasks() - {asyncio.current_task()}:

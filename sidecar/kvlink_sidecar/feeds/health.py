@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import aiohttp
 
-from kvlink_sidecar.core.serving.terms import Health
+from kvlink_sidecar.feeds.serving.terms import Health
 
 TIMEOUT = 3.0
 PAUSE_WHEN_WELL = 0.5

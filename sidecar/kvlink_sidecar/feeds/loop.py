@@ -13,11 +13,11 @@ from kvlink_proto.channels import CHANNEL_OPTIONS, socket_target
 from kvlink_proto.v1.admin_pb2 import FeedRequest, FeedResponse
 from kvlink_proto.v1.admin_pb2_grpc import AdminServiceStub
 from kvlink_proto.v1.serving_pb2 import FeedReport, Fleet, Standing
-from kvlink_sidecar.core.serving.choice import EXITED, NOBODY, ServingSet
-from kvlink_sidecar.core.serving.scope import Scope
-from kvlink_sidecar.core.serving.terms import Verdict
 from kvlink_sidecar.feeds.health import HealthWatch
 from kvlink_sidecar.feeds.router import Router, RouterError, Turn
+from kvlink_sidecar.feeds.serving.choice import EXITED, NOBODY, ServingSet
+from kvlink_sidecar.feeds.serving.scope import Scope
+from kvlink_sidecar.feeds.serving.terms import Verdict
 
 log = logging.getLogger(__name__)
 

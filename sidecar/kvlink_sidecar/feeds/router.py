@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kvlink_sidecar.core.serving.terms import Health, Verdict
+from kvlink_sidecar.feeds.serving.terms import Health, Verdict
 
 
 class RouterError(Exception):

@@ -8,8 +8,8 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from kvlink_sidecar.core.serving.terms import Verdict
 from kvlink_sidecar.feeds.router import Router, RouterError, Turn
+from kvlink_sidecar.feeds.serving.terms import Verdict
 
 TIMEOUT = aiohttp.ClientTimeout(2)
 ASK_AGAIN_AFTER = 2.0

@@ -12,8 +12,8 @@ import msgspec
 import zmq
 
 from kvlink_proto.address import Address
-from kvlink_sidecar.core.serving.terms import PREFILL, Verdict
 from kvlink_sidecar.feeds.router import Router, RouterError, Turn
+from kvlink_sidecar.feeds.serving.terms import PREFILL, Verdict
 
 ENTRY_LIFE = 5
 # A change of group that is due within this time is waited for, and not left to the next turn.

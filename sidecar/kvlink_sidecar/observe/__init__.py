@@ -1,1 +1,1 @@
-"""What a sidecar shows of itself: listings, findings, metrics and its log."""
+"""What a sidecar shows of itself: listings, metrics and its log."""

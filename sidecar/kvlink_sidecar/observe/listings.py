@@ -1,5 +1,6 @@
 """What a node knows, in the shape that the tool and the metrics show."""
 
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -17,10 +18,11 @@ from kvlink_proto.v1.admin_pb2 import (
     NodeInfo,
     NodeState,
 )
-from kvlink_proto.v1.engine_pb2 import LinkState
+from kvlink_proto.v1.engine_pb2 import Activity, LinkState
 from kvlink_proto.v1.record_pb2 import AgentState
+from kvlink_proto.v1.serving_pb2 import Fleet
 from kvlink_sidecar.core.agents import Agent
-from kvlink_sidecar.node import Node
+from kvlink_sidecar.core.node import Node
 
 _STARTING = EngineState.ENGINE_STATE_STARTING
 _BEST_TO_WORST = (
@@ -118,6 +120,37 @@ def _worst(workers: Sequence[LinkInfo]) -> LinkInfo:
         worst.bytes_per_second = slowest.bytes_per_second
         worst.bandwidth_is_firm = slowest.bandwidth_is_firm
     return worst
+
+
+def ready(links: Iterable[LinkInfo]) -> list[LinkInfo]:
+    return [link for link in links if link.state == LinkState.LINK_STATE_READY]
+
+
+def typical_rates(links: Iterable[LinkInfo]) -> dict[str, float]:
+    """By transport."""
+    rates = defaultdict(list)
+    for link in ready(links):
+        if link.bytes_per_second:
+            rates[link.transport].append(link.bytes_per_second)
+    return {transport: statistics.median_high(found) for transport, found in rates.items()}
+
+
+def fleet(node: Node) -> Fleet:
+    troubles = [trouble for member in node.gossip.everyone() for trouble in member.record.troubles]
+    view = Fleet(retired=node.directory.retired, troubles=troubles)
+    for engine in node.directory.engines.values():
+        if engine.whole:
+            listed = view.engines.add(entry=engine.entry, vouched_for=engine.vouched_for)
+            listed.entry.draining |= engine.state == EngineState.ENGINE_STATE_DRAINING
+    return view
+
+
+def activity(node: Node, now: float) -> dict[str, Activity]:
+    return {
+        engine.incarnation: found
+        for session, engine in node.agents.schedulers.items()
+        if (found := node.pulses.activity(session, now)) is not None
+    }
 
 
 def lease_counts(node: Node) -> dict[str, int]:

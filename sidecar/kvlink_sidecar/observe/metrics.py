@@ -6,8 +6,7 @@ import json
 import socket
 import sys
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -26,11 +25,11 @@ from prometheus_client.registry import Collector
 from kvlink_proto import transports
 from kvlink_proto.address import Address
 from kvlink_proto.metrics import BUCKETS, ENGINE_METRICS
-from kvlink_proto.v1.admin_pb2 import Finding, Severity
-from kvlink_sidecar.daemon.listeners import cannot_listen
-from kvlink_sidecar.node import Node
-from kvlink_sidecar.observe import fabric, listings, serving
+from kvlink_sidecar.core.node import Node
+from kvlink_sidecar.errors import cannot_listen
+from kvlink_sidecar.observe import listings
 from kvlink_sidecar.observe.refusals import Refusals
+from kvlink_sidecar.observe.targets import targets
 from kvlink_sidecar.tls.credentials import Credentials
 
 LOOP_TIMEOUT = 2.0
@@ -42,10 +41,6 @@ _GAUGE_HELP = {
     "links": "Pairs of engines with a reader on this node.",
     "leases": "Leases of this node's prefillers.",
 }
-_WATCHED_CHECKS = (
-    *("seeds", "cluster", "tls", "shut_out", "unreachable"),
-    *("ranks", "weights", "hung", "unpaired", "bypassed", "feed", "transport"),
-)
 
 
 class NodeCollector(Collector):
@@ -76,7 +71,7 @@ class NodeCollector(Collector):
                 yield counter
 
     def _of_transports(self) -> Iterator[Metric]:
-        links = fabric.ready(listings.links(self._node))
+        links = listings.ready(listings.links(self._node))
         counts = GaugeMetricFamily(
             "kvlink_ready_links", "Ready links, by transport.", labels=["transport", "chosen"]
         )
@@ -85,7 +80,7 @@ class NodeCollector(Collector):
             "Of this node's links, or 0 while none is known.",
             labels=["transport", "link"],
         )
-        typical = fabric.typical_rates(links)
+        typical = listings.typical_rates(links)
         for transport in transports.ALL:
             its = [link for link in links if link.transport == transport]
             for chosen in True, False:
@@ -118,20 +113,6 @@ class SecurityCollector(Collector):
             for certificate, time in self._credentials.expiry.items():
                 expiry.add_metric([certificate], time.timestamp())
             yield expiry
-
-
-class FaultCollector(Collector):
-    def __init__(self, find: Callable[[], Iterable[Finding]]) -> None:
-        self._find = find
-
-    def collect(self) -> Iterator[Metric]:
-        found = Counter(f.check for f in self._find() if f.severity == Severity.SEVERITY_FAULT)
-        gauge = GaugeMetricFamily(
-            "kvlink_faults", "Faults of kvlink doctor that no other metric shows.", labels=["check"]
-        )
-        for check in _WATCHED_CHECKS:
-            gauge.add_metric([check], found[check])
-        yield gauge
 
 
 class MetricsServer(ThreadingTCPServer):
@@ -183,7 +164,7 @@ class MetricsServer(ThreadingTCPServer):
         if path in ("/readyz", "/targets") and not (self._node and self._node.gossip.joined):
             return HTTPStatus.SERVICE_UNAVAILABLE, b"joining\n"
         if path == "/targets" and self._node:
-            return HTTPStatus.OK, json.dumps(serving.targets(self._node)).encode()
+            return HTTPStatus.OK, json.dumps(targets(self._node)).encode()
         if path in ("/healthz", "/readyz"):
             return HTTPStatus.OK, b"ok\n"
         return HTTPStatus.NOT_FOUND, b"try /metrics, /targets, /healthz or /readyz\n"

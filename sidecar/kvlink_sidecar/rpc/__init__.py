@@ -1,1 +1,1 @@
-"""The edge: gRPC services and clients, and the loop that carries out the cores' actions."""
+"""The gRPC services and clients for engines and peers, and the loop that runs the cores."""

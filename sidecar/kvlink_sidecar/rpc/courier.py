@@ -9,7 +9,7 @@ from collections import deque
 from kvlink_proto.v1.lease_pb2 import OUTCOME_DONE, Notice
 from kvlink_proto.v1.peer_pb2 import NotifyRequest
 from kvlink_sidecar.core.limits import PAGE_BYTES
-from kvlink_sidecar.node import Node
+from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.rpc.peer_client import Unreachable
 from kvlink_sidecar.rpc.peers import Peers
 

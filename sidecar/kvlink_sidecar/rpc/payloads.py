@@ -6,7 +6,7 @@ from collections import OrderedDict, defaultdict
 from kvlink_proto import payload_hash
 from kvlink_proto.v1.engine_pb2 import RankPayload
 from kvlink_sidecar.core.directory import Engine
-from kvlink_sidecar.node import Node
+from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.rpc.peer_client import Unreachable
 from kvlink_sidecar.rpc.peers import Peers
 

@@ -1,10 +1,11 @@
 """What other sidecars call."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import grpc
 
+from kvlink_proto.v1.admin_pb2 import Finding, MeasureRequest, MeasureResponse
 from kvlink_proto.v1.peer_pb2 import (
     AwaitLinksRequest,
     AwaitLinksResponse,
@@ -23,24 +24,24 @@ from kvlink_proto.v1.peer_pb2 import (
 )
 from kvlink_proto.v1.peer_pb2_grpc import PeerServiceServicer
 from kvlink_sidecar.core.gossip.admission import wrong_cluster
-from kvlink_sidecar.rpc.doctor import Doctor
 from kvlink_sidecar.rpc.guard import Context
-from kvlink_sidecar.rpc.measuring import Measuring
 from kvlink_sidecar.rpc.peer_client import CLUSTER_KEY
 from kvlink_sidecar.rpc.runtime import SILENT_WORKER, Runtime
-from kvlink_sidecar.rpc.survey import Survey
 
 
 class PeerService(PeerServiceServicer):
     def __init__(
-        self, runtime: Runtime, survey: Survey, doctor: Doctor, measuring: Measuring, cluster: str
+        self,
+        runtime: Runtime,
+        cluster: str,
+        inspect: Callable[[InspectRequest], Awaitable[InspectResponse]],
+        examine: Callable[[float], Awaitable[list[Finding]]],
+        measure: Callable[[MeasureRequest], Awaitable[MeasureResponse]],
     ) -> None:
-        self._measuring = measuring
-        self._doctor = doctor
         self._runtime = runtime
         self._node = runtime.node
-        self._survey = survey
         self._cluster = cluster
+        self._inspect, self._examine, self._measure = inspect, examine, measure
 
     async def Gossip(
         self, request_iterator: AsyncIterator[GossipRequest], context: Context
@@ -75,18 +76,17 @@ class PeerService(PeerServiceServicer):
 
     async def Inspect(self, request: InspectRequest, context: Context) -> InspectResponse:
         self._admit(context)
-        return await self._survey.answer(request)
+        return await self._inspect(request)
 
     async def Examine(self, request: ExamineRequest, context: Context) -> ExamineResponse:
         self._admit(context)
-        # The caller dials every member, so each need not.
-        return ExamineResponse(findings=await self._doctor.check_node(request.expiry_days, False))
+        return ExamineResponse(findings=await self._examine(request.expiry_days))
 
     async def MeasureHere(
         self, request: MeasureHereRequest, context: Context
     ) -> MeasureHereResponse:
         self._admit(context)
-        return MeasureHereResponse(response=await self._measuring.here(request.request))
+        return MeasureHereResponse(response=await self._measure(request.request))
 
     def _admit(self, context: Context) -> None:
         named = dict(tuple(context.invocation_metadata() or ())).get(CLUSTER_KEY)

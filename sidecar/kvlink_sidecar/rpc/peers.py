@@ -10,10 +10,7 @@ import grpc
 
 from kvlink_proto.address import Address
 from kvlink_proto.channels import CHANNEL_OPTIONS
-from kvlink_proto.v1.admin_pb2 import Finding
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
-from kvlink_sidecar.daemon.config import Settings
-from kvlink_sidecar.observe.findings import NAMES_SHOWN, fault
 from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.rpc.peer_client import PeerClient, Unreachable
 from kvlink_sidecar.tls import SERVER_NAME
@@ -27,9 +24,10 @@ CLOSE_IDLE_AFTER = 120.0
 
 class Peers:
     def __init__(
-        self, settings: Settings, credentials: Credentials | None, refusals: Refusals
+        self, cluster: str, loopback_only: bool, credentials: Credentials | None, refusals: Refusals
     ) -> None:
-        self._settings = settings
+        self._cluster = cluster
+        self._loopback_only = loopback_only
         self._credentials = credentials
         self._refusals = refusals
         self._shared: dict[str, PeerClient] = {}
@@ -41,7 +39,7 @@ class Peers:
             parsed = Address.parse(address)
         except ValueError as error:
             raise Unreachable(f"bad address {address!r}: {error}") from None
-        if self._settings.loopback_only and not parsed.loopback:
+        if self._loopback_only and not parsed.loopback:
             raise Unreachable(f"{parsed} is beyond loopback: set --tls-dir or --insecure")
         target = f"dns:///{parsed}"  # Or a host named `unix` would be taken for a scheme.
         if self._credentials is None:
@@ -49,7 +47,7 @@ class Peers:
         else:
             options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", SERVER_NAME)]
             channel = grpc.aio.secure_channel(target, self._credentials.for_channel(), options)
-        return PeerClient(channel, address, self._settings.cluster, self._refusals)
+        return PeerClient(channel, address, self._cluster, self._refusals)
 
     def shared(self, address: str | None) -> PeerClient:
         """A shared channel, for short calls."""
@@ -71,17 +69,6 @@ class Peers:
             return await diagnose(str(failure), Address.parse(address), self._credentials)
         except ValueError:
             return None
-
-    def shut_out(self, name: str) -> list[Finding]:
-        """Of the nodes that keep failing the TLS handshake with this one, which has that name."""
-        if self._credentials is None or not (callers := self._credentials.callers).failing:
-            return []
-        who = ", ".join(callers.hosts[:NAMES_SHOWN]) or "some node"
-        cause = (
-            f"{who} keeps failing the TLS handshake with node {name!r}, and so cannot join: "
-            "it has another CA, an expired certificate, or no TLS"
-        )
-        return [fault("shut_out", cause, "run `kvlink doctor` there, which says which")]
 
     def follow_certificates(self) -> None:
         if self._credentials is None:

@@ -12,8 +12,8 @@ from kvlink_proto.v1.engine_pb2 import AttachResponse
 from kvlink_sidecar.core import directory
 from kvlink_sidecar.core.gossip.actions import Close, Complain, Dial, Send
 from kvlink_sidecar.core.gossip.protocol import TICK
+from kvlink_sidecar.core.node import Action, Forward, Node, Tell, WarmUp
 from kvlink_sidecar.core.planner import Fetch, Order
-from kvlink_sidecar.node import Action, Forward, Node, Tell, WarmUp
 from kvlink_sidecar.observe import listings
 from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.rpc.courier import Courier

@@ -1,8 +1,9 @@
-"""Whether requests can still come to an engine that drains, or run on it. Sans-IO."""
+"""What the feeds' reports say of an engine: whether it is offered, or has drained. Sans-IO."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from kvlink_proto.v1.admin_pb2 import EngineInfo, EngineState
 from kvlink_proto.v1.engine_pb2 import Activity
 from kvlink_proto.v1.serving_pb2 import FeedReport, Standing
 from kvlink_sidecar.core.pulses import IN_TRANSIT
@@ -52,3 +53,15 @@ class Feeds:
     def _unrouted(self, address: str) -> float:
         times = (standing.unrouted_seconds for _, standing in self.standings(address))
         return min(times, default=SILENT_FEED_PATIENCE)
+
+
+def why_not_offered(row: EngineInfo, feeds: Feeds) -> str:
+    if row.state == EngineState.ENGINE_STATE_STARTING:
+        return "it is starting, or asleep"
+    if not row.http_address:
+        return "it has no kvlink_http_address"
+    if standings := feeds.standings(row.http_address):
+        return min(standing.reason for _, standing in standings)
+    if feeds.silent:
+        return f"no word from the feed on node {', '.join(feeds.silent)}"
+    return "no feed serves its model and pool" if feeds.reports else "no feed is running"

@@ -1,43 +1,13 @@
-"""What `kvlink doctor` says about nodes, engines and links. Sans-IO."""
+"""Checks of one engine, and of whether two engines can pair. Sans-IO."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS, meant_to_pair, obstacle, same_weights
-from kvlink_proto.v1.admin_pb2 import EngineState, Finding, LinkInfo, NodeState, Severity
-from kvlink_proto.v1.engine_pb2 import LinkState
+from kvlink_proto.v1.admin_pb2 import EngineState, Finding
 from kvlink_sidecar.core.directory import Engine
-from kvlink_sidecar.node import Node
-
-NAMES_SHOWN = 10
-TO_RDMA = (
-    "give both workers the RDMA device and unlimited locked memory, "
-    "check UCX_TLS and UCX_NET_DEVICES"
-)
-_NETWORK = "open the network between the workers, and check UCX_NET_DEVICES and UCX_TLS on both"
-
-
-def fault(check: str, cause: str, remedy: str) -> Finding:
-    return Finding(severity=Severity.SEVERITY_FAULT, check=check, cause=cause, remedy=remedy)
-
-
-def advice(check: str, cause: str, remedy: str) -> Finding:
-    return Finding(severity=Severity.SEVERITY_ADVICE, check=check, cause=cause, remedy=remedy)
-
-
-def unreachable(name: str, address: str, why: str) -> Finding:
-    cause = f"node {name!r} is a member, but cannot be reached at {address}: {why}"
-    return fault("unreachable", cause, "open that port, and check its --advertise and its sidecar")
-
-
-def of_members(node: Node) -> Iterator[Finding]:
-    members = node.gossip.everyone()
-    if dead := sorted(m.record.node for m in members if m.state == NodeState.NODE_STATE_DEAD):
-        more = f" and {len(dead) - NAMES_SHOWN} more" * (len(dead) > NAMES_SHOWN)
-        yield fault(
-            "nodes",
-            f"these nodes have died or are cut off: {', '.join(dead[:NAMES_SHOWN])}{more}",
-            "run `kvlink doctor` there; one that is gone for good is forgotten after an hour",
-        )
+from kvlink_sidecar.core.node import Node
+from kvlink_sidecar.doctor.findings import advice, fault, pair_of
+from kvlink_sidecar.doctor.links import incompatible
 
 
 def of_local_engines(node: Node) -> Iterator[Finding]:
@@ -103,7 +73,7 @@ def of_pairing(decoder: Engine, prefiller: Engine) -> Iterator[Finding]:
         remedy = "name the decoder first and then the prefiller, and check each one's kv_role"
         yield fault("roles", f"{pair}: the first does not read from the second", remedy)
     elif reason := obstacle(reader.profile, source.profile):
-        yield _incompatible(pair, reason)
+        yield incompatible(pair, reason)
 
 
 def of_quantization(decoder: Engine, prefiller: Engine) -> Iterator[Finding]:
@@ -116,38 +86,3 @@ def of_quantization(decoder: Engine, prefiller: Engine) -> Iterator[Finding]:
             f"{source.quantization or 'none'!r} on the prefiller, so their KV differs a little",
             "if that is not meant, give both the same --quantization",
         )
-
-
-def of_links(links: Iterable[LinkInfo]) -> Iterator[Finding]:
-    for link in links:
-        pair = pair_of(link.decoder, link.prefiller)
-        if link.state == LinkState.LINK_STATE_INCOMPATIBLE and "kvlink_transports" in link.reason:
-            yield fault("incompatible", f"{pair}: {link.reason}", f"{TO_RDMA}, and restart them")
-        elif link.state == LinkState.LINK_STATE_INCOMPATIBLE:
-            yield _incompatible(pair, link.reason)
-        elif link.state == LinkState.LINK_STATE_STALLED and link.probe_seconds:
-            remedy = f"see whether the prefiller hangs, and restart it if so; else {_NETWORK}"
-            yield fault("stalled", f"{pair} has stalled: {link.reason}", remedy)
-        elif link.reason and link.state != LinkState.LINK_STATE_CLOSING:
-            yield _unlinked(pair, link)
-
-
-def _unlinked(pair: str, link: LinkInfo) -> Finding:
-    if link.reason.startswith(("cannot fetch", "node ")):
-        remedy = "run `kvlink doctor` on the prefiller's node"
-        return fault("fetch", f"{pair} has no payloads: {link.reason}", remedy)
-    if "probe" in link.reason or "NIXL_ERR" in link.reason:
-        return fault(
-            "nixl", f"{pair}: the sidecars talk but NIXL does not: {link.reason}", _NETWORK
-        )
-    remedy = "vLLM does not support this pair's sizes or layouts; see the decoder's log"
-    return fault("load", f"{pair}: {link.reason}", remedy)
-
-
-def _incompatible(pair: str, reason: str) -> Finding:
-    remedy = "make the two agree, or keep them apart with kvlink_pool and in the router"
-    return fault("incompatible", f"{pair}: {reason}", remedy)
-
-
-def pair_of(decoder: str, prefiller: str) -> str:
-    return f"the pair {decoder!r} <- {prefiller!r}"

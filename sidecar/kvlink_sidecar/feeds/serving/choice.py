@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from kvlink_proto.v1.record_pb2 import Trouble
 from kvlink_proto.v1.serving_pb2 import Candidate
-from kvlink_sidecar.core.serving.pairs import Pair, fewest_to_leave_out, groups, kind_obstacle
-from kvlink_sidecar.core.serving.roster import Roster
-from kvlink_sidecar.core.serving.terms import DECODE, PREFILL, Engine, Health, Verdict
+from kvlink_sidecar.feeds.serving.pairs import Pair, fewest_to_leave_out, groups, kind_obstacle
+from kvlink_sidecar.feeds.serving.roster import Roster
+from kvlink_sidecar.feeds.serving.terms import DECODE, PREFILL, Engine, Health, Verdict
 
 # What has been at fault must be well for this long before it is used again.
 WELL_FOR = 5.0

@@ -7,10 +7,10 @@ from kvlink_proto.metrics import LEASE_RELEASES, READS, WITHOUT_PARAMS
 from kvlink_proto.pairing import meant_to_pair, obstacle
 from kvlink_proto.v1.admin_pb2 import EngineState, Finding
 from kvlink_proto.v1.record_pb2 import EngineEntry, Profile, Role
+from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.core.pulses import HUNG_AFTER
 from kvlink_sidecar.core.totals import WINDOW
-from kvlink_sidecar.node import Node
-from kvlink_sidecar.observe.findings import advice, fault
+from kvlink_sidecar.doctor.findings import advice, fault
 
 # An engine shows only once its model is loaded, so its mate may be this much later.
 STARTING_FOR = 600.0

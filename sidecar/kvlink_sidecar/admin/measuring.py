@@ -6,10 +6,10 @@ import secrets
 from kvlink_proto.v1.admin_pb2 import MeasureRequest, MeasureResponse
 from kvlink_proto.v1.engine_pb2 import AttachResponse, Measure
 from kvlink_sidecar.core.planner import READY, Link
+from kvlink_sidecar.doctor.survey import Survey
 from kvlink_sidecar.observe import listings
 from kvlink_sidecar.rpc.peer_client import Unreachable
 from kvlink_sidecar.rpc.runtime import Runtime
-from kvlink_sidecar.rpc.survey import Survey
 
 WORKER_TIMEOUT = 20.0
 NODE_TIMEOUT = 240.0

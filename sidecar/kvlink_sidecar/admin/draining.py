@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from kvlink_proto.v1.admin_pb2 import DrainProgress
 from kvlink_proto.v1.engine_pb2 import Activity
 from kvlink_proto.v1.record_pb2 import EngineEntry, Role
-from kvlink_sidecar.node import Node
-from kvlink_sidecar.rpc.survey import NO_LINKS, Survey
+from kvlink_sidecar.core.node import Node
+from kvlink_sidecar.doctor.survey import NO_LINKS, Survey
 
 # A feed that has lost its sidecar calls again within this time.
 FEEDS_RETURN = 1.0

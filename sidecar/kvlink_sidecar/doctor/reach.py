@@ -3,16 +3,16 @@
 import asyncio
 import random
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from kvlink_proto.v1.admin_pb2 import Finding
+from kvlink_proto.address import Address
+from kvlink_proto.v1.admin_pb2 import Finding, NodeState
 from kvlink_proto.v1.peer_pb2 import InspectRequest
-from kvlink_sidecar.daemon.config import Settings
-from kvlink_sidecar.node import Node
-from kvlink_sidecar.observe.findings import advice, fault, unreachable
+from kvlink_sidecar.core.node import Node
+from kvlink_sidecar.doctor.findings import NAMES_SHOWN, advice, fault
+from kvlink_sidecar.doctor.survey import NO_LINKS, TIMEOUT, Survey
 from kvlink_sidecar.rpc.peer_client import Unreachable, WrongCluster
 from kvlink_sidecar.rpc.peers import Peers, resolve
-from kvlink_sidecar.rpc.survey import NO_LINKS, TIMEOUT, Survey
 
 DIALS = 16  # Of seeds, and of members.
 WITNESSES = 3
@@ -22,9 +22,9 @@ FIRST_FOR = 120.0
 
 
 class Reach:
-    def __init__(self, settings: Settings, node: Node, peers: Peers, survey: Survey) -> None:
+    def __init__(self, seeds: Sequence[Address], node: Node, peers: Peers, survey: Survey) -> None:
         self.watched: list[Finding] = []  # For the metrics, which cannot wait for a dial.
-        self._seeds = settings.join
+        self._seeds = seeds
         self._gossip = node.gossip
         self._peers = peers
         self._survey = survey
@@ -100,6 +100,22 @@ class Reach:
             )
             for name, why in sorted(failures.items())[:1]
         ]
+
+
+def unreachable(name: str, address: str, why: str) -> Finding:
+    cause = f"node {name!r} is a member, but cannot be reached at {address}: {why}"
+    return fault("unreachable", cause, "open that port, and check its --advertise and its sidecar")
+
+
+def of_members(node: Node) -> Iterator[Finding]:
+    members = node.gossip.everyone()
+    if dead := sorted(m.record.node for m in members if m.state == NodeState.NODE_STATE_DEAD):
+        more = f" and {len(dead) - NAMES_SHOWN} more" * (len(dead) > NAMES_SHOWN)
+        yield fault(
+            "nodes",
+            f"these nodes have died or are cut off: {', '.join(dead[:NAMES_SHOWN])}{more}",
+            "run `kvlink doctor` there; one that is gone for good is forgotten after an hour",
+        )
 
 
 def _is_refusal(failure: str) -> bool:

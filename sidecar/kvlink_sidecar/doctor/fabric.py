@@ -1,30 +1,16 @@
 """Links on a slower transport than they could have, or far slower than their like. Sans-IO."""
 
-import statistics
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from kvlink_proto.transports import TCP, UNKNOWN
 from kvlink_proto.v1.admin_pb2 import Finding, LinkInfo
-from kvlink_proto.v1.engine_pb2 import LinkState
-from kvlink_sidecar.observe.findings import TO_RDMA, advice, fault, pair_of
+from kvlink_sidecar.doctor.findings import advice, fault, pair_of
+from kvlink_sidecar.doctor.links import TO_RDMA
+from kvlink_sidecar.observe.listings import ready, typical_rates
 from kvlink_sidecar.text import rate
 
 FAR_SLOWER = 5  # As in the alert.
 _TO_RDMA = f"{TO_RDMA}; if TCP is meant, name it in the decoder's kvlink_transports"
-
-
-def ready(links: Iterable[LinkInfo]) -> list[LinkInfo]:
-    return [link for link in links if link.state == LinkState.LINK_STATE_READY]
-
-
-def typical_rates(links: Iterable[LinkInfo]) -> dict[str, float]:
-    """By transport."""
-    rates = defaultdict(list)
-    for link in ready(links):
-        if link.bytes_per_second:
-            rates[link.transport].append(link.bytes_per_second)
-    return {transport: statistics.median_high(found) for transport, found in rates.items()}
 
 
 def of_links(

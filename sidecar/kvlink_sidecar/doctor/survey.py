@@ -8,11 +8,13 @@ from contextlib import asynccontextmanager
 
 from kvlink_proto.v1.admin_pb2 import ListLinksResponse
 from kvlink_proto.v1.peer_pb2 import InspectRequest, InspectResponse
-from kvlink_sidecar.core.traffic import Feeds
-from kvlink_sidecar.observe import listings, serving
+from kvlink_sidecar.doctor.sidecar import shut_out
+from kvlink_sidecar.feeds.reports import Feeds
+from kvlink_sidecar.observe import listings
 from kvlink_sidecar.rpc.peer_client import PeerClient, Unreachable
 from kvlink_sidecar.rpc.peers import Peers
 from kvlink_sidecar.rpc.runtime import Runtime
+from kvlink_sidecar.tls.credentials import Credentials
 
 TIMEOUT = 2.0
 CALLS_AT_ONCE = 256
@@ -21,10 +23,11 @@ NO_LINKS = InspectRequest(engine_id="\0")
 
 
 class Survey:
-    def __init__(self, runtime: Runtime, peers: Peers) -> None:
+    def __init__(self, runtime: Runtime, peers: Peers, credentials: Credentials | None) -> None:
         self._node = runtime.node
         self._count_leases = runtime.count_leases
         self._peers = peers
+        self._credentials = credentials
         self._room = asyncio.Semaphore(CALLS_AT_ONCE)
 
     async def answer(self, request: InspectRequest) -> InspectResponse:
@@ -39,9 +42,9 @@ class Survey:
             links=listings.links(node, request.engine_id),
             leases=await self._count_leases() if draining else listings.lease_counts(node),
             call_back_failure=failure,
-            activity=serving.activity(node, time.monotonic()),
+            activity=listings.activity(node, time.monotonic()),
             feeds=node.feeds.reports() if draining else (),
-            shut_out=self._peers.shut_out(node.name),
+            shut_out=shut_out(self._credentials, node.name),
         )
 
     async def ask(

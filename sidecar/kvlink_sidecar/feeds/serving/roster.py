@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from kvlink_proto.v1.serving_pb2 import Candidate
 from kvlink_sidecar.core.directory import whole_id
-from kvlink_sidecar.core.serving.terms import Engine, Health
+from kvlink_sidecar.feeds.serving.terms import Engine, Health
 
 
 class Roster:

@@ -5,12 +5,13 @@ import time
 from kvlink_proto.metrics import LEASE_RELEASES, READS
 from kvlink_proto.v1 import admin_pb2 as admin
 from kvlink_proto.v1.admin_pb2_grpc import AdminServiceServicer
-from kvlink_sidecar.observe import listings, serving
-from kvlink_sidecar.rpc.doctor import Doctor
-from kvlink_sidecar.rpc.draining import Draining
-from kvlink_sidecar.rpc.measuring import Measuring
+from kvlink_sidecar.admin.draining import Draining
+from kvlink_sidecar.admin.measuring import Measuring
+from kvlink_sidecar.doctor.examiner import Doctor
+from kvlink_sidecar.doctor.survey import Survey
+from kvlink_sidecar.feeds.reports import why_not_offered
+from kvlink_sidecar.observe import listings
 from kvlink_sidecar.rpc.runtime import Runtime
-from kvlink_sidecar.rpc.survey import Survey
 
 
 class AdminService(AdminServiceServicer):
@@ -49,7 +50,7 @@ class AdminService(AdminServiceServicer):
         if request.offers:
             _, feeds = await self._survey.ask_with_feeds(set())
             for row in rows:
-                row.reason = serving.why_not_offered(row, feeds)
+                row.reason = why_not_offered(row, feeds)
                 row.offered = not row.reason
         return admin.ListEnginesResponse(engines=rows)
 
@@ -78,7 +79,7 @@ class AdminService(AdminServiceServicer):
             self._wake()
         if request.revision == node.revision or not node.gossip.joined:
             return admin.FeedResponse(revision=request.revision)
-        return admin.FeedResponse(revision=node.revision, fleet=serving.fleet(node))
+        return admin.FeedResponse(revision=node.revision, fleet=listings.fleet(node))
 
     async def Measure(
         self, request: admin.MeasureRequest, context: object

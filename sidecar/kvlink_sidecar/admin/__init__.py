@@ -1,0 +1,1 @@
+"""What the `kvlink` tool and the feeds ask of a sidecar: listings, drains and measurements."""

@@ -1,0 +1,1 @@
+"""`kvlink doctor`: every check, its remedy, and the surveys of other nodes that it needs."""

@@ -1,0 +1,28 @@
+"""A finding is a fault or a piece of advice, with its cause and its remedy."""
+
+from collections.abc import Iterable
+
+from kvlink_proto.v1.admin_pb2 import Finding, Severity
+
+NAMES_SHOWN = 10
+
+
+def fault(check: str, cause: str, remedy: str) -> Finding:
+    return Finding(severity=Severity.SEVERITY_FAULT, check=check, cause=cause, remedy=remedy)
+
+
+def advice(check: str, cause: str, remedy: str) -> Finding:
+    return Finding(severity=Severity.SEVERITY_ADVICE, check=check, cause=cause, remedy=remedy)
+
+
+def pair_of(decoder: str, prefiller: str) -> str:
+    return f"the pair {decoder!r} <- {prefiller!r}"
+
+
+def once_each(found: Iterable[Finding], node: str) -> list[Finding]:
+    """Many nodes can see one fault. Those that name no finder yet are this node's."""
+    unique: dict[tuple[int, str], Finding] = {}
+    for finding in found:
+        finding.node = finding.node or node
+        unique.setdefault((finding.severity, finding.cause), finding)
+    return list(unique.values())
