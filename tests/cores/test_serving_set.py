@@ -9,7 +9,7 @@ from kvlink_proto.v1.serving_pb2 import Candidate
 from kvlink_sidecar.feeds.serving.choice import GONE_SHOWN_FOR, NO_ROLE, WELL_FOR, ServingSet
 from kvlink_sidecar.feeds.serving.pairs import fewest_to_leave_out
 from kvlink_sidecar.feeds.serving.scope import Ambiguous, Scope
-from kvlink_sidecar.feeds.serving.terms import Health
+from kvlink_sidecar.feeds.serving.terms import Exclusion, Health
 from rig.records import BOTH, CONSUMER, PRODUCER, profile
 
 SILENT, REFUSED = Health("silent"), Health("refused", dead=True)
@@ -49,7 +49,7 @@ class Fleet(ServingSet):
     def offered(self, after=0):
         self.now += after
         self.verdicts = self.decide(self.now)
-        return {address for address, verdict in self.verdicts.items() if not verdict.reason}
+        return {address for address, verdict in self.verdicts.items() if not verdict.exclusion}
 
     def why(self, address):
         self.offered()
@@ -85,6 +85,17 @@ def test_an_engine_that_exits_is_shown_as_gone_for_a_while():
     assert fleet.why("P1") == "it has exited"
     fleet.offered(after=GONE_SHOWN_FOR)
     assert "P1" not in fleet.verdicts
+
+
+def test_each_exclusion_has_its_cause():
+    fleet = Fleet("P1", "P2", "B1")
+    fleet.lists("P1", candidate("D1", draining=True), "B1", retired=["P2"])
+    assert {address: verdict.exclusion for address, verdict in fleet.verdicts.items()} == {
+        "P1": Exclusion.ALONE,
+        "P2": Exclusion.EXITED,
+        "D1": Exclusion.DRAINING,
+        "B1": Exclusion.FAULT,
+    }
 
 
 def test_data_parallel_ranks_stand_and_fall_together():
@@ -210,10 +221,10 @@ def test_no_smaller_choice_leaves_only_working_pairs(broken):
 
 def test_a_feed_keeps_to_the_first_model_and_names_what_it_leaves():
     scope, ours, other = Scope("", ""), candidate("P1", "a:1"), candidate("P2", "b:1", model="n")
-    assert scope.select([]) == ([], set())
-    assert scope.select([ours]) == ([ours], set())
+    assert scope.select([]) == ([], {})
+    assert scope.select([ours]) == ([ours], {})
     chosen, warnings = scope.select([ours, other, candidate("P3", ""), candidate("P4", "x/y:1")])
-    assert (chosen, len(warnings)) == ([ours], 3)
+    assert (chosen, sorted(warnings.values())) == ([ours], [False, True, True])
     with pytest.raises(Ambiguous, match="--model 'm' --pool 'default' or --model 'n'"):
         Scope("", "default").select([ours, other])
-    assert Scope("n", "").select([ours, other]) == ([other], set())
+    assert Scope("n", "").select([ours, other]) == ([other], {})

@@ -895,6 +895,8 @@ class Finding(google.protobuf.message.Message):
     CAUSE_FIELD_NUMBER: builtins.int
     REMEDY_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
+    DECODER_FIELD_NUMBER: builtins.int
+    PREFILLER_FIELD_NUMBER: builtins.int
     severity: global___Severity.ValueType
     check: builtins.str
     """A fixed word for the kind of finding, such as `seeds`."""
@@ -902,6 +904,9 @@ class Finding(google.protobuf.message.Message):
     remedy: builtins.str
     node: builtins.str
     """The node that found it."""
+    decoder: builtins.str
+    """The engines at the ends of the link, for a finding about one."""
+    prefiller: builtins.str
     def __init__(
         self,
         *,
@@ -910,7 +915,9 @@ class Finding(google.protobuf.message.Message):
         cause: builtins.str = ...,
         remedy: builtins.str = ...,
         node: builtins.str = ...,
+        decoder: builtins.str = ...,
+        prefiller: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "check", b"check", "node", b"node", "remedy", b"remedy", "severity", b"severity"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "check", b"check", "decoder", b"decoder", "node", b"node", "prefiller", b"prefiller", "remedy", b"remedy", "severity", b"severity"]) -> None: ...
 
 global___Finding = Finding

@@ -360,23 +360,33 @@ global___AwaitLinksResponse = AwaitLinksResponse
 
 @typing.final
 class InspectRequest(google.protobuf.message.Message):
-    """Both fields are optional."""
+    """Every field is optional."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ENGINE_ID_FIELD_NUMBER: builtins.int
     CALL_BACK_FIELD_NUMBER: builtins.int
+    NO_LINKS_FIELD_NUMBER: builtins.int
+    FOR_DRAIN_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
-    """Only the links from or to this engine."""
+    """Only the links from or to this engine. Commit bc00627 has no fields 3 and 4: it sends a NUL
+    here for `no_links`, and takes a request with nothing but that NUL as `for_drain`.
+    """
     call_back: builtins.str
     """A member, which this node then tries to reach at its advertised address."""
+    no_links: builtins.bool
+    """List no links."""
+    for_drain: builtins.bool
+    """Call the schedulers' roll before counting leases, and include the feeds' reports."""
     def __init__(
         self,
         *,
         engine_id: builtins.str = ...,
         call_back: builtins.str = ...,
+        no_links: builtins.bool = ...,
+        for_drain: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["call_back", b"call_back", "engine_id", b"engine_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call_back", b"call_back", "engine_id", b"engine_id", "for_drain", b"for_drain", "no_links", b"no_links"]) -> None: ...
 
 global___InspectRequest = InspectRequest
 

@@ -8,7 +8,7 @@ from kvlink_proto.v1.admin_pb2 import DrainProgress
 from kvlink_proto.v1.engine_pb2 import Activity
 from kvlink_proto.v1.record_pb2 import EngineEntry, Role
 from kvlink_sidecar.core.node import Node
-from kvlink_sidecar.doctor.survey import NO_LINKS, Survey
+from kvlink_sidecar.doctor.survey import FOR_DRAIN, Survey
 
 # A feed that has lost its sidecar calls again within this time.
 FEEDS_RETURN = 1.0
@@ -69,7 +69,7 @@ class Draining:
             and engine.entry.profile.pool == decoder.profile.pool
             and engine.entry.served_model == decoder.served_model
         }
-        answers, _ = await self._survey.ask({e.scheduler_node for e in engines.values()}, NO_LINKS)
+        answers, _ = await self._survey.ask({e.scheduler_node for e in engines.values()}, FOR_DRAIN)
         return {
             engines[life].entry.engine_id: activity
             for answer in answers.values()

@@ -15,6 +15,7 @@ from kvlink_proto.v1.admin_pb2 import EngineState
 from kvlink_proto.v1.engine_pb2 import (
     AttachResponse,
     Connect,
+    LinkCause,
     LinkReport,
     LinkState,
     Lookup,
@@ -47,6 +48,7 @@ STALLED = LinkState.LINK_STATE_STALLED
 FAILED = LinkState.LINK_STATE_FAILED
 INCOMPATIBLE = LinkState.LINK_STATE_INCOMPATIBLE
 CLOSING = LinkState.LINK_STATE_CLOSING
+NO_CAUSE = LinkCause.LINK_CAUSE_UNSPECIFIED
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Link:
     engine_id: str
     state: LinkState.ValueType = CONNECTING
     reason: str = ""
+    cause: LinkCause.ValueType = NO_CAUSE
     last_used: float = 0.0
     fetching_since: float | None = None
     on_request: bool = False
@@ -72,7 +75,8 @@ class Link:
     retry_at: float = 0.0
     probed_at: float = 0.0
     probe_seconds: float = 0.0
-    failure: str = ""  # Outlasts the retries, until one succeeds.
+    failure: str = ""  # The last failure's reason. It outlasts the retries, until one succeeds.
+    failure_cause: LinkCause.ValueType = NO_CAUSE
     path: Path = field(default_factory=Path)
     measured: Measured = field(default_factory=Measured)
 
@@ -86,14 +90,17 @@ class Link:
         slow = self.state == CONNECTING and now - self.last_used >= SLOW_CONNECT
         return self.failure or ("it is still being made" if slow and not self.on_request else "")
 
-    def move(self, state: LinkState.ValueType, reason: str, now: float) -> None:
-        self.state, self.reason, self.fetching_since = state, reason, None
+    def move(
+        self, state: LinkState.ValueType, reason: str, cause: LinkCause.ValueType, now: float
+    ) -> None:
+        self.state, self.reason, self.cause, self.fetching_since = state, reason, cause, None
         if state == FAILED:
-            self.failure = reason
+            self.failure, self.failure_cause = reason, cause
             self.retry_delay = min(max(2 * self.retry_delay, FIRST_RETRY), LAST_RETRY)
             self.retry_at = now + self.retry_delay
         elif state == READY:
-            self.retry_delay, self.probed_at, self.failure = 0.0, now, ""
+            self.retry_delay, self.probed_at = 0.0, now
+            self.failure, self.failure_cause = "", NO_CAUSE
 
 
 @dataclass
@@ -149,7 +156,7 @@ class Planner:
         link.probe_seconds = report.probe_seconds
         link.path.CopyFrom(report.path)
         if not link.state == report.state == READY:  # That repeat only brings new figures.
-            link.move(report.state, report.reason, now)
+            link.move(report.state, report.reason, report.cause, now)
 
     def on_measured(self, session: str, measured: Measured) -> None:
         if (reader := self.readers.get(session)) and (
@@ -188,7 +195,7 @@ class Planner:
     def on_fetch_failed(self, incarnation: str, reason: str, now: float) -> list[Order]:
         orders = []
         for reader, link, _ in self._fetching(incarnation):
-            link.move(FAILED, reason, now)
+            link.move(FAILED, reason, LinkCause.LINK_CAUSE_FETCH, now)
             if link.on_request:
                 orders.append(_refuse(reader, incarnation, reason))
         return orders
@@ -246,7 +253,9 @@ class Planner:
         if incarnation == reader.own or not meant_to_pair(reader.profile, engine.entry.profile):
             return
         if reason := obstacle(reader.profile, engine.entry.profile):
-            reader.incompatible[incarnation] = Link(engine.entry.engine_id, INCOMPATIBLE, reason)
+            reader.incompatible[incarnation] = Link(
+                engine.entry.engine_id, INCOMPATIBLE, reason, LinkCause.LINK_CAUSE_PROFILE
+            )
         else:
             # All ranks of a decoder choose alike, on any node, and different decoders spread out.
             draw = hash64(f"{reader.engine_id}/{engine.entry.engine_id}")
@@ -336,14 +345,14 @@ def _is_producer(engine: Engine) -> bool:
 
 def _connect(reader: Reader, engine: Engine, now: float, on_request: bool) -> Fetch:
     link = reader.links.setdefault(engine.entry.incarnation, Link(engine.entry.engine_id))
-    link.state, link.reason = CONNECTING, ""
+    link.move(CONNECTING, "", NO_CAUSE, now)
     link.fetching_since, link.on_request, link.last_used = now, on_request, now
     return Fetch(engine)
 
 
 def _close(reader: Reader, incarnation: str, reason: str) -> Order:
     link = reader.links[incarnation]
-    link.state, link.reason, link.fetching_since = CLOSING, reason, None
+    link.state, link.reason, link.cause, link.fetching_since = CLOSING, reason, NO_CAUSE, None
     return Order(reader.session, AttachResponse(close=incarnation))
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS, meant_to_pair, obstacle, same_weights
-from kvlink_proto.v1.admin_pb2 import EngineState, Finding
+from kvlink_proto.v1.admin_pb2 import EngineState, Finding, LinkInfo
+from kvlink_proto.v1.engine_pb2 import LINK_CAUSE_PROFILE
 from kvlink_sidecar.core.directory import Engine
 from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.doctor.findings import advice, fault, pair_of
-from kvlink_sidecar.doctor.links import incompatible
+from kvlink_sidecar.doctor.links import of_links
 
 
 def of_local_engines(node: Node) -> Iterator[Finding]:
@@ -73,7 +74,9 @@ def of_pairing(decoder: Engine, prefiller: Engine) -> Iterator[Finding]:
         remedy = "name the decoder first and then the prefiller, and check each one's kv_role"
         yield fault("roles", f"{pair}: the first does not read from the second", remedy)
     elif reason := obstacle(reader.profile, source.profile):
-        yield incompatible(pair, reason)
+        link = LinkInfo(decoder=reader.engine_id, prefiller=source.engine_id, reason=reason)
+        link.cause = LINK_CAUSE_PROFILE
+        yield from of_links([link])
 
 
 def of_quantization(decoder: Engine, prefiller: Engine) -> Iterator[Finding]:

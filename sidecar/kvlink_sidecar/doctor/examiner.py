@@ -8,7 +8,7 @@ from kvlink_proto.v1.admin_pb2 import Finding, LinkInfo
 from kvlink_proto.v1.peer_pb2 import ExamineRequest
 from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.doctor import engines, fabric, sidecar, usefulness
-from kvlink_sidecar.doctor.findings import advice, fault, once_each, pair_of
+from kvlink_sidecar.doctor.findings import advice, fault, once_each
 from kvlink_sidecar.doctor.links import of_links
 from kvlink_sidecar.doctor.reach import Reach, of_members, unreachable
 from kvlink_sidecar.doctor.survey import TIMEOUT, Survey
@@ -76,10 +76,7 @@ class Doctor:
             self._survey.links(""), asyncio.gather(self.check_node(expiry_days), *others)
         )
         found = [finding for of_one in by_node for finding in of_one]
-        # No node has compared its links with the whole fleet's, but some have judged a few.
-        judged = "".join(f.cause for f in found if f.check in ("transport", "bandwidth"))
-        rest = (x for x in listing.links if pair_of(x.decoder, x.prefiller) not in judged)
-        return once_each([*found, *fabric.of_links(rest, listing.links)], self._node.name)
+        return once_each([*found, *fabric.of_fleet(listing.links, found)], self._node.name)
 
     async def check_pair(self, decoder_id: str, prefiller_id: str) -> list[Finding]:
         lives = {name: self._node.directory.named(name) for name in (decoder_id, prefiller_id)}

@@ -11,7 +11,7 @@ from kvlink_proto.v1.peer_pb2 import InspectRequest
 from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.doctor.findings import NAMES_SHOWN, advice, fault
 from kvlink_sidecar.doctor.survey import NO_LINKS, TIMEOUT, Survey
-from kvlink_sidecar.rpc.peer_client import Unreachable, WrongCluster
+from kvlink_sidecar.rpc.peer_client import ConnectionRefused, Unreachable, WrongCluster
 from kvlink_sidecar.rpc.peers import Peers, resolve
 
 DIALS = 16  # Of seeds, and of members.
@@ -80,8 +80,8 @@ class Reach:
             if tls := await self._peers.tls_fault(address, error):
                 remedy = "give all nodes a current certificate from one CA, in --tls-dir"
                 return fault("tls", f"no TLS with the seed {address}: {tls}", remedy)
-            # A refusal shows that no sidecar runs there. Behind silence, one may be cut off.
-            harmless = _is_refusal(str(error)) and (early or self._gossip.members.live)
+            # A refused connection shows that no sidecar runs there. A silent seed may be cut off.
+            harmless = isinstance(error, ConnectionRefused) and (early or self._gossip.members.live)
             remedy = "start its sidecar, open its port, or correct --join"
             cause = f"the seed {address} cannot be reached: {error}"
             return (advice if harmless else fault)("seeds", cause, remedy)
@@ -89,7 +89,7 @@ class Reach:
 
     async def _advertised_address(self) -> list[Finding]:
         record, witnesses = self._gossip.record, _some(self._gossip.members.live, WITNESSES)
-        request = InspectRequest(engine_id=NO_LINKS.engine_id, call_back=record.node)
+        request = InspectRequest(no_links=True, call_back=record.node)
         answers, _ = await self._survey.ask(witnesses, request, 2 * TIMEOUT)
         failures = {name: a.call_back_failure for name, a in answers.items() if a.call_back_failure}
         return [
@@ -116,10 +116,6 @@ def of_members(node: Node) -> Iterator[Finding]:
             f"these nodes have died or are cut off: {', '.join(dead[:NAMES_SHOWN])}{more}",
             "run `kvlink doctor` there; one that is gone for good is forgotten after an hour",
         )
-
-
-def _is_refusal(failure: str) -> bool:
-    return "Connection refused" in failure
 
 
 def _some(items: Collection[str], count: int) -> list[str]:

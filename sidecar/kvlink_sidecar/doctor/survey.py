@@ -18,8 +18,8 @@ from kvlink_sidecar.tls.credentials import Credentials
 
 TIMEOUT = 2.0
 CALLS_AT_ONCE = 256
-# No engine has this id, so an answer to it is short.
-NO_LINKS = InspectRequest(engine_id="\0")
+NO_LINKS = InspectRequest(no_links=True)
+FOR_DRAIN = InspectRequest(no_links=True, for_drain=True)
 
 
 class Survey:
@@ -35,15 +35,13 @@ class Survey:
         if request.call_back:
             _, silent = await self.ask([request.call_back], NO_LINKS, TIMEOUT)
             failure = silent.get(request.call_back, "")
-        # That is how a drain asks, in every release.
-        draining = request == NO_LINKS
         return InspectResponse(
             node=node.name,
-            links=listings.links(node, request.engine_id),
-            leases=await self._count_leases() if draining else listings.lease_counts(node),
+            links=() if request.no_links else listings.links(node, request.engine_id),
+            leases=await self._count_leases() if request.for_drain else listings.lease_counts(node),
             call_back_failure=failure,
             activity=listings.activity(node, time.monotonic()),
-            feeds=node.feeds.reports() if draining else (),
+            feeds=node.feeds.reports() if request.for_drain else (),
             shut_out=shut_out(self._credentials, node.name),
         )
 
@@ -66,7 +64,7 @@ class Survey:
     async def ask_with_feeds(self, nodes: set[str]) -> tuple[dict[str, InspectResponse], Feeds]:
         """Also asks every node that has a feed."""
         hosts = set(self._node.feeds.hosts)
-        answers, _ = await self.ask(nodes | hosts, NO_LINKS)
+        answers, _ = await self.ask(nodes | hosts, FOR_DRAIN)
         reports = [report for answer in answers.values() for report in answer.feeds]
         reporting = {name for name, answer in answers.items() if answer.feeds}
         return answers, Feeds(reports, sorted(hosts - reporting))
@@ -99,7 +97,7 @@ class Survey:
 
     async def _ask(self, name: str, request: InspectRequest, timeout: float) -> InspectResponse:
         if name == self._node.name:
-            return await self.answer(InspectRequest(engine_id=request.engine_id))
+            return await self.answer(request)
         member = self._node.gossip.members.by_name.get(name)
         if member is None or not member.live:
             raise Unreachable("it is dead, or has left")

@@ -15,9 +15,9 @@ from kvlink_proto.v1.admin_pb2_grpc import AdminServiceStub
 from kvlink_proto.v1.serving_pb2 import FeedReport, Fleet, Standing
 from kvlink_sidecar.feeds.health import HealthWatch
 from kvlink_sidecar.feeds.router import Router, RouterError, Turn
-from kvlink_sidecar.feeds.serving.choice import EXITED, NOBODY, ServingSet
+from kvlink_sidecar.feeds.serving.choice import ServingSet
 from kvlink_sidecar.feeds.serving.scope import Scope
-from kvlink_sidecar.feeds.serving.terms import Verdict
+from kvlink_sidecar.feeds.serving.terms import Exclusion, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Feed:
         self._revision = 0
         self._verdicts: Mapping[str, Verdict] = {}
         self._last_routed: dict[str, float] = {}
-        self._warnings: set[str] = set()
+        self._warnings: dict[str, bool] = {}  # With whether each is a fault.
         self._snagged_since: dict[str, float] = {}
         self._sidecar_away = False
         self._router_fault = ""
@@ -84,7 +84,7 @@ class Feed:
         candidates, warnings = self._scope.select(fleet.engines)
         if self._scope.chosen and not chosen:
             log.info("serving model %r in pool %r", *self._scope.chosen)
-        for warning in sorted(warnings - self._warnings):
+        for warning in sorted(warnings.keys() - self._warnings.keys()):
             log.warning("%s", warning)
         self._warnings = warnings
         self._set.on_fleet(candidates, fleet.retired, fleet.troubles)
@@ -95,7 +95,7 @@ class Feed:
             if verdict != self._verdicts.get(address):
                 news = (
                     f"not offered: {verdict.reason}"
-                    if verdict.reason
+                    if verdict.exclusion
                     else f"offered to {verdict.role}"
                 )
                 log.info("%s at %s is %s", verdict.name, address, news)
@@ -132,11 +132,11 @@ class Feed:
 
     def _snags(self) -> dict[str, str]:
         """By subject, since the wording of one cause can change."""
-        snags = {warning: warning for warning in sorted(self._warnings - {self._scope.others})}
+        snags = {text: text for text, is_fault in sorted(self._warnings.items()) if is_fault}
         if self._router_fault:
             snags["router"] = f"it cannot tell the router: {self._router_fault}"
         for address, verdict in sorted(self._verdicts.items()):
-            if verdict.reason not in ("", EXITED, *NOBODY.values()) and not verdict.draining:
+            if verdict.exclusion is Exclusion.FAULT and not verdict.draining:
                 snags[address] = f"{verdict.name} is not offered: {verdict.reason}"
         return snags
 

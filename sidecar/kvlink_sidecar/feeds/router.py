@@ -20,7 +20,7 @@ class Turn:
 
     @property
     def offered(self) -> dict[str, Verdict]:
-        return {address: v for address, v in self.verdicts.items() if not v.reason}
+        return {address: v for address, v in self.verdicts.items() if not v.exclusion}
 
 
 class Router(ABC):

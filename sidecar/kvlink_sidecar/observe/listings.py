@@ -93,6 +93,7 @@ def links(node: Node, engine_id: str = "") -> list[LinkInfo]:
                     prefiller=link.engine_id,
                     state=link.state,
                     reason=link.reason or link.failure,
+                    cause=link.cause if link.reason else link.failure_cause,
                     probe_seconds=link.probe_seconds,
                     transport=link.path.transport or transports.UNKNOWN,
                     transport_chosen=link.path.chosen,

@@ -11,6 +11,7 @@ from kvlink_proto.v1.admin_pb2 import MeasureRequest, MeasureResponse
 from kvlink_sidecar.core.limits import MAX_PEER_MESSAGE_BYTES
 from kvlink_sidecar.errors import RefusalError
 from kvlink_sidecar.observe.refusals import Refusals
+from kvlink_sidecar.rpc import compat
 from kvlink_sidecar.rpc.guard import decode
 
 CLUSTER_KEY = "kvlink-cluster-bin"
@@ -24,6 +25,14 @@ class Unreachable(Exception):
 
 class WrongCluster(Unreachable):
     pass
+
+
+class NoConnection(Unreachable):
+    """The connection could not be made, or broke. Its text is gRPC's own."""
+
+
+class ConnectionRefused(NoConnection):
+    """Nothing listens at the address."""
 
 
 class PeerClient:
@@ -71,7 +80,7 @@ class PeerClient:
         await self._call("AwaitLinks", request.SerializeToString(), timeout)
 
     async def inspect(self, request: peer.InspectRequest, timeout: float) -> peer.InspectResponse:
-        data = await self._call("Inspect", request.SerializeToString(), timeout)
+        data = await self._call("Inspect", compat.to_wire(request).SerializeToString(), timeout)
         with self._failing():
             return decode(peer.InspectResponse.FromString, data, MAX_PEER_MESSAGE_BYTES)
 
@@ -101,9 +110,17 @@ class PeerClient:
         try:
             yield
         except grpc.aio.AioRpcError as error:
-            denied = error.code() == grpc.StatusCode.PERMISSION_DENIED
-            kind = WrongCluster if denied else Unreachable
-            raise kind(error.details() or error.code().name) from None
+            raise _classify(error) from None
         except RefusalError as refusal:
             self._refusals.note(refusal.cause, f"of {self._address}: {refusal}")
             raise Unreachable(refusal.reason) from None
+
+
+def _classify(error: grpc.aio.AioRpcError) -> Unreachable:
+    text = error.details() or error.code().name
+    if error.code() == grpc.StatusCode.PERMISSION_DENIED:
+        return WrongCluster(text)
+    if error.code() != grpc.StatusCode.UNAVAILABLE:
+        return Unreachable(text)
+    # gRPC gives the errno only as text.
+    return (ConnectionRefused if "Connection refused" in text else NoConnection)(text)

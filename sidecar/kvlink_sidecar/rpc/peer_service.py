@@ -24,6 +24,7 @@ from kvlink_proto.v1.peer_pb2 import (
 )
 from kvlink_proto.v1.peer_pb2_grpc import PeerServiceServicer
 from kvlink_sidecar.core.gossip.admission import wrong_cluster
+from kvlink_sidecar.rpc import compat
 from kvlink_sidecar.rpc.guard import Context
 from kvlink_sidecar.rpc.peer_client import CLUSTER_KEY
 from kvlink_sidecar.rpc.runtime import SILENT_WORKER, Runtime
@@ -76,7 +77,7 @@ class PeerService(PeerServiceServicer):
 
     async def Inspect(self, request: InspectRequest, context: Context) -> InspectResponse:
         self._admit(context)
-        return await self._inspect(request)
+        return await self._inspect(compat.from_wire(request))
 
     async def Examine(self, request: ExamineRequest, context: Context) -> ExamineResponse:
         self._admit(context)

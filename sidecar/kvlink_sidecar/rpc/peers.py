@@ -12,7 +12,7 @@ from kvlink_proto.address import Address
 from kvlink_proto.channels import CHANNEL_OPTIONS
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
 from kvlink_sidecar.observe.refusals import Refusals
-from kvlink_sidecar.rpc.peer_client import PeerClient, Unreachable
+from kvlink_sidecar.rpc.peer_client import NoConnection, PeerClient, Unreachable
 from kvlink_sidecar.tls import SERVER_NAME
 from kvlink_sidecar.tls.credentials import Credentials
 from kvlink_sidecar.tls.diagnosis import diagnose
@@ -65,10 +65,9 @@ class Peers:
         return cause is not None
 
     async def tls_fault(self, address: str, failure: Unreachable) -> str | None:
-        try:
-            return await diagnose(str(failure), Address.parse(address), self._credentials)
-        except ValueError:
+        if not isinstance(failure, NoConnection):
             return None
+        return await diagnose(str(failure), Address.parse(address), self._credentials)
 
     def follow_certificates(self) -> None:
         if self._credentials is None:

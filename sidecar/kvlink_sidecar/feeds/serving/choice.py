@@ -7,14 +7,12 @@ from kvlink_proto.v1.record_pb2 import Trouble
 from kvlink_proto.v1.serving_pb2 import Candidate
 from kvlink_sidecar.feeds.serving.pairs import Pair, fewest_to_leave_out, groups, kind_obstacle
 from kvlink_sidecar.feeds.serving.roster import Roster
-from kvlink_sidecar.feeds.serving.terms import DECODE, PREFILL, Engine, Health, Verdict
+from kvlink_sidecar.feeds.serving.terms import DECODE, PREFILL, Engine, Exclusion, Health, Verdict
 
 # What has been at fault must be well for this long before it is used again.
 WELL_FOR = 5.0
 GONE_SHOWN_FOR = 60.0
 NO_ROLE = "kv_both does not say whether it prefills or decodes: use kv_producer or kv_consumer"
-NOBODY = {PREFILL: "no decoder is up", DECODE: "no prefiller is up"}
-EXITED = "it has exited"
 
 _Apis = Mapping[str, list[Engine]]  # By address.
 
@@ -65,13 +63,12 @@ class ServingSet:
         apis = {address: known[address] for address in self._health}
         self._note_faults(apis, now)
         verdicts = {address: self._alone(address, engines) for address, engines in apis.items()}
-        fit = {address: apis[address] for address, v in verdicts.items() if not v.reason}
-        for address, (group, reason) in self._together(fit, now).items():
-            verdicts[address] = replace(verdicts[address], group=group, reason=reason)
+        fit = {address: apis[address] for address, v in verdicts.items() if not v.exclusion}
+        verdicts |= self._together(fit, verdicts, now)
         self._judged = {a: j for a, j in self._judged.items() if now - j[1] < GONE_SHOWN_FOR}
         self._judged |= {address: (verdict, now) for address, verdict in verdicts.items()}
         gone = (item for item in self._judged.items() if item[0] not in known)
-        return verdicts | {address: replace(v, reason=EXITED) for address, (v, _) in gone}
+        return verdicts | {a: v.excluded("it has exited", Exclusion.EXITED) for a, (v, _) in gone}
 
     def _note_faults(self, apis: _Apis, now: float) -> None:
         self._faults = {key: f for key, f in self._faults.items() if now - f[1] < WELL_FOR}
@@ -89,17 +86,19 @@ class ServingSet:
         name, health = ", ".join(e.entry.engine_id for e in engines), self._health[address]
         verdict = Verdict(name, engines[0].role, draining=any(e.entry.draining for e in engines))
         if len({engine.role for engine in engines}) > 1:
-            return replace(verdict, reason="engines of different roles give this address")
+            return verdict.excluded("engines of different roles give this address")
         if not verdict.role:
-            return replace(verdict, reason=NO_ROLE)
+            return verdict.excluded(NO_ROLE)
         if verdict.draining:
-            return replace(verdict, reason="it is draining")
+            return verdict.excluded("it is draining", Exclusion.DRAINING)
         if health.dead or any(engine.life not in self._has_been_up for engine in engines):
-            return replace(verdict, reason=health.problem)
+            return verdict.excluded(health.problem)
         return verdict
 
-    def _together(self, apis: _Apis, now: float) -> dict[str, tuple[str, str]]:
-        """Each API's group, and why it is left out if it is."""
+    def _together(
+        self, apis: _Apis, alone: Mapping[str, Verdict], now: float
+    ) -> dict[str, Verdict]:
+        """Gives each API its group, and excludes those that a router must not pair."""
         kinds = {r: {e.kind for api in apis.values() for e in api if e.role == r} for r in _OTHER}
         found = [
             self._group(name, {a: api for a, api in apis.items() if api[0].kind in its_kinds}, now)
@@ -107,15 +106,18 @@ class ServingSet:
         ]
         best = max(found, key=lambda group: group.rank, default=None)
         lonely = apis.keys() - {address for group in found for address in group.members}
-        result = {address: ("", _lonely(apis[address][0], kinds)) for address in lonely}
+        result = {address: _lonely(alone[address], apis[address][0], kinds) for address in lonely}
         for group in found:
             assert best is not None
-            reason = ""
+            reason = None
             if group.limping and not best.limping:
                 reason = "its group has a fault, and another has none"
             elif group is not best and not self._many_groups:
                 reason = "the router knows no groups, and it cannot pair with the one that serves"
-            result |= {a: (group.name, group.left_out.get(a, reason)) for a in group.members}
+            for address in group.members:
+                result[address] = replace(alone[address], group=group.name)
+                if (why := group.left_out.get(address, reason)) is not None:
+                    result[address] = result[address].excluded(why)
         return result
 
     def _group(self, name: str, apis: _Apis, now: float) -> _Group:
@@ -175,9 +177,9 @@ def _unfit_pairs(
     }
 
 
-def _lonely(engine: Engine, kinds: Mapping[str, set[bytes]]) -> str:
+def _lonely(verdict: Verdict, engine: Engine, kinds: Mapping[str, set[bytes]]) -> Verdict:
     other = "decoder" if engine.role == PREFILL else "prefiller"
     if (theirs := min(kinds[_OTHER[engine.role]], default=None)) is None:
-        return NOBODY[engine.role]
+        return verdict.excluded(f"no {other} is up", Exclusion.ALONE)
     pair = (theirs, engine.kind) if engine.role == PREFILL else (engine.kind, theirs)
-    return f"no {other} that is up can pair with it: {kind_obstacle(*pair)}"
+    return verdict.excluded(f"no {other} that is up can pair with it: {kind_obstacle(*pair)}")

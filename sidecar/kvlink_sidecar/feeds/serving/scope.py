@@ -17,10 +17,9 @@ class Scope:
     def __init__(self, model: str, pool: str) -> None:
         self._asked = model, pool
         self.chosen: tuple[str, str] | None = (model, pool) if model and pool else None
-        self.others = ""  # The warning of engines that may well be another feed's.
 
-    def select(self, candidates: Iterable[Candidate]) -> tuple[list[Candidate], set[str]]:
-        """Those to serve, and what to warn of. Raises Ambiguous."""
+    def select(self, candidates: Iterable[Candidate]) -> tuple[list[Candidate], dict[str, bool]]:
+        """Those to serve, and each warning with whether it is a fault. Raises Ambiguous."""
         everyone = list(candidates)
         meant = [c for c in everyone if self._fits(c.entry)]
         usable = [c for c in meant if _has_address(c.entry)]
@@ -30,13 +29,13 @@ class Scope:
         if self.chosen is None and len(scopes) > 1:
             raise Ambiguous(f"the fleet has several models or pools: give {_flags(scopes)}")
         self.chosen = self.chosen or min(scopes, default=None)
-        warnings = set(_unaddressed(c.entry for c in meant))
+        warnings = dict.fromkeys(_unaddressed(c.entry for c in meant), True)
         if others := scopes - {self.chosen}:
-            self.others = f"this feed keeps to its first model and pool, and not {_flags(others)}"
-            warnings.add(self.others)
+            text = f"this feed keeps to its first model and pool, and not {_flags(others)}"
+            warnings[text] = False  # Another feed may well serve those.
         if everyone and not meant:
             flags = _flags({_scope(c.entry) for c in everyone})
-            warnings.add(f"no engine has that model and pool: the fleet has {flags}")
+            warnings[f"no engine has that model and pool: the fleet has {flags}"] = True
         return [c for c in usable if _scope(c.entry) == self.chosen], warnings
 
     def _fits(self, entry: EngineEntry) -> bool:

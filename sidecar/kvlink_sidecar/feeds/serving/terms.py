@@ -1,6 +1,7 @@
 """What goes into the serving set, and what comes out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 from kvlink_proto.v1.record_pb2 import EngineEntry, Role
 from kvlink_proto.v1.serving_pb2 import Candidate
@@ -38,12 +39,25 @@ class Health:
     dead: bool = False  # It refused, or gave an error. One that is silent may only be slow.
 
 
+class Exclusion(Enum):
+    """Why an API is not offered."""
+
+    EXITED = auto()
+    DRAINING = auto()
+    ALONE = auto()  # No engine of the other role is up.
+    FAULT = auto()  # Anything else. Only this is reported to `kvlink doctor`.
+
+
 @dataclass(frozen=True)
 class Verdict:
     """On one API, which one engine or several data-parallel ranks are behind."""
 
     name: str
     role: str
-    reason: str = ""  # Why it is not offered. Empty if it is.
+    exclusion: Exclusion | None = None  # None if it is offered.
+    reason: str = ""  # The exclusion, in words for people.
     group: str = ""  # Equal for the APIs that may be paired.
     draining: bool = False
+
+    def excluded(self, reason: str, exclusion: Exclusion = Exclusion.FAULT) -> "Verdict":
+        return replace(self, exclusion=exclusion, reason=reason)
