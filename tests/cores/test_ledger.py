@@ -16,7 +16,7 @@ from kvlink_proto.v1.lease_pb2 import (
     Report,
 )
 from kvlink_sidecar.core import ledger as module
-from kvlink_sidecar.core.ledger import GRACE, Ledger, Release
+from kvlink_sidecar.core.ledger import GRACE, DueRelease, Ledger
 
 KEY = ("P", "lease")
 LEASE = Lease(lease_id="lease", request_id="request")
@@ -49,17 +49,17 @@ def test_a_failure_or_an_abort_releases_only_after_the_report_and_a_grace(outcom
     ledger.on_notice(report(outcome), 10)
     ledger.on_notice(report(outcome), 10 + GRACE / 2)  # A repeat does not prolong the grace.
     assert ledger.take_due(10 + GRACE / 2) == []
-    assert ledger.take_due(10 + GRACE) == [Release(KEY, cause)]
+    assert ledger.take_due(10 + GRACE) == [DueRelease(KEY, cause)]
 
 
 def test_a_retry_within_the_grace_keeps_the_lease_and_a_late_claim_does_not():
     assert ledger_after(report(OUTCOME_FAILED), claim("other")).take_due(1000) == []
     late = ledger_after(report(OUTCOME_FAILED), claim())
-    assert late.take_due(GRACE) == [Release(KEY, CAUSE_READ_FAILED)]
+    assert late.take_due(GRACE) == [DueRelease(KEY, CAUSE_READ_FAILED)]
 
 
 def test_a_rejection_releases_at_once_unless_another_request_has_a_claim():
-    assert ledger_after(report(OUTCOME_REJECTED)).take_due(0) == [Release(KEY, CAUSE_ABORTED)]
+    assert ledger_after(report(OUTCOME_REJECTED)).take_due(0) == [DueRelease(KEY, CAUSE_ABORTED)]
     assert ledger_after(claim("other"), report(OUTCOME_REJECTED)).take_due(1000) == []
 
 
@@ -68,7 +68,7 @@ def test_only_the_claimants_exit_releases():
     ledger.on_retired(frozenset({"other"}), 0)
     assert ledger.take_due(10) == []
     ledger.on_retired(frozenset({"D"}), 10)
-    assert ledger.take_due(10 + GRACE) == [Release(KEY, CAUSE_DECODER_GONE)]
+    assert ledger.take_due(10 + GRACE) == [DueRelease(KEY, CAUSE_DECODER_GONE)]
 
 
 @given(st.permutations(["held", "claim", "exit"]))
@@ -81,14 +81,14 @@ def test_a_claimants_exit_releases_whichever_news_comes_first(events):
     }
     for event in events:
         steps[event]()
-    assert ledger.take_due(GRACE) == [Release(KEY, CAUSE_DECODER_GONE)]
+    assert ledger.take_due(GRACE) == [DueRelease(KEY, CAUSE_DECODER_GONE)]
 
 
 def test_a_release_that_the_scheduler_missed_comes_again_with_its_replay():
     ledger = ledger_after(report(OUTCOME_DONE))
-    assert ledger.take_due(0) == [Release(KEY, CAUSE_READ)]
+    assert ledger.take_due(0) == [DueRelease(KEY, CAUSE_READ)]
     ledger.on_replay("P", [LEASE], 1)
-    assert ledger.take_due(1) == [Release(KEY, CAUSE_READ)]
+    assert ledger.take_due(1) == [DueRelease(KEY, CAUSE_READ)]
     ledger.on_replay("P", [], 2)
     assert (ledger.take_due(2), list(ledger.leases())) == ([], [])
 
@@ -112,7 +112,7 @@ def test_a_late_notice_does_not_crowd_out_an_early_one(monkeypatch):
     ledger.on_freed("P", "another")
     ledger.on_notice(Notice(prefiller="P", lease_id="another"), 0)
     ledger.on_held("P", LEASE, 0)
-    assert ledger.take_due(0) == [Release(KEY, CAUSE_READ)]
+    assert ledger.take_due(0) == [DueRelease(KEY, CAUSE_READ)]
 
 
 def test_a_lease_that_ended_before_it_was_listed_leaves_nothing_behind():
@@ -127,7 +127,7 @@ def test_more_news_of_exits_does_not_prolong_a_grace():
     ledger.on_retired(frozenset({"D"}), 10)
     ledger.on_retired(frozenset({"D", "other"}), 11)
     ledger.on_notice(claim(), 11)
-    assert ledger.take_due(10 + GRACE) == [Release(KEY, CAUSE_DECODER_GONE)]
+    assert ledger.take_due(10 + GRACE) == [DueRelease(KEY, CAUSE_DECODER_GONE)]
 
 
 def test_a_report_that_comes_while_the_scheduler_is_away_counts_when_it_is_back():
@@ -135,7 +135,7 @@ def test_a_report_that_comes_while_the_scheduler_is_away_counts_when_it_is_back(
     ledger.on_replay("P", [], 0)
     ledger.on_notice(report(OUTCOME_DONE), 0)
     ledger.on_replay("P", [LEASE], 0)
-    assert ledger.take_due(0) == [Release(KEY, CAUSE_READ)]
+    assert ledger.take_due(0) == [DueRelease(KEY, CAUSE_READ)]
 
 
 @given(st.permutations(["held", "claim", "claim", "report", "report"]))
@@ -148,7 +148,7 @@ def test_in_any_order_one_release_comes_and_only_after_the_report(events):
             ledger.on_notice(claim() if event == "claim" else report(OUTCOME_DONE), 0)
         releases += ledger.take_due(0)
         whole = {"held", "report"} <= set(events[: position + 1])
-        assert releases == ([Release(KEY, CAUSE_READ)] if whole else [])
+        assert releases == ([DueRelease(KEY, CAUSE_READ)] if whole else [])
 
 
 def test_a_read_is_final():
@@ -156,13 +156,13 @@ def test_a_read_is_final():
     ledger.on_running({"other"})
     ledger.on_notice(report(OUTCOME_FAILED, decoder="other"), 0)
     ledger.on_notice(report(OUTCOME_FAILED, decoder="third"), 0)
-    assert ledger.take_due(0) == [Release(KEY, CAUSE_READ)]
+    assert ledger.take_due(0) == [DueRelease(KEY, CAUSE_READ)]
 
 
 def test_news_of_a_running_decoder_does_not_revive_an_attempt_that_failed():
     ledger = ledger_after(report(OUTCOME_FAILED))
     ledger.on_running({"D"})
-    assert ledger.take_due(GRACE) == [Release(KEY, CAUSE_READ_FAILED)]
+    assert ledger.take_due(GRACE) == [DueRelease(KEY, CAUSE_READ_FAILED)]
 
 
 def test_a_decoders_return_counts_also_before_its_lease_is_known():
@@ -194,14 +194,14 @@ def test_an_exit_releases_nothing_before_its_grace_has_run(events):
     for event in events:
         steps[event]()
         assert ledger.take_due(10) == []
-    assert ledger.take_due(10 + GRACE) == [Release(KEY, CAUSE_DECODER_GONE)]
+    assert ledger.take_due(10 + GRACE) == [DueRelease(KEY, CAUSE_DECODER_GONE)]
 
 
 def test_attempts_past_the_limit_are_dropped_and_the_others_go_on(monkeypatch):
     monkeypatch.setattr(module, "MAX_ATTEMPTS", 2)
     ledger = ledger_after(claim(), claim("second"), claim("third"), report(OUTCOME_DONE))
     assert ledger.attempts(KEY) == [("D", 0), ("second", 0)]
-    assert ledger.take_due(0) == [Release(KEY, CAUSE_READ)]
+    assert ledger.take_due(0) == [DueRelease(KEY, CAUSE_READ)]
 
 
 def read(ledger, lease_id, now=0):

@@ -18,7 +18,7 @@ from kvlink_sidecar.core.feeds import FEED_TIMEOUT, HOST_LINGER
 from kvlink_sidecar.core.limits import MAX_RECORD_BYTES
 from kvlink_sidecar.core.planner import MAX_REASON_LENGTH, SLOW_CONNECT
 from kvlink_sidecar.core.pulses import IN_TRANSIT, LONGEST_STEP, MISSED_BEATS, Pulses
-from kvlink_sidecar.feeds.reports import SILENT_FEED_PATIENCE, Feeds
+from kvlink_sidecar.feeds.reports import SILENT_FEED_PATIENCE, FeedReports
 from rig.nodes import Host
 from rig.records import CONSUMER
 
@@ -46,7 +46,7 @@ class Site(Host):
         self.node.tick(now)
         return [session for session, asked in self.orders("pulse", now) if asked]
 
-    def troubles(self, now):
+    def faults(self, now):
         self.node.advance(now)
         return [(t.incarnation, t.prefiller, t.reason) for t in self.node.gossip.record.troubles]
 
@@ -56,12 +56,12 @@ def test_without_a_feed_nothing_is_asked_or_gossiped():
     site.link(LINK_STATE_STALLED, "silent")
     version = site.node.gossip.record.version
     assert (site.beat(1, fed=False), site.node.gossip.record.version) == ([], version)
-    assert (site.beat(2), site.troubles(2)) == (["D scheduler"], [("D", "P", "silent")])
+    assert (site.beat(2), site.faults(2)) == (["D scheduler"], [("D", "P", "silent")])
 
     site.beat(2 + FEED_TIMEOUT, fed=False)
     assert (site.node.gossip.record.has_feed, [*site.node.feeds.hosts]) == (False, ["node"])
     site.beat(2 + FEED_TIMEOUT + HOST_LINGER, fed=False)
-    assert (site.node.feeds.hosts, site.troubles(99)) == ({}, [])
+    assert (site.node.feeds.hosts, site.faults(99)) == ({}, [])
 
 
 @pytest.mark.parametrize(("fed", "probes"), [(False, 1), (True, 5)])
@@ -75,36 +75,36 @@ def test_links_are_probed_more_often_for_a_feed(fed, probes):
     assert count == probes
 
 
-def test_a_link_is_a_trouble_while_it_is_slow_to_make_and_from_a_failure_to_a_success():
+def test_a_link_is_a_fault_while_it_is_slow_to_make_and_from_a_failure_to_a_success():
     site = Site()
     site.beat(1)
     site.link(LINK_STATE_CONNECTING)
     site.tell("D worker", 1, used="P")
-    assert site.node.planner.troubles(0.9 + SLOW_CONNECT) == []
-    assert site.node.planner.troubles(1 + SLOW_CONNECT)[0].reason == "it is still being made"
+    assert site.node.planner.faults(0.9 + SLOW_CONNECT) == []
+    assert site.node.planner.faults(1 + SLOW_CONNECT)[0].reason == "it is still being made"
     site.tell("D worker", lookup=Lookup(incarnation="P"))
     site.node.advance(0)
-    assert site.node.planner.troubles(99) == []  # Past --max-links, that is how links are made.
+    assert site.node.planner.faults(99) == []  # Past --max-links, that is how links are made.
 
     site.link(LINK_STATE_FAILED, "x" * 1000)
     site.link(LINK_STATE_CONNECTING)
-    assert site.troubles(1) == [("D", "P", "x" * MAX_REASON_LENGTH)]
+    assert site.faults(1) == [("D", "P", "x" * MAX_REASON_LENGTH)]
     site.link(LINK_STATE_READY)
-    assert site.node.planner.troubles(99) == []
+    assert site.node.planner.faults(99) == []
 
 
 def test_a_scheduler_hangs_by_missed_beats_and_not_by_the_clock():
     site = Site()
     for beat in range(1, MISSED_BEATS + 1):
         site.beat(1000 * beat)  # The sidecar itself was frozen.
-    assert site.troubles(3000) == []
+    assert site.faults(3000) == []
     site.beat(3001)
-    assert site.troubles(3001) == [("D", "", "its scheduler does not answer")]
+    assert site.faults(3001) == [("D", "", "its scheduler does not answer")]
     site.tell("D scheduler", 3001, activity=Activity(still_seconds=LONGEST_STEP + 1))
-    assert "has not stepped" in site.troubles(3001)[0][2]
+    assert "has not stepped" in site.faults(3001)[0][2]
     site.tell("D scheduler", 3001, activity=Activity(still_seconds=LONGEST_STEP))
     site.beat(3002)
-    assert site.troubles(3002) == []
+    assert site.faults(3002) == []
 
 
 def test_a_pulse_neither_hides_a_change_nor_outlives_its_stream():
@@ -112,7 +112,7 @@ def test_a_pulse_neither_hides_a_change_nor_outlives_its_stream():
     site.beat(1)
     site.link(LINK_STATE_STALLED, "silent")
     site.tell("D scheduler", 1, activity=Activity())
-    assert site.troubles(1) == [("D", "P", "silent")]
+    assert site.faults(1) == [("D", "P", "silent")]
     site.node.on_exit("D scheduler", 1)
     assert site.node.pulses.activity("D scheduler", 1) is None
 
@@ -126,7 +126,7 @@ def test_each_change_of_the_records_is_a_new_revision():
     assert revisions == [1, 2, 3]
 
 
-def test_troubles_never_take_a_record_past_its_limit():
+def test_faults_never_take_a_record_past_its_limit():
     gossip = Host().node.gossip
     gossip.remark(True, [Trouble(incarnation=str(n), reason="x" * 200) for n in range(5000)])
     assert MAX_RECORD_BYTES / 2 < gossip.record.ByteSize() <= MAX_RECORD_BYTES
@@ -152,7 +152,7 @@ def test_a_prefill_counts_until_it_has_had_time_to_reach_its_decoder():
 
 def feeds(silent=(), **standing):
     engines = {"a:1": Standing(**{"draining": True, "unrouted_seconds": 5} | standing)}
-    return Feeds([FeedReport(), FeedReport(router="R", engines=engines)], silent)
+    return FeedReports([FeedReport(), FeedReport(router="R", engines=engines)], silent)
 
 
 IDLE = Activity(quiet_seconds=5)

@@ -121,10 +121,10 @@ def test_a_links_path_and_measurement_are_kept(host):
     assert (row.bytes_per_second, row.bandwidth_is_firm) == (5, True)
 
 
-def test_a_link_on_a_barred_transport_is_a_trouble_for_feeds_and_is_left_alone(host):
+def test_a_link_on_a_barred_transport_is_a_fault_for_feeds_and_is_left_alone(host):
     host.tell("D worker", link=report(LINK_STATE_INCOMPATIBLE, reason="tcp"))
     assert not host.node.planner.readers["D worker"].links["P"].open
-    assert [(t.prefiller, t.reason) for t in host.node.planner.troubles(0)] == [("P", "tcp")]
+    assert [(t.prefiller, t.reason) for t in host.node.planner.faults(0)] == [("P", "tcp")]
     host.node.tick(1001)  # Between two pulses.
     assert host.node.advance(1001) == []
 

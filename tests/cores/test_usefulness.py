@@ -134,7 +134,7 @@ def test_a_hung_engine_shows_with_no_feed_and_a_long_step_does_not():
         assert faults(host, 41) == expected
 
 
-def test_a_feeds_snag_becomes_a_fault_and_so_does_the_last_feeds_end():
+def test_a_feeds_report_is_advice_and_then_a_fault_as_is_the_last_feeds_end():
     host = fleet(CONSUMER, PRODUCER)
     host.node.agents.schedulers["E0 scheduler"].http_address = "api:1"
     for seconds, is_fault in (59, False), (60, True):

@@ -88,7 +88,7 @@ class Notice(google.protobuf.message.Message):
     """Tells apart one decoder's attempts on one lease."""
     @property
     def report(self) -> global___Report:
-        """How one reader's part ended. A notice without it claims the lease."""
+        """How the attempt ended. A notice without it claims the lease."""
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ global___Notice = Notice
 
 @typing.final
 class Report(google.protobuf.message.Message):
-    """The end of one reader's part in an attempt."""
+    """The end of an attempt. The decoder's scheduler reports for all its ranks."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

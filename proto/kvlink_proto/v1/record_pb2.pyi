@@ -125,7 +125,7 @@ global___Record = Record
 
 @typing.final
 class Trouble(google.protobuf.message.Message):
-    """An engine of this node's that hangs, or a link of one that does not work."""
+    """A fault that feeds act on: an engine of this node hangs, or one of its links does not work."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -134,7 +134,7 @@ class Trouble(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     prefiller: builtins.str
-    """The incarnation at the link's other end. Empty if the trouble is the engine's own."""
+    """The incarnation at the link's other end. Empty if the fault is the engine's own."""
     reason: builtins.str
     def __init__(
         self,

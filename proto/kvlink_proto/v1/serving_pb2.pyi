@@ -116,7 +116,7 @@ global___FeedReport = FeedReport
 
 @typing.final
 class Snag(google.protobuf.message.Message):
-    """Something that keeps a router from hearing of an engine."""
+    """A fault that keeps a router from hearing of an engine."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -124,7 +124,7 @@ class Snag(google.protobuf.message.Message):
     SECONDS_FIELD_NUMBER: builtins.int
     cause: builtins.str
     seconds: builtins.float
-    """For how long it has."""
+    """How long the fault has lasted."""
     def __init__(
         self,
         *,

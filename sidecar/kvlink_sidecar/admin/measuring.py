@@ -5,7 +5,7 @@ import secrets
 
 from kvlink_proto.v1.admin_pb2 import MeasureRequest, MeasureResponse
 from kvlink_proto.v1.engine_pb2 import AttachResponse, Measure
-from kvlink_sidecar.core.planner import READY, Link
+from kvlink_sidecar.core.planner import READY, PlannedLink
 from kvlink_sidecar.doctor.survey import Survey
 from kvlink_sidecar.observe import listings
 from kvlink_sidecar.rpc.peer_client import Unreachable
@@ -59,7 +59,7 @@ class Measuring:
         except Unreachable as error:
             return MeasureResponse(failure=f"node {node!r} does not answer: {error}")
 
-    async def _order(self, session: str, incarnation: str, link: Link) -> str:
+    async def _order(self, session: str, incarnation: str, link: PlannedLink) -> str:
         """Returns why it failed, if it did."""
         if link.state != READY or (orders := self._runtime.sessions.get(session)) is None:
             return f"the link is not ready: {link.reason or 'it is being made'}"

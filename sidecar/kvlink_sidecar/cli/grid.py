@@ -12,7 +12,7 @@ from kvlink_sidecar.cli.render import COLOURS, Row
 # Beyond this, also in a pipe, a cell shrinks to one character.
 WIDEST = 160
 LABEL_WIDTH = 20
-MAX_TROUBLES = 20
+MAX_UNREADY = 20
 _MARKS = {"connecting": "c", "stalled": "S", "failed": "F", "incompatible": "X", "closing": "-"}
 _SPEEDS = ((0.002, "."), (0.02, "o"), (float("inf"), "O"))
 _LEGEND = (
@@ -37,13 +37,13 @@ def draw(links: Sequence[Row], engines: Sequence[Row], width: int) -> Renderable
     if max(line.cell_len for line in lines) > width:
         lines = list(_in_marks(decoders, prefillers, by_pair, width))
 
-    troubled = [link for link in links if link["state"] != "ready"]
+    unready = [link for link in links if link["state"] != "ready"]
     parts: list[RenderableType] = [*lines, Text()]
-    if troubled:
+    if unready:
         columns = "decoder", "prefiller", "state", "reason"
-        parts += [render.table(troubled[:MAX_TROUBLES], columns), Text()]
+        parts += [render.table(unready[:MAX_UNREADY], columns), Text()]
     summary = render.counts(Counter(sorted(link["state"] for link in links)))
-    if len(troubled) > MAX_TROUBLES:
+    if len(unready) > MAX_UNREADY:
         summary.append("; --json lists them all")
     ways = Counter(sorted(link["transport"] for link in links if link["state"] == "ready"))
     on = [Text("transports: ") + render.counts(ways)] * bool(ways)

@@ -88,11 +88,11 @@ def draw(about: Row, engines: Sequence[Row], links: Sequence[Row]) -> Renderable
         {**row, "links": f"{ready[id_]} of {total[id_]}" if total[id_ := row["engine_id"]] else "-"}
         for row in engines
     ]
-    troubled = [link for link in links if link["state"] != "ready"]
+    unready = [link for link in links if link["state"] != "ready"]
     return Group(
         head,
         *_excerpt(rows, ("engine_id", "role", "state", "links", "model"), MAX_ENGINES, "engines"),
-        *_excerpt(troubled, ("decoder", "prefiller", "state", "reason"), MAX_LINKS, "links"),
+        *_excerpt(unready, ("decoder", "prefiller", "state", "reason"), MAX_LINKS, "links"),
     )
 
 

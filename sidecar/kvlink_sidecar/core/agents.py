@@ -122,12 +122,12 @@ class Agents:
         """Returns what the entry takes of the record."""
         size = entry.ByteSize() + 4
         if retired.ByteSize() > MAX_ENTRY_BYTES:
-            problem = f"an engine's names take more than {MAX_ENTRY_BYTES} bytes: shorten engine_id"
+            reason = f"an engine's names take more than {MAX_ENTRY_BYTES} bytes: shorten engine_id"
         elif sum(self._sizes.values()) - self._sizes.get(session, 0) + size > MAX_LIVE_BYTES:
-            problem = (
+            reason = (
                 f"with engine {entry.engine_id!r}, this node's workers and engines "
                 f"would take more than {MAX_LIVE_BYTES} bytes of its record"
             )
         else:
             return size
-        raise RefusalError(RefusalCause.REFUSAL_CAUSE_RECORD_SIZE, problem)
+        raise RefusalError(RefusalCause.REFUSAL_CAUSE_RECORD_SIZE, reason)

@@ -7,7 +7,7 @@ from kvlink_sidecar.core.gossip.members import Member
 
 # By then vllm-router has forgotten what a feed that died had told it.
 FEED_TIMEOUT = 6.0
-# A sidecar that has restarted or been frozen says that it has no feed, until that calls again.
+# A sidecar that has restarted or been frozen says that it has no feed, until its feed calls.
 HOST_LINGER = 3.0
 
 

@@ -28,10 +28,10 @@ from kvlink_proto.v1.lease_pb2 import (
 )
 
 GRACE = 2.0
-# A notice can outrun the scheduler's word on its lease, or a restarted sidecar's replay.
+# A notice can arrive before the scheduler has listed its lease, or has replayed it after a restart.
 EARLY_NOTICE_TTL = 30.0
 MAX_EARLY_NOTICES = 20_000
-# NIXL's notification outruns a good report, which must not then be kept as an early one.
+# A good read's report arrives after its lease is freed, and must not be kept as an early notice.
 MAX_FREED = 32_768
 MAX_ATTEMPTS = 64
 
@@ -46,7 +46,7 @@ Key = tuple[str, str]  # The prefiller's incarnation, and the lease id.
 
 
 @dataclass(frozen=True)
-class Release:
+class DueRelease:
     key: Key
     cause: Cause.ValueType
 
@@ -128,7 +128,7 @@ class Ledger:
             attempt.ended = True
             cause, grace = _ENDINGS.get(notice.report.outcome, (CAUSE_ABORTED, GRACE))
             self._release_unless_claimed(key, entry, cause, now + grace)
-        self._end_orphans(key, entry)  # Word of a decoder's exit can outrun its notices.
+        self._end_orphans(key, entry)  # The decoder may have exited before this notice came.
 
     def on_retired(self, retired: frozenset[str], now: float) -> None:
         """Takes all the incarnations that are known to have exited."""
@@ -144,7 +144,7 @@ class Ledger:
                 if decoder in decoders:
                     entry.resume(attempt)
 
-    def take_due(self, now: float) -> list[Release]:
+    def take_due(self, now: float) -> list[DueRelease]:
         while self._early and now - next(iter(self._early.values())).created >= EARLY_NOTICE_TTL:
             self._early.popitem(last=False)
         releases = []
@@ -154,7 +154,7 @@ class Ledger:
                 self._pending.remove(key)
             elif now >= entry.release_at:
                 self._pending.remove(key)
-                releases.append(Release(key, entry.cause))
+                releases.append(DueRelease(key, entry.cause))
         return releases
 
     def attempts(self, key: Key) -> list[tuple[str, int]]:
@@ -171,7 +171,10 @@ class Ledger:
         return len(self._held), sum([e.claimed for e in self._held.values() if e.attempts])
 
     def _given_up(self, key: Key) -> _Entry | None:
-        """Bad news does not wait for a scheduler's batch. Good news has outrun the ledger."""
+        """A lease that its scheduler has not listed yet, unless it was read.
+
+        NIXL's notification has already freed a successful read.
+        """
         entry = self._early.get(key)
         return entry if entry and entry.cause != CAUSE_READ else None
 

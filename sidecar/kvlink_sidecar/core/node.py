@@ -14,14 +14,14 @@ from kvlink_sidecar.core.gossip import actions as gossip_actions
 from kvlink_sidecar.core.gossip.members import Member
 from kvlink_sidecar.core.gossip.protocol import Protocol
 from kvlink_sidecar.core.ledger import Ledger
-from kvlink_sidecar.core.news import News
 from kvlink_sidecar.core.planner import CONNECTING, READY, Fetch, Order, Planner, Reader
 from kvlink_sidecar.core.pulses import Pulses
+from kvlink_sidecar.core.state_log import StateLog
 from kvlink_sidecar.core.totals import TotalsBook
 
 # The planner's shortest timer is a second, and a plan visits every link.
 PLAN_INTERVAL = 1.0
-SLOW_PULSE = 10  # In beats. A pulse that no router can act on is only for `kvlink doctor`.
+SLOW_PULSE = 10  # Plans between two pulses of an engine that no feed serves.
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Node:
         self.arrivals: dict[str, Arrival] = {}  # By session.
         # Changes with the records, and differs between two lives of a sidecar.
         self.revision = gossip.record.generation
-        self._news = News()
+        self._state_log = StateLog()
         self._actions: list[Action] = []
         self._beat = 0.0
         self._replan = False
@@ -96,10 +96,10 @@ class Node:
                     self.totals.on_totals(session, event.totals, now)
                 case "activity":
                     self.pulses.on_answer(session, event.activity, now)
-                    self._replan |= bool(self.pulses.trouble(session))
+                    self._replan |= bool(self.pulses.fault(session))
                 case "link":
                     self.planner.on_report(session, event.link, now)
-                    # A plan visits every link, and a link that is opening leaves it nothing to do.
+                    # A plan visits every link, so none is made for a link that is only opening.
                     self._replan |= event.link.state not in (CONNECTING, READY)
                 case "measured":
                     self.planner.on_measured(session, event.measured)
@@ -140,7 +140,7 @@ class Node:
             self.gossip.publish(workers, self.agents.engines())
         has_feed = bool(self.feeds.reports())
         if self._replan or has_feed != self.gossip.record.has_feed:
-            self.gossip.remark(has_feed, self._troubles(now) if self.feeds.hosts else [])
+            self.gossip.remark(has_feed, self._faults(now) if self.feeds.hosts else [])
         if changes := self.gossip.take_changes():
             self._on_members(changes, now)
         actions, self._actions = self._actions, []
@@ -154,7 +154,7 @@ class Node:
                 order = Release(lease_id=lease_id, cause=release.cause)
                 for decoder, attempt in self.ledger.attempts(release.key):
                     order.heard.add(decoder=decoder, attempt=attempt)
-                if prefiller in sessions:  # Or it is due again when the scheduler is back.
+                if prefiller in sessions:  # Otherwise the scheduler's replay makes it due again.
                     actions.append(Order(sessions[prefiller], AttachResponse(release=order)))
         return [*self.gossip.take_actions(), *actions]
 
@@ -187,25 +187,25 @@ class Node:
         member = self.gossip.members.by_name.get(node)
         return member.record.address if member else None
 
-    def _troubles(self, now: float) -> list[Trouble]:
+    def _faults(self, now: float) -> list[Trouble]:
         hung = [
             Trouble(incarnation=engine.incarnation, reason=reason)
             for session, engine in self.agents.schedulers.items()
-            if (reason := self.pulses.trouble(session))
+            if (reason := self.pulses.fault(session))
         ]
-        return hung + self.planner.troubles(now)
+        return hung + self.planner.faults(now)
 
     def _on_members(self, changes: Mapping[str, Member | None], now: float) -> None:
         self.revision += 1
         self.feeds.on_members(changes, now)
         others = {name: member for name, member in changes.items() if name != self.name}
-        self._actions += map(Tell, self._news.of_nodes(others))
+        self._actions += map(Tell, self._state_log.of_nodes(others))
         if changed := self.directory.update(changes):
             self.planner.on_engines(changed)
             self.ledger.on_retired(frozenset(self.directory.retired), now)
             engines = self.directory.engines
             self.ledger.on_running({i for i in changed if i in engines and engines[i].vouched_for})
-            self._actions += map(Tell, self._news.of_engines(changed, engines))
+            self._actions += map(Tell, self._state_log.of_engines(changed, engines))
             self._replan = True
 
     def _on_worker(self, session: str, state: WorkerState, now: float) -> None:

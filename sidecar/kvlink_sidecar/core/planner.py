@@ -63,7 +63,7 @@ class Fetch:
 
 
 @dataclass
-class Link:
+class PlannedLink:
     engine_id: str
     state: LinkState.ValueType = CONNECTING
     reason: str = ""
@@ -84,7 +84,7 @@ class Link:
     def open(self) -> bool:
         return self.state not in (FAILED, INCOMPATIBLE, CLOSING)
 
-    def trouble(self, now: float) -> str:
+    def fault(self, now: float) -> str:
         if self.state in (STALLED, INCOMPATIBLE):
             return self.reason
         slow = self.state == CONNECTING and now - self.last_used >= SLOW_CONNECT
@@ -109,9 +109,11 @@ class Reader:
     engine_id: str
     payload_hash: bytes
     profile: Profile
-    links: dict[str, Link] = field(default_factory=dict)  # By incarnation, as are the next two.
+    links: dict[str, PlannedLink] = field(
+        default_factory=dict
+    )  # By incarnation, as are the next two.
     lookups: dict[str, float] = field(default_factory=dict)
-    incompatible: dict[str, Link] = field(default_factory=dict)
+    incompatible: dict[str, PlannedLink] = field(default_factory=dict)
     # The engines to link ahead, each with its place in the queue, and the same best first.
     places: dict[str, tuple[bool, int]] = field(default_factory=dict)
     candidates: list[str] = field(default_factory=list)
@@ -125,7 +127,7 @@ class Planner:
         self._directory = directory
         self.fed = False  # Whether the cluster has a feed.
         self.readers: dict[str, Reader] = {}
-        self._linking_ahead: dict[str, Reader] = {}  # A prefiller's workers cost a change nothing.
+        self._linking_ahead: dict[str, Reader] = {}  # Those whose engines read KV.
 
     def on_reader(self, reader: Reader, links: Iterable[LinkReport], now: float) -> None:
         self.readers[reader.session] = reader
@@ -150,12 +152,14 @@ class Planner:
         if report.state == LinkState.LINK_STATE_CLOSED:
             reader.links.pop(report.incarnation, None)
             return
-        link = reader.links.setdefault(report.incarnation, Link(report.engine_id, last_used=now))
+        link = reader.links.setdefault(
+            report.incarnation, PlannedLink(report.engine_id, last_used=now)
+        )
         if link.state == CLOSING:
             return  # The report crossed the order to close, or answers it.
         link.probe_seconds = report.probe_seconds
         link.path.CopyFrom(report.path)
-        if not link.state == report.state == READY:  # That repeat only brings new figures.
+        if not link.state == report.state == READY:  # A repeated `ready` only brings new figures.
             link.move(report.state, report.reason, report.cause, now)
 
     def on_measured(self, session: str, measured: Measured) -> None:
@@ -223,13 +227,13 @@ class Planner:
             )
         )
 
-    def troubles(self, now: float) -> list[Trouble]:
+    def faults(self, now: float) -> list[Trouble]:
         """One for each pair of engines with a link that does not work."""
         found = {
             (reader.own, target): reason[:MAX_REASON_LENGTH]
             for reader in self._linking_ahead.values()
             for target, link in reader.links.items()
-            if reader.own and (reason := link.trouble(now))
+            if reader.own and (reason := link.fault(now))
         }
         return [Trouble(incarnation=d, prefiller=p, reason=why) for (d, p), why in found.items()]
 
@@ -239,7 +243,8 @@ class Planner:
         if own != reader.own:
             reader.own, reader.places, reader.incompatible = own, {}, {}
             changed = self._directory.engines
-        # Until then it may be capturing CUDA graphs, which a load on another thread would break.
+        # A worker that its scheduler has not listed may be capturing CUDA graphs, which a load on
+        # another thread would break.
         for incarnation in changed if own else ():
             self._consider(reader, incarnation)
         reader.candidates = sorted(reader.places, key=reader.places.__getitem__)
@@ -253,7 +258,7 @@ class Planner:
         if incarnation == reader.own or not meant_to_pair(reader.profile, engine.entry.profile):
             return
         if reason := obstacle(reader.profile, engine.entry.profile):
-            reader.incompatible[incarnation] = Link(
+            reader.incompatible[incarnation] = PlannedLink(
                 engine.entry.engine_id, INCOMPATIBLE, reason, LinkCause.LINK_CAUSE_PROFILE
             )
         else:
@@ -332,7 +337,7 @@ class Planner:
                 room -= 1
                 yield _connect(reader, self._directory.engines[target], now, on_request=False)
 
-    def _fetching(self, incarnation: str) -> Iterator[tuple[Reader, Link, float]]:
+    def _fetching(self, incarnation: str) -> Iterator[tuple[Reader, PlannedLink, float]]:
         for reader in self.readers.values():
             link = reader.links.get(incarnation)
             if link is not None and link.fetching_since is not None:
@@ -344,7 +349,7 @@ def _is_producer(engine: Engine) -> bool:
 
 
 def _connect(reader: Reader, engine: Engine, now: float, on_request: bool) -> Fetch:
-    link = reader.links.setdefault(engine.entry.incarnation, Link(engine.entry.engine_id))
+    link = reader.links.setdefault(engine.entry.incarnation, PlannedLink(engine.entry.engine_id))
     link.move(CONNECTING, "", NO_CAUSE, now)
     link.fetching_since, link.on_request, link.last_used = now, on_request, now
     return Fetch(engine)

@@ -36,7 +36,7 @@ class Pulses:
         del self._unanswered[session]
         self._answers.pop(session, None)
 
-    def trouble(self, session: str, longest_step: float = LONGEST_STEP) -> str:
+    def fault(self, session: str, longest_step: float = LONGEST_STEP) -> str:
         if self._unanswered[session] > MISSED_BEATS:
             return "its scheduler does not answer"
         if (answers := self._answers.get(session)) and answers[-1][1].still_seconds > longest_step:
@@ -44,8 +44,8 @@ class Pulses:
         return ""
 
     def activity(self, session: str, now: float) -> Activity | None:
-        """The latest, but for the prefills: one that has just ended is yet to reach its decoder."""
-        if not (answers := self._answers.get(session)) or self.trouble(session):
+        """The latest answer. A prefill that has just ended counts until it reaches its decoder."""
+        if not (answers := self._answers.get(session)) or self.fault(session):
             return None
         then, earlier = answers[0]
         activity = Activity()

@@ -8,7 +8,7 @@ from kvlink_proto.v1.engine_pb2 import Totals
 
 # The totals of a process that has gone stay apart for a while, in case it attaches again.
 MAX_DEPARTED = 256
-WINDOW = 600.0  # Of what counts as lately.
+WINDOW = 600.0  # How far back `lately` looks.
 SLICE = 10.0
 
 SeriesKey = tuple[str, tuple[str, ...]]

@@ -17,7 +17,7 @@ from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.rpc.peer_client import Unreachable
 from kvlink_sidecar.tls.credentials import Credentials
 
-EXAMINE_TIMEOUT = 3 * TIMEOUT  # The node dials others in turn.
+EXAMINE_TIMEOUT = 3 * TIMEOUT  # The node that is asked dials other nodes itself.
 NODES_COMPARED = 16
 
 
@@ -39,7 +39,7 @@ class Doctor:
         self._credentials = credentials
 
     def watched(self) -> list[Finding]:
-        """For the metrics, so it waits for nothing."""
+        """The findings for `kvlink_faults`. A scrape cannot wait, so this dials no node."""
         links = listings.links(self._node)
         slow = fabric.of_links(links, links, sidecar.rdma_device())
         return [*self._reach.watched, *self._unmetered(), *slow]
@@ -125,7 +125,7 @@ class Doctor:
             return [unreachable(name, address, str(error))]
 
     def _unmetered(self) -> Iterator[Finding]:
-        """Those that no metric of their own shows."""
+        """The findings that no other metric shows."""
         node, now = self._node, time.monotonic()
         yield from sidecar.shut_out(self._credentials, node.name)
         yield from engines.of_local_engines(node)

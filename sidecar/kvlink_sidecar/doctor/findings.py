@@ -25,7 +25,7 @@ def pair_of(decoder: str, prefiller: str) -> str:
 
 
 def once_each(found: Iterable[Finding], node: str) -> list[Finding]:
-    """Many nodes can see one fault. Those that name no finder yet are this node's."""
+    """Drops repeats, as many nodes can see one fault. `node` found those that name no node."""
     unique: dict[tuple[int, str], Finding] = {}
     for finding in found:
         finding.node = finding.node or node

@@ -31,7 +31,7 @@ class Reach:
         self._started = time.monotonic()
 
     async def watch(self) -> None:
-        """It dials only those that gossip has failed to reach, so a whole cluster pays nothing."""
+        """Dials only the nodes that gossip has failed to reach, so none in a healthy cluster."""
         while True:
             await asyncio.sleep(WATCH_INTERVAL)
             alone = not self._gossip.members.live
@@ -39,7 +39,7 @@ class Reach:
             self.watched = await self._dial(seeds, self._gossip.unreached())
 
     async def check(self, thorough: bool) -> list[Finding]:
-        """Unless it is thorough, it leaves out the members that gossip has no doubt of."""
+        """Only a thorough check also dials members that gossip has reached."""
         members = self._gossip.members
         addresses = {members.by_name[name].record.address: name for name in members.live}
         resolved = await resolve(self._seeds)

@@ -57,7 +57,7 @@ def of_refusals(refusals: Refusals, apart_from: set[str]) -> Iterator[Finding]:
 
 
 def shut_out(credentials: Credentials | None, name: str) -> list[Finding]:
-    """Of the nodes that keep failing the TLS handshake with this one, which has that name."""
+    """The fault if some node keeps failing the TLS handshake with this node, `name`."""
     if credentials is None or not (callers := credentials.callers).failing:
         return []
     who = ", ".join(callers.hosts[:NAMES_SHOWN]) or "some node"
@@ -69,7 +69,7 @@ def shut_out(credentials: Credentials | None, name: str) -> list[Finding]:
 
 
 def rdma_device() -> str:
-    """One with an active port. Containers see them here also without the right to open them."""
+    """A device with an active port. A container sees it even if it may not open it."""
     for state in sorted(RDMA_DEVICES.glob("*/ports/*/state")):
         with suppress(OSError):
             if "ACTIVE" in state.read_text():

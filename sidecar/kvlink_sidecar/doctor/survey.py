@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from kvlink_proto.v1.admin_pb2 import ListLinksResponse
 from kvlink_proto.v1.peer_pb2 import InspectRequest, InspectResponse
 from kvlink_sidecar.doctor.sidecar import shut_out
-from kvlink_sidecar.feeds.reports import Feeds
+from kvlink_sidecar.feeds.reports import FeedReports
 from kvlink_sidecar.observe import listings
 from kvlink_sidecar.rpc.peer_client import PeerClient, Unreachable
 from kvlink_sidecar.rpc.peers import Peers
@@ -61,13 +61,15 @@ class Survey:
         await asyncio.gather(*map(ask_one, nodes))
         return answers, silent
 
-    async def ask_with_feeds(self, nodes: set[str]) -> tuple[dict[str, InspectResponse], Feeds]:
+    async def ask_with_feeds(
+        self, nodes: set[str]
+    ) -> tuple[dict[str, InspectResponse], FeedReports]:
         """Also asks every node that has a feed."""
         hosts = set(self._node.feeds.hosts)
         answers, _ = await self.ask(nodes | hosts, FOR_DRAIN)
         reports = [report for answer in answers.values() for report in answer.feeds]
         reporting = {name for name, answer in answers.items() if answer.feeds}
-        return answers, Feeds(reports, sorted(hosts - reporting))
+        return answers, FeedReports(reports, sorted(hosts - reporting))
 
     async def at(self, address: str, request: InspectRequest, timeout: float) -> InspectResponse:
         async with self.connection(address) as peer:
@@ -75,7 +77,7 @@ class Survey:
 
     @asynccontextmanager
     async def connection(self, address: str) -> AsyncIterator[PeerClient]:
-        """A new one, which shows present faults and leaves nothing open."""
+        """A new connection, since a shared one could hide a fault in connecting."""
         async with self._room:
             peer = self._peers.open(address)
             try:

@@ -1,4 +1,4 @@
-"""The ways in which engines can be up, with no link at fault, and do no good. Sans-IO."""
+"""Checks for engines that are up, have no broken link, and still load no KV. Sans-IO."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from kvlink_sidecar.doctor.findings import advice, fault
 # An engine shows only once its model is loaded, so its mate may be this much later.
 STARTING_FOR = 600.0
 FEED_PATIENCE = 60.0
-MISHAPS_TOLERATED = 2  # A client that goes away between prefill and decode leaves one.
+FAILURES_TOLERATED = 2  # A client that hangs up between prefill and decode causes one.
 BAD_SHARE_TOLERATED = 0.05  # As in the alert.
 BARE_REQUESTS_TOLERATED = 20
 _LATELY = f"in the last {WINDOW / 60:g} minutes"
@@ -32,7 +32,7 @@ def of_engines(node: Node, now: float) -> Iterator[Finding]:
         name, arrival = f"engine {entry.engine_id!r}", node.arrivals[session]
         for warning in arrival.warnings:
             yield advice("settings", f"{name}: {warning}", "correct it, and restart the engine")
-        if hang := node.pulses.trouble(session, HUNG_AFTER):
+        if hang := node.pulses.fault(session, HUNG_AFTER):
             yield fault("hung", f"{name} hangs: {hang}", "see its log, and restart it")
         engine = node.directory.engines.get(entry.incarnation)
         if engine is None or not engine.vouched_for:
@@ -43,8 +43,8 @@ def of_engines(node: Node, now: float) -> Iterator[Finding]:
             continue
         reads = node.totals.of_session(session, READS.name)
         if not entry.stock_peers:
-            no_longer_early = bool(reads.total()) or now - arrival.at > STARTING_FOR
-            yield from _unpaired(engine.entry, kinds, node, no_longer_early)
+            overdue = bool(reads.total()) or now - arrival.at > STARTING_FOR
+            yield from _unpaired(engine.entry, kinds, node, overdue)
         bare = node.totals.of_session(session, WITHOUT_PARAMS.name).total()
         if bare > BARE_REQUESTS_TOLERATED and not reads.total():
             yield fault(
@@ -57,7 +57,7 @@ def of_engines(node: Node, now: float) -> Iterator[Finding]:
 def of_loads(node: Node, now: float) -> Iterator[Finding]:
     reads = node.totals.lately(READS.name, now)
     bad = {result: count for result, count in reads.most_common() if result != "ok" and count}
-    if (count := sum(bad.values())) > max(MISHAPS_TOLERATED, BAD_SHARE_TOLERATED * reads.total()):
+    if (count := sum(bad.values())) > max(FAILURES_TOLERATED, BAD_SHARE_TOLERATED * reads.total()):
         commonest = next(iter(bad))
         cause = node.totals.causes.get(commonest, "the decoder's log has the cause")
         yield fault(
@@ -66,7 +66,7 @@ def of_loads(node: Node, now: float) -> Iterator[Finding]:
             f"computed again or got an error. The latest that counted as {commonest}: {cause}",
             _REMEDIES[commonest],
         )
-    if (count := node.totals.lately(LEASE_RELEASES.name, now)["expired"]) > MISHAPS_TOLERATED:
+    if (count := node.totals.lately(LEASE_RELEASES.name, now)["expired"]) > FAILURES_TOLERATED:
         yield fault(
             "leases",
             f"{count} leases expired unread {_LATELY}",
@@ -77,10 +77,10 @@ def of_loads(node: Node, now: float) -> Iterator[Finding]:
 
 def of_feeds(node: Node, now: float) -> Iterator[Finding]:
     for report in node.feeds.reports():
-        for snag in report.snags:
-            judge = fault if snag.seconds >= FEED_PATIENCE else advice
+        for reported in report.snags:
+            judge = fault if reported.seconds >= FEED_PATIENCE else advice
             remedy = "see the feed's log, and the reasons in `kvlink engines`"
-            yield judge("feed", f"the feed for {report.router}: {snag.cause}", remedy)
+            yield judge("feed", f"the feed for {report.router}: {reported.cause}", remedy)
     routed = any(entry.http_address for entry in node.agents.schedulers.values())
     if routed and node.feeds.none_since is not None and now - node.feeds.none_since < WINDOW:
         cause = "the last feed has stopped, so no router hears of this node's engines"
@@ -88,9 +88,9 @@ def of_feeds(node: Node, now: float) -> Iterator[Finding]:
 
 
 def _unpaired(
-    own: EngineEntry, kinds: Sequence[Sequence[EngineEntry]], node: Node, no_longer_early: bool
+    own: EngineEntry, kinds: Sequence[Sequence[EngineEntry]], node: Node, overdue: bool
 ) -> Iterator[Finding]:
-    """While it may only be early it is no fault, unless the other role is left over too."""
+    """Only advice while its peer may still be starting, unless both roles have a lone engine."""
     ours = own.profile
     others = [kind[0] if kind[0] is not own else kind[-1] for kind in kinds]
     others = [other for other in others if other is not own]
@@ -101,7 +101,7 @@ def _unpaired(
     cause = f"the {role} {own.engine_id!r} has no link"
     opposite = [e for e in others if (e.profile.serves if decodes else e.profile.reads)]
     if not opposite:
-        if no_longer_early:
+        if overdue:
             remedy = f"start a {other_role}, check its kv_role, and run `kvlink doctor` on its node"
             yield fault("unpaired", f"{cause}, as no {other_role} is known here", remedy)
         return
@@ -114,7 +114,7 @@ def _unpaired(
     pair = (ours, nearest.profile) if decodes else (nearest.profile, ours)
     why = obstacle(*pair) or "their models have different names"
     starting = bool(node.directory.unclaimed())
-    yield (fault if no_longer_early or (left_over and not starting) else advice)(
+    yield (fault if overdue or (left_over and not starting) else advice)(
         "unpaired",
         f"{cause}, although the {other_role} {nearest.engine_id!r} is up: {why}",
         f"give both the same model and kvlink_pool, or start a {other_role} that has them",

@@ -37,7 +37,7 @@ class HealthWatch:
         while True:
             health = self.latest[address] = await self._ask(address)
             self._on_health(address, health)
-            await asyncio.sleep(PAUSE_WHEN_NOT if health.problem else PAUSE_WHEN_WELL)
+            await asyncio.sleep(PAUSE_WHEN_NOT if health.fault else PAUSE_WHEN_WELL)
 
     async def _ask(self, address: str) -> Health:
         url, timeout = f"http://{address}/health", aiohttp.ClientTimeout(TIMEOUT)

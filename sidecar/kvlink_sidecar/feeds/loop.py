@@ -36,7 +36,7 @@ class Feed:
         self._verdicts: Mapping[str, Verdict] = {}
         self._last_routed: dict[str, float] = {}
         self._warnings: dict[str, bool] = {}  # With whether each is a fault.
-        self._snagged_since: dict[str, float] = {}
+        self._faulty_since: dict[str, float] = {}
         self._sidecar_away = False
         self._router_fault = ""
 
@@ -44,7 +44,7 @@ class Feed:
         async with asyncio.TaskGroup() as tasks:
             health = HealthWatch(session, tasks, self._set.on_health)
             tasks.create_task(self._follow_sidecar(health))
-            # Until all are known, a router would lose engines that are well.
+            # Telling the router before each API's health is known would remove healthy engines.
             while not self._revision or self._set.addresses() - health.latest.keys():
                 await _beat(BEAT / 2)
             while True:
@@ -64,7 +64,7 @@ class Feed:
                 except grpc.aio.AioRpcError:
                     away = True
                     self._set.on_sidecar_away()
-                    self._revision = self._revision and 1  # No sidecar's, so all is sent again.
+                    self._revision = self._revision and 1  # So the next answer has the fleet.
                 else:
                     if answer.HasField("fleet"):
                         self._revision = answer.revision
@@ -124,21 +124,21 @@ class Feed:
                 reason=verdict.reason, draining=verdict.draining, unrouted_seconds=unrouted
             )
             self._report.engines[address].CopyFrom(standing)
-        snags = self._snags()
-        self._snagged_since = {subject: self._snagged_since.get(subject, now) for subject in snags}
+        faults = self._faults()
+        self._faulty_since = {subject: self._faulty_since.get(subject, now) for subject in faults}
         self._report.ClearField("snags")
-        for subject, cause in snags.items():
-            self._report.snags.add(cause=cause, seconds=now - self._snagged_since[subject])
+        for subject, cause in faults.items():
+            self._report.snags.add(cause=cause, seconds=now - self._faulty_since[subject])
 
-    def _snags(self) -> dict[str, str]:
-        """By subject, since the wording of one cause can change."""
-        snags = {text: text for text, is_fault in sorted(self._warnings.items()) if is_fault}
+    def _faults(self) -> dict[str, str]:
+        """By subject, so that a fault keeps its age when its wording changes."""
+        faults = {text: text for text, is_fault in sorted(self._warnings.items()) if is_fault}
         if self._router_fault:
-            snags["router"] = f"it cannot tell the router: {self._router_fault}"
+            faults["router"] = f"it cannot tell the router: {self._router_fault}"
         for address, verdict in sorted(self._verdicts.items()):
             if verdict.exclusion is Exclusion.FAULT and not verdict.draining:
-                snags[address] = f"{verdict.name} is not offered: {verdict.reason}"
-        return snags
+                faults[address] = f"{verdict.name} is not offered: {verdict.reason}"
+        return faults
 
 
 async def _beat(phase: float) -> None:

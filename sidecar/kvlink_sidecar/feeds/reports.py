@@ -14,7 +14,7 @@ SILENT_FEED_PATIENCE = 30.0
 
 
 @dataclass(frozen=True)
-class Feeds:
+class FeedReports:
     reports: Sequence[FeedReport]
     silent: Sequence[str]  # The nodes that have a feed, and gave no report.
 
@@ -55,7 +55,7 @@ class Feeds:
         return min(times, default=SILENT_FEED_PATIENCE)
 
 
-def why_not_offered(row: EngineInfo, feeds: Feeds) -> str:
+def why_not_offered(row: EngineInfo, feeds: FeedReports) -> str:
     if row.state == EngineState.ENGINE_STATE_STARTING:
         return "it is starting, or asleep"
     if not row.http_address:

@@ -55,7 +55,7 @@ class Smg(Router):
         ours = {worker.address for worker in workers if worker.labels.get(MARK) == turn.scope}
         self.strays = frozenset(ours - turn.verdicts.keys())
         calls = []
-        # What an outdated feed misses in a router that is not empty, another feed has removed.
+        # An outdated feed adds no worker to a router that has some: another feed has removed it.
         missing = set() if turn.outdated and listed & offered.keys() else offered.keys() - listed
         for address in sorted(missing):
             calls.append(self._ask("POST", address, _spec(address, offered[address], turn.scope)))
@@ -116,7 +116,7 @@ class Smg(Router):
 
 
 def _unwell(worker: _Worker, turn: Turn) -> bool:
-    return worker.address in turn.health and bool(turn.health[worker.address].problem)
+    return worker.address in turn.health and bool(turn.health[worker.address].fault)
 
 
 def _spec(address: str, verdict: Verdict, scope: str) -> dict[str, Any]:

@@ -113,7 +113,7 @@ def worst_of_each_pair(rows: Iterable[LinkInfo]) -> list[LinkInfo]:
 
 
 def _worst(workers: Sequence[LinkInfo]) -> LinkInfo:
-    """It changes the row that it returns."""
+    """Returns the worst worker's row, changed to show the worst transport and bandwidth too."""
     worst = max(workers, key=_severity)
     worst.transport = transports.worst([row.transport for row in workers])
     if timed := [row for row in workers if row.bytes_per_second]:
@@ -137,8 +137,8 @@ def typical_rates(links: Iterable[LinkInfo]) -> dict[str, float]:
 
 
 def fleet(node: Node) -> Fleet:
-    troubles = [trouble for member in node.gossip.everyone() for trouble in member.record.troubles]
-    view = Fleet(retired=node.directory.retired, troubles=troubles)
+    faults = [fault for member in node.gossip.everyone() for fault in member.record.troubles]
+    view = Fleet(retired=node.directory.retired, troubles=faults)
     for engine in node.directory.engines.values():
         if engine.whole:
             listed = view.engines.add(entry=engine.entry, vouched_for=engine.vouched_for)
@@ -183,7 +183,7 @@ def status_line(node: Node) -> str:
 
 
 def census(node: Node) -> dict[str, dict[str, int]]:
-    """For each listing, how many rows are in each state. Every scrape asks, so it builds few."""
+    """How many rows of each listing are in each state. It builds few rows, as every scrape asks."""
     engine_states = Counter([engine.state for engine in node.directory.engines.values()])
     engine_states[_STARTING] += len(_unlisted(node))
     held, claimed = node.ledger.count()

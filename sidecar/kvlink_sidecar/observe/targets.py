@@ -27,7 +27,7 @@ def targets(node: Node) -> list[dict[str, object]]:
 
 
 def _metrics_address(record: Record) -> str:
-    """Another machine's loopback would be the scraper's own, so that target is down instead."""
+    """A wildcard, or another machine's loopback, is replaced with the node's gossip host."""
     gossip = Address.parse(record.address)
     bound = Address.parse(record.metrics_address)
     vague = bound.wildcard or (bound.loopback and not gossip.loopback)

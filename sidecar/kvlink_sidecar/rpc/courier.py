@@ -22,8 +22,8 @@ GIVE_UP_AFTER = 30.0
 BATCH = 1000
 CALL_TIMEOUT = 2.0
 RETRY_DELAY = 0.2
-# Word of a good read matters only if NIXL has lost its own, so it waits for company.
-GOOD_NEWS_DELAY = 5.0
+# A good read's report matters only if NIXL has lost its notification, so it waits for a batch.
+GOOD_READ_DELAY = 5.0
 
 
 class Courier:
@@ -31,7 +31,7 @@ class Courier:
         self._node = node
         self._peers = peers
         self._waiting: dict[str, deque[Notice]] = {}
-        self._pressing: dict[str, asyncio.Event] = {}
+        self._urgent: dict[str, asyncio.Event] = {}
 
     def post(self, destination: str, notice: Notice) -> bool:
         """Returns whether the caller has to start `deliver` for this destination."""
@@ -43,18 +43,18 @@ class Courier:
             ):
                 return False
             self._waiting[destination] = deque(maxlen=MAX_WAITING)
-            self._pressing[destination] = asyncio.Event()
+            self._urgent[destination] = asyncio.Event()
         self._waiting[destination].append(notice)
         good = notice.report.outcome == OUTCOME_DONE
         if not good or len(self._waiting[destination]) >= BATCH:
-            self._pressing[destination].set()
+            self._urgent[destination].set()
         return new
 
     async def deliver(self, destination: str) -> None:
         waiting = self._waiting[destination]
         try:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._pressing[destination].wait(), GOOD_NEWS_DELAY)
+                await asyncio.wait_for(self._urgent[destination].wait(), GOOD_READ_DELAY)
             while waiting:
                 batch, size = NotifyRequest(), 0
                 while waiting and len(batch.notices) < BATCH and size < PAGE_BYTES:
@@ -62,7 +62,7 @@ class Courier:
                     batch.notices.append(waiting.popleft())
                 await self._send(destination, batch)
         finally:
-            del self._waiting[destination], self._pressing[destination]
+            del self._waiting[destination], self._urgent[destination]
 
     async def _send(self, destination: str, request: NotifyRequest) -> None:
         deadline = time.monotonic() + GIVE_UP_AFTER

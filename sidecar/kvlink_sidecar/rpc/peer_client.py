@@ -28,7 +28,7 @@ class WrongCluster(Unreachable):
 
 
 class NoConnection(Unreachable):
-    """The connection could not be made, or broke. Its text is gRPC's own."""
+    """The connection could not be made, or broke. The text is gRPC's own."""
 
 
 class ConnectionRefused(NoConnection):

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 HOUSEKEEPING_INTERVAL = 1.0
 RESOLVE_WHILE_ALONE = 2.0
-RESOLVE_IN_COMPANY = 30.0
+RESOLVE_IN_CLUSTER = 30.0
 # The most that slow or lost decoders add to a prefiller's start.
 DECODER_PATIENCE = 3.0
 ROLL_CALL_TIMEOUT = 1.0
@@ -67,7 +67,7 @@ class Runtime:
             del self._waiters[met]
 
     async def count_leases(self) -> dict[str, int]:
-        """By incarnation. Schedulers hold news back, so a zero needs a scheduler's word, now."""
+        """By incarnation. Schedulers batch their events, so a zero needs a roll call."""
         counts = listings.lease_counts(self.node)
         lives = {
             name: engine.incarnation
@@ -153,7 +153,7 @@ class Runtime:
             await asyncio.sleep(RESOLVE_WHILE_ALONE)
             with contextlib.suppress(TimeoutError):
                 alone = self.until(lambda: not self.node.gossip.members.live)
-                await asyncio.wait_for(alone, RESOLVE_IN_COMPANY)
+                await asyncio.wait_for(alone, RESOLVE_IN_CLUSTER)
 
     def _carry_out(self, action: Action) -> None:
         match action:
@@ -186,10 +186,12 @@ class Runtime:
     async def _fetch(self, engine: directory.Engine) -> None:
         incarnation, planner = engine.entry.incarnation, self.node.planner
         # On LIBFABRIC, loading a worker that is silent blocks the decoder for a minute or more.
-        wary = any("LIBFABRIC" in agent.settings.backends for agent in self.node.agents.agents())
+        if_answering = any(
+            "LIBFABRIC" in agent.settings.backends for agent in self.node.agents.agents()
+        )
         try:
-            payloads = await self._payloads.of(engine, if_answering=wary)
-            if wary and not await self.workers_answer(engine.homes):
+            payloads = await self._payloads.of(engine, if_answering=if_answering)
+            if if_answering and not await self.workers_answer(engine.homes):
                 raise Unreachable(f"cannot fetch from node {self.node.name}: {SILENT_WORKER}")
             orders = planner.on_fetched(incarnation, payloads, time.monotonic())
         except Unreachable as error:

@@ -11,11 +11,11 @@ MAX_WAITING = 50_000
 
 
 class Session:
-    """An order replaces the one that waits on its subject, so a stuck process gets the present."""
+    """A new order replaces a queued one on its subject, so a slow process gets none outdated."""
 
     def __init__(self) -> None:
         self._orders: OrderedDict[tuple[str, str], AttachResponse] = OrderedDict()
-        self._stirred = asyncio.Event()
+        self._changed = asyncio.Event()
         self._closed = False
         self._called = self.answered = 0
 
@@ -23,25 +23,25 @@ class Session:
         if len(self._orders) < MAX_WAITING or not order.HasField("release"):
             self._orders[subject := _subject(order)] = order
             self._orders.move_to_end(subject)
-            self._stirred.set()
+            self._changed.set()
 
     def call_roll(self) -> int:
-        """Once `answered` has reached the result, all that the process knew by now is here."""
+        """Once `answered` has reached the result, the process has sent all its events up to now."""
         self._called += 1
         self.put(AttachResponse(roll_call=self._called))
         return self._called
 
     def close(self) -> None:
         self._closed = True
-        self._stirred.set()
+        self._changed.set()
 
     async def take(self) -> AttachResponse | None:
         """A message costs far more than the orders in it, so those that wait share one."""
         while not self._orders:
             if self._closed:
                 return None
-            self._stirred.clear()
-            await self._stirred.wait()
+            self._changed.clear()
+            await self._changed.wait()
         _, first = self._orders.popitem(last=False)
         if not self._orders:
             return first

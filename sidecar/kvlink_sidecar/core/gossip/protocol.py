@@ -105,10 +105,10 @@ class Protocol:
         if resized or (list(before.workers), list(before.engines)) != (workers, engines):
             self._announce(workers=workers, engines=engines)
 
-    def remark(self, has_feed: bool, troubles: list[Trouble]) -> None:
-        if (has_feed, troubles) != self._remarks:
-            self._remarks = has_feed, troubles
-            self._announce(has_feed=has_feed, troubles=troubles)
+    def remark(self, has_feed: bool, faults: list[Trouble]) -> None:
+        if (has_feed, faults) != self._remarks:
+            self._remarks = has_feed, faults
+            self._announce(has_feed=has_feed, troubles=faults)
 
     def leave(self) -> None:
         self._announce(left=True)

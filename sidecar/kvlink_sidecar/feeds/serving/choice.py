@@ -7,14 +7,21 @@ from kvlink_proto.v1.record_pb2 import Trouble
 from kvlink_proto.v1.serving_pb2 import Candidate
 from kvlink_sidecar.feeds.serving.pairs import Pair, fewest_to_leave_out, groups, kind_obstacle
 from kvlink_sidecar.feeds.serving.roster import Roster
-from kvlink_sidecar.feeds.serving.terms import DECODE, PREFILL, Engine, Exclusion, Health, Verdict
+from kvlink_sidecar.feeds.serving.terms import (
+    DECODE,
+    PREFILL,
+    Exclusion,
+    Health,
+    RosterEngine,
+    Verdict,
+)
 
 # What has been at fault must be well for this long before it is used again.
 WELL_FOR = 5.0
 GONE_SHOWN_FOR = 60.0
 NO_ROLE = "kv_both does not say whether it prefills or decodes: use kv_producer or kv_consumer"
 
-_Apis = Mapping[str, list[Engine]]  # By address.
+_Apis = Mapping[str, list[RosterEngine]]  # By address.
 
 
 @dataclass(frozen=True)
@@ -22,18 +29,18 @@ class _Group:
     name: str
     members: set[str]
     left_out: dict[str, str]  # With the reasons.
-    limping: bool  # It has a fault that it cannot do without.
+    degraded: bool  # It keeps a faulty engine or link, as a role would otherwise be empty.
 
     @property
     def rank(self) -> tuple[bool, int, str]:
-        return not self.limping, len(self.members) - len(self.left_out), self.name
+        return not self.degraded, len(self.members) - len(self.left_out), self.name
 
 
 class ServingSet:
     def __init__(self, router_knows_groups: bool) -> None:
         self._many_groups = router_knows_groups
         self._roster = Roster()
-        self._troubles: list[Trouble] = []
+        self._gossiped_faults: list[Trouble] = []
         self._health: dict[str, Health] = {}
         self._has_been_up: set[str] = set()  # Incarnations.
         # By incarnation and, for a link, the prefiller's: the cause, and when it was last seen.
@@ -44,10 +51,10 @@ class ServingSet:
         return set(self._roster.by_address())
 
     def on_fleet(
-        self, candidates: Iterable[Candidate], retired: Iterable[str], troubles: Iterable[Trouble]
+        self, candidates: Iterable[Candidate], retired: Iterable[str], faults: Iterable[Trouble]
     ) -> None:
         self._roster.on_fleet(candidates, retired)
-        self._troubles = list(troubles)
+        self._gossiped_faults = list(faults)
 
     def on_sidecar_away(self) -> None:
         self._roster.on_sidecar_away()
@@ -72,16 +79,18 @@ class ServingSet:
 
     def _note_faults(self, apis: _Apis, now: float) -> None:
         self._faults = {key: f for key, f in self._faults.items() if now - f[1] < WELL_FOR}
-        self._faults |= {(t.incarnation, t.prefiller): (t.reason, now) for t in self._troubles}
-        lives = {e.life: self._health[a].problem for a, engines in apis.items() for e in engines}
+        self._faults |= {
+            (t.incarnation, t.prefiller): (t.reason, now) for t in self._gossiped_faults
+        }
+        lives = {e.life: self._health[a].fault for a, engines in apis.items() for e in engines}
         self._has_been_up &= lives.keys()
-        for life, problem in lives.items():
-            if not problem:
+        for life, fault in lives.items():
+            if not fault:
                 self._has_been_up.add(life)
             elif life in self._has_been_up:
-                self._faults[life, ""] = problem, now
+                self._faults[life, ""] = fault, now
 
-    def _alone(self, address: str, engines: list[Engine]) -> Verdict:
+    def _alone(self, address: str, engines: list[RosterEngine]) -> Verdict:
         """The reasons that hold even if they leave a role empty."""
         name, health = ", ".join(e.entry.engine_id for e in engines), self._health[address]
         verdict = Verdict(name, engines[0].role, draining=any(e.entry.draining for e in engines))
@@ -92,7 +101,7 @@ class ServingSet:
         if verdict.draining:
             return verdict.excluded("it is draining", Exclusion.DRAINING)
         if health.dead or any(engine.life not in self._has_been_up for engine in engines):
-            return verdict.excluded(health.problem)
+            return verdict.excluded(health.fault)
         return verdict
 
     def _together(
@@ -110,7 +119,7 @@ class ServingSet:
         for group in found:
             assert best is not None
             reason = None
-            if group.limping and not best.limping:
+            if group.degraded and not best.degraded:
                 reason = "its group has a fault, and another has none"
             elif group is not best and not self._many_groups:
                 reason = "the router knows no groups, and it cannot pair with the one that serves"
@@ -129,11 +138,11 @@ class ServingSet:
             if life in address_of and (other in address_of or not other)
         }
         left_out: dict[str, str] = {}
-        limping, sides = False, {}
+        degraded, sides = False, {}
         for role in _OTHER:
             everyone = frozenset(a for a, api in apis.items() if api[0].role == role)
             well = frozenset(a for a in everyone if (a, "") not in faults)
-            sides[role], limping = well or everyone, limping or not well
+            sides[role], degraded = well or everyone, degraded or not well
             left_out |= {address: faults[address, ""] for address in everyone - sides[role]}
         unfit = _unfit_pairs(apis, sides[DECODE], sides[PREFILL])
         down = {
@@ -141,7 +150,7 @@ class ServingSet:
         }
         broken = down | unfit
         if (out := fewest_to_leave_out(frozenset(broken), sides[DECODE], sides[PREFILL])) is None:
-            broken, limping = unfit, True
+            broken, degraded = unfit, True
             out = (
                 fewest_to_leave_out(frozenset(unfit), sides[DECODE], sides[PREFILL]) or frozenset()
             )
@@ -149,7 +158,7 @@ class ServingSet:
             for ours, theirs in pair, pair[::-1]:
                 if ours in out and theirs not in out:
                     left_out[ours] = f"no link with {apis[theirs][0].entry.engine_id}: {why}"
-        return _Group(name, set(apis), left_out, limping)
+        return _Group(name, set(apis), left_out, degraded)
 
 
 _OTHER = {PREFILL: DECODE, DECODE: PREFILL}
@@ -177,7 +186,7 @@ def _unfit_pairs(
     }
 
 
-def _lonely(verdict: Verdict, engine: Engine, kinds: Mapping[str, set[bytes]]) -> Verdict:
+def _lonely(verdict: Verdict, engine: RosterEngine, kinds: Mapping[str, set[bytes]]) -> Verdict:
     other = "decoder" if engine.role == PREFILL else "prefiller"
     if (theirs := min(kinds[_OTHER[engine.role]], default=None)) is None:
         return verdict.excluded(f"no {other} is up", Exclusion.ALONE)

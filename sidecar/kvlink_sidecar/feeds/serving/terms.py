@@ -11,13 +11,13 @@ _ROLES = {Role.ROLE_KV_PRODUCER: PREFILL, Role.ROLE_KV_CONSUMER: DECODE}
 
 
 @dataclass(frozen=True)
-class Engine:
+class RosterEngine:
     entry: EngineEntry
     vouched_for: bool
     kind: bytes  # Its profile. A large fleet has few kinds, and pairing is judged by kind.
 
     @classmethod
-    def of(cls, candidate: Candidate) -> "Engine":
+    def of(cls, candidate: Candidate) -> "RosterEngine":
         kind = candidate.entry.profile.SerializeToString(deterministic=True)
         return cls(candidate.entry, candidate.vouched_for, kind)
 
@@ -35,7 +35,7 @@ class Engine:
 class Health:
     """What came of a call to an API's /health."""
 
-    problem: str = ""
+    fault: str = ""
     dead: bool = False  # It refused, or gave an error. One that is silent may only be slow.
 
 

@@ -10,7 +10,7 @@ from kvlink_sidecar.core.gossip.members import Member
 _Told = dict[str, tuple[str, str]]  # The subject and the state in the last line about each key.
 
 
-class News:
+class StateLog:
     def __init__(self) -> None:
         self._nodes: _Told = {}
         self._engines: _Told = {}
