@@ -45,7 +45,7 @@ def command(context: click.Context, /, path: str | None, check: bool, **flags: o
     settings = config.load(given, os.environ, path)
     credentials = Credentials(settings.tls_dir) if settings.tls_dir else None
     if check:
-        for warning in *settings.warnings, *(credentials.warnings if credentials else ()):
+        for warning in settings.warnings:
             click.echo(f"warning: {printable(warning)}", err=True)
         click.echo("the settings are valid")
         return

@@ -99,18 +99,19 @@ def test_a_wrong_file_is_named(tmp_path, issuer, name, junk_cause, foreign_cause
 
 
 @pytest.mark.parametrize(
-    ("name", "spoil", "warning"),
+    ("name", "spoil"),
     [
-        ("ca.crt", lambda pem: pem.rstrip() + pem, "ca.crt has no line break between two"),
-        ("tls.crt", lambda pem: pem.replace(b"-\n-", b"--"), "tls.crt has no line break between"),
-        ("tls.crt", lambda pem: b"".join(PEMS.findall(pem)[::-1]), "tls.crt does not begin with"),
-        *((name, lambda pem: b"\xef\xbb\xbf" + pem.replace(b"\n", b"\r\n"), "") for name in FILES),
+        ("ca.crt", lambda pem: pem.rstrip() + pem),
+        ("tls.crt", lambda pem: pem.replace(b"-\n-", b"--")),
+        ("tls.crt", lambda pem: b"".join(PEMS.findall(pem)[::-1])),
+        *((name, lambda pem: b"\xef\xbb\xbf" + pem.replace(b"\n", b"\r\n")) for name in FILES),
     ],
 )
-def test_files_as_people_save_and_join_them(tmp_path, issuer, name, spoil, warning):
+def test_files_as_people_save_and_join_them(tmp_path, issuer, name, spoil):
     secret = issuer.secret()
-    credentials = Credentials(mount(tmp_path, secret | {name: spoil(secret[name])}))
-    assert [warning in each for each in credentials.warnings] == [True] * bool(warning)
+    plain = Credentials(mount(tmp_path / "plain", secret))
+    spoilt = Credentials(mount(tmp_path / "spoilt", secret | {name: spoil(secret[name])}))
+    assert spoilt.expiry == plain.expiry
 
 
 def test_an_rsa_pss_key_is_named_and_grpc_would_refuse_it(tmp_path):

@@ -107,7 +107,7 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
         )
 
         log.info("node %s serves %s, and peers at %s", node.name, settings.socket, address)
-        for warning in *settings.warnings, *(credentials.warnings if credentials else ()):
+        for warning in settings.warnings:
             log.warning("%s", warning)
         notify("READY=1")
         informing = keep_informed(lambda: listings.status_line(node))

@@ -33,8 +33,6 @@ def of_settings(warnings: Iterable[str]) -> Iterator[Finding]:
 def of_certificates(credentials: Credentials | None, days: float) -> Iterator[Finding]:
     if credentials is None:
         return
-    for warning in credentials.warnings:
-        yield advice("certificate", warning, "correct the file")
     if credentials.rejection:
         cause = f"the sidecar could not start again with its files: {credentials.rejection}"
         yield fault("certificate", cause, "correct the file; the former ones are still in use")

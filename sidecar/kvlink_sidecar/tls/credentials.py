@@ -28,10 +28,6 @@ class Credentials:
         return self._identity.expiry
 
     @property
-    def warnings(self) -> list[str]:
-        return self._identity.warnings
-
-    @property
     def expired(self) -> str | None:
         """Why peers refuse this node, if it is for its age."""
         if (expiry := min(self.expiry.values())) > datetime.now(UTC):
@@ -53,8 +49,6 @@ class Credentials:
                 log.warning("keeping the certificate that is in use: %s", error)
             self._rejected = found
             return False
-        for warning in self.warnings:
-            log.warning("%s", warning)
         log.info("took up a new certificate, good until %s UTC", f"{self.expiry['node']:%F %T}")
         return True
 

@@ -1,6 +1,5 @@
 """The three files of --tls-dir, checked in the way that a peer would check them."""
 
-import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -43,7 +42,6 @@ class Identity:
     certificate: bytes
     key: bytes = field(repr=False)
     expiry: dict[str, datetime]  # Of the node's certificate, and of its CA's.
-    warnings: list[str]
 
     @classmethod
     def of(cls, files: Files) -> "Identity":
@@ -75,15 +73,7 @@ class Identity:
             )
         if refusal := trial.refusal_by_grpc(*pems):
             raise StartupError(f"gRPC refuses {path}: {refusal}")
-
-        slips = [
-            f"{where} has no line break between two certificates"
-            for where, content in ((ca_path, files.authority), (path, files.certificate))
-            if re.search(rb"-----END CERTIFICATE----- *-----BEGIN", content)
-        ]
-        slips += [f"{path} does not begin with the node's own certificate"] * (chain != listed)
-        warnings = [f"{slip}, which older releases refuse" for slip in slips]
-        return cls(*pems, {"node": expiry, "ca": ca_expiry}, warnings)
+        return cls(*pems, {"node": expiry, "ca": ca_expiry})
 
 
 def _parse(path: Path, content: bytes) -> list[x509.Certificate]:
