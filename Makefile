@@ -1,7 +1,6 @@
 # Every target does its own set-up, inside this folder's .venv* directories.
 PYTHON ?= python3
-# Official releases that the weightless tests run on, oldest first. To add one, add it here.
-VLLM_RELEASES := 0.32.0 0.33.0 0.34.0 0.35.0
+VLLM_RELEASES := $(shell $(PYTHON) -P tests/rig/releases.py)
 
 BIN := .venv/bin
 RELEASES := $(VLLM_RELEASES:%=.venv/releases/%/.done)
@@ -107,12 +106,10 @@ check-proto: .venv-protoc/.done
 	@touch $@
 
 # NIXL's plugin links to CUDA also where there is no GPU, so it gets NVIDIA's stub of the driver.
-# That of NIXL 1.5.1 needs a newer libfabric than conda-forge has.
 .venv-libfabric/.done: | .venv/.done
 	@micromamba create -y -q -p $(CURDIR)/$(@D) -c conda-forge libfabric=2.6 libhwloc \
 		cuda-cudart=13 cuda-driver-dev=13
 	@ln -sf stubs/libcuda.so $(@D)/lib/libcuda.so.1
-	@$(BIN)/pip install -qq --no-deps --upgrade --target $(@D)/nixl nixl==1.5.2 nixl-cu13==1.5.2
 	@touch $@
 
 .venv-kubernetes/.done:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 TORCH = "torch==2.13.0+cpu"
 TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
-NIXL = "nixl==1.5.1"
+NIXL = "nixl==1.5.2"
 # PyPI's builds of these need a CUDA torch, and text models need none of them.
 LEFT_OUT = re.compile(r"torch(vision|audio|codec)\b|.*extra ==")
 

@@ -9,12 +9,16 @@ __all__ = ["NixlConnector"]
 
 
 def __getattr__(name: str) -> object:
-    # Late, so that the modules that do not need vLLM import without it.
+    """vLLM asks for the class as it builds its config, which is before it loads any weights."""
+    # The imports are late, so that the modules that do not need vLLM import without it.
     if name == "NixlPushConnector":
         from kvlink_connector.settings import PULL_ONLY
 
         raise ValueError(PULL_ONLY)
     if name in ("NixlConnector", "NixlPullConnector"):
+        from kvlink_connector.seam.hooks import refuse_untested_release
+
+        refuse_untested_release()
         from kvlink_connector.seam.pull.connector import NixlConnector
 
         return NixlConnector

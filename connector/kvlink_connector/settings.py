@@ -32,6 +32,7 @@ class Keys(msgspec.Struct, frozen=True, rename=lambda name: PREFIX + name):
     http_address: str | None = None
     transports: frozenset[str] | None = None
     stock_peers: bool = False
+    untested_vllm: bool = False
     startup_timeout: Seconds = 30.0
     lookup_timeout: Seconds = 5.0
 
@@ -46,7 +47,7 @@ _KEYS = {typed.bare(key): key for key in Keys.__struct_encode_fields__}
 def read_settings(extra_config: Mapping[str, Any]) -> Settings:
     """Raises ValueError for a bad key or value under the exact prefix, or what KVLink cannot do.
 
-    Under any other spelling they are only warned of, as engines have started with them.
+    A key in any other spelling is taken or ignored, with a warning.
     """
     if extra_config.get("transfer_mode", "pull") != "pull":
         raise ValueError(PULL_ONLY)
@@ -66,7 +67,7 @@ def read_settings(extra_config: Mapping[str, Any]) -> Settings:
             warnings.append(f"the key {spelled!r} is ignored: {error}")
         else:
             given[key] = value
-            warnings.append(f"the key {spelled!r} is taken for {key}, which older releases need")
+            warnings.append(f"the key {spelled!r} is taken for {key}")
     return Settings(**msgspec.structs.asdict(keys), warnings=(*warnings, *_stray_variables()))
 
 

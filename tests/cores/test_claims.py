@@ -5,7 +5,7 @@ import pytest
 from kvlink_connector.decode.claims import LINGER, MAX_SPENT, RENEW_EVERY, Claims
 from kvlink_connector.prefill.leases import Leases
 from kvlink_connector.stock import Stock
-from kvlink_connector.wire.messages import News, Renew, StepOrders
+from kvlink_connector.wire.messages import Renew, StepOrders, StepReport
 from kvlink_connector.wire.source import Attempt
 from kvlink_proto.metrics import READS, UNFENCED_READS
 from kvlink_proto.v1.engine_pb2 import Lease, Release
@@ -226,7 +226,9 @@ def test_a_retry_that_queues_on_a_decoder_with_no_sidecar_keeps_its_lease():
     ledger.on_notice(*first.said()[0], 0)
     second.claim("retry", source)  # The ledger has not heard of it when the grace ends.
     renewal = second.step().renewals[PREFILLER]
-    leases.on_news(News(claimed=set(zip(renewal.lease_ids, renewal.claimants, strict=True))))
+    leases.on_report(
+        StepReport(claimed=set(zip(renewal.lease_ids, renewal.claimants, strict=True)))
+    )
 
     (due,) = ledger.take_due(GRACE)
     heard = [{"decoder": name, "attempt": number} for name, number in ledger.attempts(due.key)]

@@ -13,7 +13,14 @@ from kvlink_connector.links.bandwidth import Moved
 from kvlink_connector.links.table import CLOSING, STALL_AFTER, Link, LinkTable, Remote
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.fence import FenceTable, RemoteTable
-from kvlink_connector.wire.messages import Done, News, Renew, StepOrders, Timing, read_notification
+from kvlink_connector.wire.messages import (
+    Done,
+    Renew,
+    StepOrders,
+    StepReport,
+    Timing,
+    read_notification,
+)
 from kvlink_connector.wire.source import Attempt
 from kvlink_proto.metrics import REQUEST_WAIT
 from kvlink_proto.v1.lease_pb2 import Notice
@@ -34,44 +41,42 @@ class IdleLinks(thread.Links):
 
 class Vllm:
     def __init__(self):
-        self.calls, self.xfer_stats = [], self
+        self.calls = []
         self.rejects, self.bytes_read = False, {}
 
-    def post_read(self, request_id, meta):
+    def post_read(self, request_id):
         assert not self.rejects, "the block lists do not fit"
-        self.calls.append(("post", request_id, meta))
+        self.calls.append(("post", request_id))
 
-    def take_bytes_read(self, request_id):
+    def end_read(self, request_id):
         return self.bytes_read.pop(request_id, 0)
 
-    def retry_read(self, request_id, meta):
-        self.calls.append(("retry", request_id, meta))
+    def retry_read(self, request_id):
+        self.calls.append(("retry", request_id))
 
     def fail_read(self, request_id):
         self.calls.append(("fail", request_id))
 
-    def record_failed_notification(self):
+    def count_failed_notification(self):
         self.calls.append("failed notification")
 
 
 class Rank(DecodeWorker):
-    META = SimpleNamespace(awaiting_kvs=True)
-
     def __init__(self):
         self.now, self.vllm, self.memory = 100.0, Vllm(), OwnMemory()
-        self.outlet, self.said, self.news = Outlet(), [], News()
+        self.outlet, self.said, self.report = Outlet(), [], StepReport()
         self.counts = self.outlet.tally
         self.tokens = FenceTable(self.memory, GRANT.slot + 1)
         self.tokens.write(GRANT.slot, GRANT.token)
         self.table = LinkTable(TIMEOUT, Counts())
         links = IdleLinks(self.table, None, self.said.append)
-        super().__init__(self.vllm, self.memory, links, self.outlet, self.news)
+        super().__init__(self.vllm, self.memory, links, self.outlet, self.report)
 
-    def link(self, source=SOURCE, current=True):
+    def link(self, source=SOURCE):
         """Only the first rank has a table that can be read."""
         link = Link("P", source.peer.key, {})
         tables = [RemoteTable("rank 0", self.tokens.address, self.tokens.slots)]
-        remote = Remote([*tables, RemoteTable("rank 1", 0, 0)], 3, current, current)
+        remote = Remote([*tables, RemoteTable("rank 1", 0, 0)], 3)
         self.table.on_connect(link, "request", 0)
         self.table.on_loaded(link, remote, 0)
         self.table.take_probes(self.now)
@@ -83,9 +88,9 @@ class Rank(DecodeWorker):
         self.before_reads(orders := StepOrders(**fields))
         self.after_reads(orders)
 
-    def read(self, source=SOURCE, request_id="r", shared=False, meta=META):
+    def read(self, source=SOURCE, request_id="r", shared=False, loads=True):
         self.step(attempts={request_id: Attempt(source, "D", 0, shared)})
-        self.start(request_id, meta)
+        self.start(request_id, loads)
 
     def notified(self):
         return [(agent, read_notification(raw) or raw) for agent, raw in self.memory.sent]
@@ -102,8 +107,7 @@ class Rank(DecodeWorker):
         return pytest.approx(self.now - started, abs=1.1 * TICK)
 
 
-POSTED, FAILED = [("post", "r", Rank.META)], [("fail", "r")]
-CACHED = SimpleNamespace(awaiting_kvs=False)
+POSTED, FAILED = [("post", "r")], [("fail", "r")]
 
 
 @pytest.fixture
@@ -129,7 +133,7 @@ def test_a_good_read_pins_its_link_and_notifies_each_rank(rank):
     rank.now += 0.5
     assert (rank.confirm({"r"}), rank.confirm(set())) == (GOOD, UNDECIDED)
     rank.finish("r", failed=False)
-    assert (rank.outlet.urgent, rank.notified(), rank.news) == ([], DONE, News())
+    assert (rank.outlet.urgent, rank.notified(), rank.report) == ([], DONE, StepReport())
     assert (link.pins, link.slowest_read, link.probe_wanted) == (0, 0.5, False)
     assert rank.counts.of(REQUEST_WAIT) == {"": (1, 0)}
 
@@ -142,7 +146,7 @@ def test_a_traced_read_gives_its_phases_on_the_wall_clock(rank, error):
     rank.link()
     rank.step(attempts={"r": Attempt(SOURCE, "D", 0)}, traced=["r"])
     rank.now += 1
-    rank.start("r", Rank.META)
+    rank.start("r", loads=True)
     rank.now += 2
     rank.vllm.bytes_read["r"] = 7
     if "lease" in error:
@@ -152,7 +156,7 @@ def test_a_traced_read_gives_its_phases_on_the_wall_clock(rank, error):
     rank.now += 4
     rank.finish("r", failed=bool(error))
     phases = ("link_wait", 1100 * 10**9), ("read", 1101 * 10**9), ("fence", landed * 1103 * 10**9)
-    assert rank.news.timings == {Timing("r", "P", phases, 1107 * 10**9, 7, error)}
+    assert rank.report.timings == {Timing("r", "P", phases, 1107 * 10**9, 7, error)}
     assert rank.vllm.bytes_read == {}
 
 
@@ -162,7 +166,7 @@ def test_a_read_whose_lease_has_ended_fails_and_frees_nothing(rank, caplog):
     rank.tokens.clear(GRANT.slot)
     rank.now += 0.5
     with failing(caplog, "its lease had ended"):
-        assert (rank.confirm({"r"}), rank.news.stale) == (BAD, {"r"})
+        assert (rank.confirm({"r"}), rank.report.stale) == (BAD, {"r"})
     rank.finish("r", failed=True)
     assert rank.notified() == []
     assert (link.pins, link.slowest_read, link.probe_wanted) == (0, 0, True)
@@ -174,7 +178,7 @@ def test_a_fence_that_cannot_be_read_fails_the_read(rank, caplog, fault):
     rank.read()
     rank.memory.fault = fault
     with failing(caplog, "cannot read the fence: the READ"):
-        assert (rank.confirm({"r"}), rank.news) == (BAD, News())
+        assert (rank.confirm({"r"}), rank.report) == (BAD, StepReport())
     assert all(read.abandoned for read in rank.memory.reads)
 
 
@@ -227,7 +231,6 @@ def test_a_slow_read_has_its_link_probed_now_and_then(rank):
     ("change", "why"),
     [
         ({"proof": replace(SOURCE.proof, slot=GRANT.slot + 1)}, "no fence slot 4"),
-        ({"adapter_by_name": True}, "lost the adapter's fingerprint"),
         ({}, "the block lists do not fit"),
     ],
 )
@@ -239,12 +242,6 @@ def test_a_read_that_cannot_be_right_is_failed(rank, caplog, change, why):
     assert rank.vllm.calls == FAILED
 
 
-def test_an_adapters_name_is_enough_for_a_prefiller_that_takes_no_fingerprints(rank):
-    rank.link(current=False)
-    rank.read(replace(SOURCE, adapter_by_name=True))
-    assert rank.vllm.calls == POSTED
-
-
 def test_a_read_waits_for_its_link(rank):
     rank.read()
     rank.step(after=0.25)
@@ -252,8 +249,8 @@ def test_a_read_waits_for_its_link(rank):
     rank.link()
     rank.step(after=0.25)
     rank.step()
-    rank.start("r", Rank.META)
-    assert rank.vllm.calls == [("retry", "r", Rank.META), *POSTED]
+    rank.start("r", loads=True)
+    assert rank.vllm.calls == [("retry", "r"), *POSTED]
     assert rank.counts.of(REQUEST_WAIT) == {"": (1, 0.5)}
 
 
@@ -262,7 +259,7 @@ def test_a_read_that_has_to_wait_again_keeps_its_deadline(rank, caplog):
     link = rank.link()
     rank.step(after=TIMEOUT / 2)
     rank.table.on_close(link.key)
-    rank.start("r", Rank.META)
+    rank.start("r", loads=True)
     with failing(caplog, "no link to 'P': 'the link was not made within 1 s'"):
         rank.step(after=TIMEOUT / 2)
     rank.finish("r", failed=True)
@@ -303,7 +300,7 @@ def test_an_abort_ends_a_wait_and_nothing_is_read(rank, link_came):
         rank.vllm.calls.clear()
     rank.on_aborted(["r"])
     if link_came:
-        rank.start("r", Rank.META)
+        rank.start("r", loads=True)
     rank.step()
     assert rank.vllm.calls == FAILED
 
@@ -313,16 +310,16 @@ def test_new_weights_fail_the_reads_that_had_begun(rank, caplog):
     rank.link()
     rank.read()
     rank.void_all()
-    rank.start("waiting", Rank.META)
+    rank.start("waiting", loads=True)
     with failing(caplog, "weights were replaced"):
         assert rank.confirm({"r", "waiting"}) == ({"waiting"}, {"r"})
 
 
 def test_a_prompt_that_was_cached_gives_its_lease_back_unread(rank):
-    rank.read(meta=CACHED)
+    rank.read(loads=False)
     assert (rank.said, rank.counts.of(REQUEST_WAIT)) == ([], {})
     link = rank.link()
-    rank.read(meta=CACHED)
+    rank.read(loads=False)
     assert (rank.notified(), rank.vllm.calls, link.pins, link.last_read) == (DONE, [], 0, 0)
 
 
@@ -336,7 +333,7 @@ def test_a_stock_lease_is_read_unfenced(rank):
 @pytest.mark.parametrize("why", ["cached", "rejected"])
 def test_a_stock_lease_that_is_not_read_is_given_back_once_there_is_a_link(rank, why):
     if why == "cached":
-        rank.read(STOCK, meta=CACHED)
+        rank.read(STOCK, loads=False)
     else:
         rank.step(rejected=[Attempt(STOCK, "D", 0)])
     rank.step()
@@ -347,7 +344,7 @@ def test_a_stock_lease_that_is_not_read_is_given_back_once_there_is_a_link(rank,
 
 
 def test_a_shared_lease_is_given_back_only_on_the_schedulers_word(rank):
-    rank.read(STOCK, shared=True, meta=CACHED)
+    rank.read(STOCK, shared=True, loads=False)
     assert rank.said == []
     rank.link()
     for failed in False, True:
@@ -370,10 +367,10 @@ def test_requests_that_queue_get_a_link_and_have_their_leases_renewed(rank):
     assert (rank.vllm.calls, link.probe_wanted, link.pins) == (["failed notification"] * 2, True, 0)
 
 
-@pytest.mark.parametrize("obstacle", [None, "no link", "released prefiller", "notify"])
+@pytest.mark.parametrize("obstacle", [None, "no link", "notify"])
 def test_a_claim_goes_through_the_sidecars_only_if_nixl_will_not_do(rank, obstacle):
     if obstacle != "no link":
-        rank.link(current=obstacle != "released prefiller")
+        rank.link()
     rank.memory.fault = obstacle
     rank.step(renewals={SOURCE.peer.key: Renew(["lease"], [("D", 7)])})
     claim = Notice(prefiller=SOURCE.peer.key, lease_id="lease", decoder="D", attempt=7)
@@ -460,8 +457,8 @@ def test_a_traced_read_from_a_stock_prefiller_has_no_fence_phase(rank):
     module.time.time_ns = lambda: int(rank.now * 1e9)
     rank.link(STOCK)
     rank.step(attempts={"r": Attempt(STOCK, "D", 0)}, traced=["r"])
-    rank.start("r", Rank.META)
+    rank.start("r", loads=True)
     rank.confirm({"r"})
     rank.finish("r", failed=False)
-    (timing,) = rank.news.timings
+    (timing,) = rank.report.timings
     assert dict(timing.phases)["fence"] == 0

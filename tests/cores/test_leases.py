@@ -1,7 +1,7 @@
 import pytest
 
 from kvlink_connector.prefill.leases import Leases
-from kvlink_connector.wire.messages import News, StepOrders
+from kvlink_connector.wire.messages import StepOrders, StepReport
 from kvlink_proto.metrics import LEASE_RELEASES, UNFENCED_READS
 from kvlink_proto.v1.engine_pb2 import Event, Lease, Release
 from kvlink_proto.v1.lease_pb2 import CAUSE_ABORTED, CAUSE_DECODER_GONE, CAUSE_READ, Notice
@@ -68,7 +68,7 @@ def test_the_sidecar_hears_of_a_lease_from_its_start_to_its_end(leases):
 
 def test_a_lease_that_ends_within_a_batch_is_never_listed(leases):
     lease_id = leases.lease()
-    leases.on_news(News(claimed={(lease_id, ("D", 1))}))
+    leases.on_report(StepReport(claimed={(lease_id, ("D", 1))}))
     leases.on_freed("request")
     assert (leases.events(), leases.take_claims("P")) == ([Event(freed=lease_id)], [])
 
@@ -77,7 +77,7 @@ def test_claims_that_came_over_nixl_are_passed_on_while_they_are_repeated(leases
     lease_id = leases.lease()
     claim = Event(notice=Notice(prefiller="P", lease_id=lease_id, decoder="D", attempt=1))
     for _ in range(2):
-        leases.on_news(News(claimed={(lease_id, ("D", 1))}))
+        leases.on_report(StepReport(claimed={(lease_id, ("D", 1))}))
         assert (leases.take_claims("P"), leases.take_claims("P")) == ([claim], [])
     assert leases.release(lease_id, CAUSE_ABORTED, ("other", 0)) == []
 
@@ -87,7 +87,9 @@ def test_a_lease_is_counted_under_the_first_cause_of_its_end(leases):
     leases.lease("expired")
     assert leases.release(first, CAUSE_DECODER_GONE) == ["released"]
     leases.release(first, CAUSE_READ)
-    leases.on_news(News(expired={"released", "expired", "unknown"}, read_unfenced={"expired"}))
+    leases.on_report(
+        StepReport(expired={"released", "expired", "unknown"}, read_unfenced={"expired"})
+    )
     leases.on_freed("released")
     leases.on_freed("expired")
     assert leases.counts.of(LEASE_RELEASES) == {"decoder_gone": 1, "expired": 1}
@@ -96,7 +98,7 @@ def test_a_lease_is_counted_under_the_first_cause_of_its_end(leases):
 
 def test_word_of_a_lease_that_is_not_held_is_dropped(leases):
     grant = leases.step("computing").granted["computing"]
-    leases.on_news(News(expired={"computing"}, claimed={(grant.lease_id, ("D", 0))}))
+    leases.on_report(StepReport(expired={"computing"}, claimed={(grant.lease_id, ("D", 0))}))
     assert leases.release(grant.lease_id, CAUSE_READ) == []
 
 
@@ -112,7 +114,7 @@ def test_word_of_a_lease_that_is_not_held_is_dropped(leases):
 )
 def test_a_lease_outlives_a_release_that_did_not_know_of_its_claimant(leases, cause, heard, freed):
     lease_id = leases.lease()
-    leases.on_news(News(claimed={(lease_id, ("D2", 1))}))
+    leases.on_report(StepReport(claimed={(lease_id, ("D2", 1))}))
     assert leases.release(lease_id, cause, *heard) == ["request"] * freed
 
 

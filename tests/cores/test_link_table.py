@@ -8,12 +8,12 @@ from kvlink_connector.links.table import (
     CLOSING,
     CONNECTING,
     FAILED,
+    INCOMPATIBLE,
     LOAD_ALLOWANCE,
     LONGEST_PATIENCE,
     READY,
     STALL_AFTER,
     STALLED,
-    UNFIT,
     Link,
     LinkTable,
     LookUp,
@@ -21,6 +21,7 @@ from kvlink_connector.links.table import (
 )
 from kvlink_connector.stock.params import StockPeer
 from kvlink_connector.wire.source import Peer
+from kvlink_proto.v1.engine_pb2 import LINK_CAUSE_NIXL
 from kvlink_proto.metrics import HANDSHAKE_DURATION, HANDSHAKES, READ_BYTES
 from kvlink_proto.v1.engine_pb2 import Event, LinkReport, Path
 from rig.cores import Counts
@@ -141,7 +142,7 @@ def test_a_wait_ends_though_a_stuck_read_pins_the_failed_link(table):
     link = table.ready()
     table.pin("p")
     table.probe(link, 0)
-    table.on_error(link, "the probe failed")
+    table.on_error(link, LINK_CAUSE_NIXL, "the probe failed")
     wait = table.wait_for(P, 5)
     assert (table.to_unload(), table.next_load()) == ([], None)
     assert table.ends_at(wait, 5 + TIMEOUT) == "the probe failed"
@@ -152,7 +153,7 @@ def test_a_failed_link_is_made_anew_for_a_request_once_its_reads_have_ended(tabl
     link = table.ready()
     table.pin("p")
     table.pin("p")
-    table.on_error(link, "broken")
+    table.on_error(link, LINK_CAUSE_NIXL, "broken")
     wait = table.wait_for(P, 0)
     table.offer()
     table.want_probe("p")
@@ -167,7 +168,7 @@ def test_a_failed_link_is_made_anew_for_a_request_once_its_reads_have_ended(tabl
 
 def test_a_failed_load_ends_its_waits_and_is_tried_again_on_an_order(table):
     link, wait = table.offer(), table.wait_for(P, 0)
-    table.on_error(link, "other weights")
+    table.on_error(link, LINK_CAUSE_NIXL, "other weights")
     assert (wait.over, wait.error, table.to_unload()) == (True, "other weights", [])
     assert table.outbox[-1].reason == "other weights"
     table.offer(trigger="request")
@@ -179,7 +180,7 @@ def test_a_failed_load_ends_its_waits_and_is_tried_again_on_an_order(table):
 def test_a_stock_engine_is_asked_again_after_a_failure_since_it_may_have_restarted(table):
     peer, link = StockPeer("engine p", "p", "host", 1, 1, 1, 1), table.ready()
     table.wait_for(peer, 0)
-    table.on_error(link, "broken")
+    table.on_error(link, LINK_CAUSE_NIXL, "broken")
     table.wait_for(peer, 0)
     assert link.reason == "broken"
     table.unload(link)
@@ -206,7 +207,7 @@ def test_a_new_incarnation_waits_for_the_old_one_of_its_agents_to_unload(table):
 
 def test_a_link_that_is_replaced_remembers_that_its_peer_is_away(table):
     old = table.ready("old", "agents")
-    table.on_error(old, "broken")
+    table.on_error(old, LINK_CAUSE_NIXL, "broken")
     table.offer("p", "agents")
     assert (old.state, old.reason) == (CLOSING, "broken")
 
@@ -237,7 +238,7 @@ def test_an_unanswered_probe_stalls_a_link_until_its_answer_comes(table):
     assert table.ends_at(table.wait_for(P, 12.5), 12.5 + TIMEOUT) == SILENT
     wait = table.wait_for(P, 12.5)
     assert not table.on_answer(link, 30)
-    assert (wait.over, link.reason, table.said(), table.take_news()) == (True, "", [READY], [])
+    assert (wait.over, link.reason, table.said(), table.take_updates()) == (True, "", [READY], [])
     table.find_silent(100)
     assert table.said() == []
 
@@ -255,7 +256,7 @@ def test_no_request_waits_for_a_link_that_has_been_stalled_for_a_whole_timeout(t
         table.on_answer(link, 20)
         table.on_close("p")
     else:
-        table.on_error(link, "broken")
+        table.on_error(link, LINK_CAUSE_NIXL, "broken")
         assert table.wait_for(P, 20).error == "broken"
         table.unload(link)
     assert not table.wait_for(P, 20).over
@@ -293,13 +294,13 @@ def test_a_closing_link_still_learns_whether_its_peer_is_there(table):
     assert (link.state, link.reason, table.to_unload()) == (CLOSING, SILENT, [])
     assert not table.on_answer(link, 5)
     assert (link.state, link.reason) == (CLOSING, "")
-    table.on_error(link, "broken")
+    table.on_error(link, LINK_CAUSE_NIXL, "broken")
     assert (link.state, link.reason, wait.over) == (CLOSING, "broken", False)
 
 
 def test_a_link_that_closes_remembers_that_its_peer_is_away(table):
     link = table.ready()
-    table.on_error(link, "broken")
+    table.on_error(link, LINK_CAUSE_NIXL, "broken")
     table.on_close("p")
     assert (link.state, link.reason) == (CLOSING, "broken")
 
@@ -319,7 +320,7 @@ def test_an_unloaded_link_keeps_no_probe(table):
         table.offer()
         link = table.next_load()
         table.on_loaded(link, Remote([], 1), 0)
-        table.on_error(link, "broken")
+        table.on_error(link, LINK_CAUSE_NIXL, "broken")
         if in_flight:
             table.take_probes(0)
         table.unload(link)
@@ -336,13 +337,13 @@ def test_sleep_closes_every_link_and_takes_no_new_one(table):
 
 def test_use_and_probe_times_are_told_once(table):
     link = table.ready()
-    assert table.take_news() == []
+    assert table.take_updates() == []
     table.unpin(table.pin("p"))
     table.probe(link, 1)
     assert not table.on_answer(link, 1.5)
     assert (table.said(), link.report().probe_seconds) == ([], 0.5)
-    assert table.take_news() == [Event(used="p"), Event(link=link.report())]
-    assert table.take_news() == []
+    assert table.take_updates() == [Event(used="p"), Event(link=link.report())]
+    assert table.take_updates() == []
     assert table.counts.of(HANDSHAKE_DURATION)["probe"] == (1, 0.125)
 
 
@@ -386,7 +387,11 @@ def test_a_link_outside_the_allowed_transports_is_never_ready_and_is_not_tried_a
     wait, link = table.wait_for(P, 0), table.offer()
     assert table.sample(link, {"rdma"}, {"tcp", "nvlink"}) == Path(transport="unknown")
     reason = "its transport is nvlink or tcp, and kvlink_transports allows only rdma, shm"
-    assert (table.said()[1:], link.reason, wait.error) == ([CONNECTING, UNFIT], reason, reason)
+    assert (table.said()[1:], link.reason, wait.error) == (
+        [CONNECTING, INCOMPATIBLE],
+        reason,
+        reason,
+    )
     assert table.counts.of(HANDSHAKES) == {"preconnect error": 1}
     table.want_probe("p")
     assert (table.take_probes(1), table.to_unload()) == ([], [link])
@@ -394,7 +399,7 @@ def test_a_link_outside_the_allowed_transports_is_never_ready_and_is_not_tried_a
     table.offer(trigger="request")
     later = table.wait_for(P, 1)
     assert (later.over, later.error) == (True, reason)
-    assert (table.said(), table.next_load(), table.to_unload()) == ([UNFIT], None, [])
+    assert (table.said(), table.next_load(), table.to_unload()) == ([INCOMPATIBLE], None, [])
     table.on_close("p")
     assert table.said() == [CLOSING]
 
@@ -404,12 +409,12 @@ def test_a_transport_in_doubt_is_let_through_until_it_is_known(doubt):
     table = Table(allowed={"rdma"})
     assert table.sample(link := table.offer(), doubt) == Path(transport="unknown", chosen=True)
     assert table.sample(link, {"tcp"}) == Path(transport="tcp")
-    assert (table.said(), link.transport_chosen) == ([CONNECTING, READY, UNFIT], False)
+    assert (table.said(), link.transport_chosen) == ([CONNECTING, READY, INCOMPATIBLE], False)
 
 
 def test_a_link_that_is_loaded_anew_is_sampled_anew(table):
     table.sample(link := table.offer(), {"tcp"})
-    table.on_error(link, "broken")
+    table.on_error(link, LINK_CAUSE_NIXL, "broken")
     table.on_unloaded(link)
     table.offer()
     table.on_loaded(link, Remote([], 1, caches=[None]), 0)
@@ -417,13 +422,13 @@ def test_a_link_that_is_loaded_anew_is_sampled_anew(table):
 
 
 def test_where_a_retry_could_stop_the_engine_only_a_request_makes_one():
-    table = Table(wary=True)
-    table.on_error(table.offer(), "broken")
+    table = Table(retry_on_request_only=True)
+    table.on_error(table.offer(), LINK_CAUSE_NIXL, "broken")
     table.offer()
     assert table.said() == [CONNECTING, FAILED, FAILED]
     table.offer(trigger="request")
     assert table.said() == [CONNECTING]
-    table.on_error(link := table.next_load(), "broken")
+    table.on_error(link := table.next_load(), LINK_CAUSE_NIXL, "broken")
     table.wait_for(P, 0)
     table.on_unloaded(link)
     assert table.said() == [FAILED, CLOSING, CLOSED, LookUp(P, TIMEOUT)]
@@ -434,9 +439,9 @@ def test_reads_count_by_transport_and_only_a_new_bandwidth_is_news(table):
     table.said()
     for seconds in 2, 4:
         table.on_moved(link, Moved(100, seconds, 0), now=0)
-    (news,) = table.take_news()
+    (news,) = table.take_updates()
     assert news.link.path == Path(transport="shm", bytes_per_second=50)
     table.on_moved(link, Moved(100, 4, 0), now=0)
-    assert (table.take_news(), table.counts.of(READ_BYTES)) == ([], {"shm": 300})
+    assert (table.take_updates(), table.counts.of(READ_BYTES)) == ([], {"shm": 300})
     table.on_measured(link, 7, now=1)
     assert table.outbox[0].path == Path(transport="shm", bytes_per_second=7, firm=True)

@@ -14,9 +14,10 @@ from kvlink_connector.links.table import (
     LookUp,
     Remote,
 )
-from kvlink_connector.sidecar.tally import Tally
 from kvlink_connector.stock.params import StockPeer
+from kvlink_connector.tally import Tally
 from kvlink_connector.wire.source import Peer
+from kvlink_proto.v1.engine_pb2 import LINK_CAUSE_NIXL
 
 TIMEOUT = 1.0
 PEERS = [Peer("a", "a1"), Peer("a", "a2"), Peer("b", "b"), StockPeer("s", "s", "host", 1, 1, 1, 1)]
@@ -77,7 +78,7 @@ class World:
         if link is None:
             self.loading = self.table.next_load()
         elif self.random.random() < faults:
-            self.table.on_error(link, "cannot load")
+            self.table.on_error(link, LINK_CAUSE_NIXL, "cannot load")
         else:
             assert link.family not in [other.family for other in self.loaded]
             self.loaded.append(link)
@@ -86,7 +87,7 @@ class World:
     def probe(self, faults=0.2):
         if link := self._take(self.probing):
             if self.random.random() < faults:
-                self.table.on_error(link, "the probe failed")
+                self.table.on_error(link, LINK_CAUSE_NIXL, "the probe failed")
             else:
                 self.table.on_answer(link, self.now)
         for link in self.table.take_probes(self.now):

@@ -7,9 +7,9 @@ import pytest
 
 from kvlink_connector.links.table import CLOSED, FAILED, LinkTable, Remote
 from kvlink_connector.links.thread import Links
-from kvlink_connector.sidecar.tally import Tally
+from kvlink_connector.tally import Tally
 from kvlink_connector.wire.source import Peer
-from kvlink_proto.v1.engine_pb2 import Connect
+from kvlink_proto.v1.engine_pb2 import LINK_CAUSE_NIXL, Connect
 from rig.waiting import wait_for
 
 P = Peer("engine", "p")
@@ -78,7 +78,7 @@ def test_the_thread_outlives_an_exception_and_waits_still_end(links):
 def test_an_error_fails_its_link_and_the_next_order_tries_again(links, broken, what):
     links.transport.broken = {broken}
     assert connect(links) == f"{what}: RuntimeError('{broken} is broken')"
-    assert links.said[-1].state == FAILED
+    assert (links.said[-1].state, links.said[-1].cause) == (FAILED, LINK_CAUSE_NIXL)
     links.transport.broken = set()
     assert connect(links) == ""
 

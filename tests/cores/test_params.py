@@ -14,6 +14,8 @@ from kvlink_proto.v1.lease_pb2 import OUTCOME_FAILED, Report
 from rig.cores import CONTENT, GRANT, PREFILLER, STOCK_PARAMS, checked, issued
 
 GOOD = issued()
+UNVERSIONED = {key: value for key, value in GOOD["kvlink"].items() if key != "wire"}
+CAT, DOG = "c" * 64, "d" * 64
 
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()),
@@ -45,9 +47,10 @@ def test_vllm_gets_no_address_and_the_router_no_token():
     [
         {"token_ids": [1, 2, 4]},
         {"token_ids": [1, 2]},
-        {"lora": "adapter"},
+        {"adapter": "sampled:a"},
         {"cache_salt": "\ud800"},
-        {"media": (("image", 0, 2),)},
+        {"media_digest": CAT, "media_end": 2},
+        {"position_delta": 1},
         {"embeddings": b"hash"},
     ],
 )
@@ -109,28 +112,28 @@ def test_a_token_id_of_any_size_is_digested():
             admit(params, content)
 
 
-RICH = Content([1, 2, 3], "tuned", media=(("cat", 0, 2),), adapter="sampled:a", media_end=2)
-BLIND = replace(RICH, media=(), media_end=0)
+RICH = Content([1, 2, 3], adapter="sampled:a", media_digest=CAT, media_end=2)
+BLIND = replace(RICH, media_digest="", media_end=0)
 
 
 def test_media_are_checked_only_by_a_decoder_that_has_them():
     assert admit(issued(RICH), BLIND) == admit(issued(RICH), RICH)
     with pytest.raises(Refused, match="other media"):
-        admit(issued(RICH), replace(RICH, media=(("dog", 0, 2),)))
+        admit(issued(RICH), replace(RICH, media_digest=DOG))
 
 
 @pytest.mark.parametrize(
     "change",
     [{"token_ids": [1, 2, 4]}, {"adapter": "b"}, {"cache_salt": "s"}, {"position_delta": 1}],
 )
-def test_the_text_digest_covers_the_rest(change):
+def test_a_decoder_without_the_media_checks_the_rest(change):
     with pytest.raises(Refused, match="another prompt"):
         admit(issued(RICH), replace(BLIND, **change))
 
 
 @given(
-    st.sampled_from(["lease", "slot", "text_digest", "media_digest", "media_end"]),
-    json_values | st.sampled_from(["c" * 32, "c" * 64, "0", ""]),
+    st.sampled_from(["lease", "slot", "digest", "wire", "media_digest", "media_end"]),
+    json_values | st.sampled_from(["c" * 32, DOG, "0", ""]),
 )
 def test_a_changed_ticket_for_media_is_refused(key, value):
     params = issued(RICH)
@@ -141,14 +144,12 @@ def test_a_changed_ticket_for_media_is_refused(key, value):
 
 def test_the_fence_gets_the_seal_of_the_digest_that_was_checked():
     params = issued(RICH)
-    ticket = params["kvlink"]
-    text = ticket["text_digest"]
-    assert checked(params, BLIND).proof == Proof(3, text, seal(GRANT.token, text))
-    del ticket["text_seal"]
-    assert checked(params, RICH).proof == Proof(3, ticket["digest"], ticket["seal"])
+    digest, source = params["kvlink"]["digest"], checked(params, BLIND)
+    assert source.proof == Proof(3, digest, seal(GRANT.token, digest))
+    assert (source.peer, source.media_end, source.media_digest) == (Peer("P", PREFILLER), 2, CAT)
 
 
-def test_a_ticket_is_the_one_that_other_releases_issue_and_expect():
+def test_a_ticket_changes_only_with_the_wire_version():
     content = replace(RICH, cache_salt="salt", embeddings=b"hash", position_delta=-1)
     assert issued(content) == STOCK_PARAMS | {
         "kvlink": {
@@ -156,36 +157,15 @@ def test_a_ticket_is_the_one_that_other_releases_issue_and_expect():
             "node": "node",
             "lease": GRANT.lease_id,
             "slot": "3",
-            "digest": "8b64ea57d80c3387d930fb43e66753030b3ebeec7370ad2c1c768635d6272a0a",
-            "seal": "2825c4d37581ad38e4a07faf47e2a73fdf68422050af03de5213df99bfbe398c",
-            "text_digest": "fab69d9def0bfe652e8a3a6e6fbbc1535311ec17c2da6ae447baed6d6d5d295c",
-            "text_seal": "d94e8fa049fe0ea6ab0d73e8853cdf8b12b9988a28e116a8360cd560b4d8ad3c",
-            "media_digest": "89beeaa30215db544560b29a234cbb1e237a9a56ffa844dcc30f8b887a4ec498",
+            "digest": "da56e120ed6ddcc78fd699a87ffa674ad25bb4ab50ee7ec6ee056a74743ef971",
+            "seal": "e93325b2ef327042c43f7a3eb46c77ea696415f9717bb0feeea264d5aa236619",
+            "wire": "2",
+            "media_digest": CAT,
             "media_end": "2",
         }
     }
     huge = issued(replace(content, token_ids=[1, 2, 1 << 40]))["kvlink"]["digest"]
-    assert huge == "d6f07909e6081bf56a6316e74011c2bc73c1394fd7f3c9cae431d89645b8c3e0"
-
-
-@pytest.mark.parametrize(
-    ("content", "has_one"),
-    [(CONTENT, False), (BLIND, True), (replace(RICH, lora=None, adapter=""), True)],
-)
-def test_only_media_or_an_adapter_add_a_text_digest(content, has_one):
-    assert ("text_digest" in issued(content)["kvlink"]) == has_one
-
-
-def test_a_ticket_is_believed_only_as_far_as_a_digest_vouches_for_it():
-    params = issued(RICH)
-    ticket, source = params["kvlink"], checked(params, RICH)
-    assert (source.peer, source.adapter_by_name) == (Peer("P", PREFILLER), False)
-    assert (source.media_end, source.media_digest) == (2, ticket["media_digest"])
-    del ticket["text_digest"]
-    source = checked(params, RICH)
-    assert (source.peer, source.adapter_by_name) == (Peer("P", PREFILLER), True)
-    assert (source.media_end, source.media_digest) == (0, "")
-    assert checked(GOOD).adapter_by_name is False
+    assert huge == "cc09aed7223c0d9a1a07fcf97a06bf72c41ee7aa95f3d62bdb8c9b85ce9e68fb"
 
 
 def test_an_unchecked_ticket_names_enough_to_give_its_lease_up():
@@ -193,12 +173,6 @@ def test_an_unchecked_ticket_names_enough_to_give_its_lease_up():
     assert (source.peer, source.lease, source.media_end) == (Peer("", PREFILLER), GRANT.lease_id, 2)
     report = Attempt(source, "D", 0).report(OUTCOME_FAILED).notice.report
     assert report == Report(outcome=OUTCOME_FAILED, readers=1)
-
-
-def test_a_prefiller_without_the_media_passes_their_digest_on():
-    ticket = issued(RICH)["kvlink"]
-    relayed = issued(replace(RICH, media=(), absent_media=ticket["media_digest"]))
-    assert relayed["kvlink"]["text_digest"] == ticket["text_digest"]
 
 
 @pytest.mark.parametrize("first_turn", [True, False])
@@ -232,9 +206,9 @@ def test_a_position_delta_is_a_whole_number(given, read):
         (GOOD | {"kvlink": 1}, CONTENT, "malformed", "their 'kvlink' key is malformed: Expected"),
         (GOOD | {"tp_size": 0}, CONTENT, "malformed", "they are malformed: .*tp_size"),
         (GOOD | {"mrope_position_delta": 0.5}, CONTENT, "malformed", "'mrope_position_delta' is"),
-        (GOOD, RICH, "digest", "another prompt$"),
+        (GOOD | {"kvlink": UNVERSIONED}, CONTENT, "wire", "wire version 1, and not 2"),
         (issued(RICH), CONTENT, "digest", "another prompt or adapter"),
-        (issued(RICH), replace(RICH, media=()), "media", "other media"),
+        (issued(RICH), replace(RICH, media_digest=""), "media", "other media"),
     ],
 )
 def test_a_refusal_names_its_kind_and_its_cause(params, content, kind, words):

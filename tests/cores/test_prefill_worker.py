@@ -8,7 +8,7 @@ from kvlink_connector.prefill import worker as module
 from kvlink_connector.prefill.worker import DROP_NOTIFICATIONS_EVERY, PrefillWorker
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.fence import Grant
-from kvlink_connector.wire.messages import UNFENCED, Done, News, Renew, StepOrders
+from kvlink_connector.wire.messages import UNFENCED, Done, Renew, StepOrders, StepReport
 from rig.cores import OwnMemory
 
 GRANT = Grant("lease", 3, b"sixteen bytes...")
@@ -18,9 +18,8 @@ REQUEST = {"request"}
 
 class Rank(PrefillWorker):
     def __init__(self, stock_peers=False):
-        self.memory, self.news, self.renewed = OwnMemory(), News(), []
-        vllm = SimpleNamespace(renew_own=self.renewed.extend)
-        super().__init__(vllm, self.memory, 4, Stock(stock_peers), self.news)
+        self.memory, self.report, self.renewed = OwnMemory(), StepReport(), []
+        super().__init__(self.renewed.extend, self.memory, 4, Stock(stock_peers), self.report)
         self.follow(StepOrders(granted={"request": GRANT}))
 
     def hears(self, message, sender="reader", awaited=REQUEST):
@@ -45,7 +44,7 @@ def test_both_routes_together_give_one_completion_and_clear_the_token_first(rank
     assert rank.token == CLEARED
     rank.follow(StepOrders(released=["request"]))
     rank.on_freed(REQUEST)
-    assert (rank.take_released(REQUEST), rank.news) == (set(), News())
+    assert (rank.take_released(REQUEST), rank.report) == (set(), StepReport())
 
 
 def test_the_ledgers_release_alone_frees_the_blocks(rank):
@@ -72,7 +71,7 @@ def test_a_repeated_request_id_is_not_freed_by_the_old_leases_notification(rank)
 
 def test_a_lease_that_vllm_expires_loses_its_token(rank):
     rank.on_freed({"request", "never held"})
-    assert (rank.token, rank.news) == (CLEARED, News(expired=REQUEST))
+    assert (rank.token, rank.report) == (CLEARED, StepReport(expired=REQUEST))
 
 
 def test_a_void_lease_fails_its_fence_and_still_ends_in_the_usual_way(rank):
@@ -83,12 +82,7 @@ def test_a_void_lease_fails_its_fence_and_still_ends_in_the_usual_way(rank):
 def test_a_renewal_reaches_vllm_and_names_its_claimants_to_the_scheduler(rank):
     assert rank.hears(Renew(["ended", "lease"], [("D", 0), ("D", 1)])) == set()
     assert rank.renewed == ["request"]
-    assert ("lease", ("D", 1)) in rank.news.claimed
-
-
-def test_a_released_decoders_renewal_names_nobody(rank):
-    rank.hears(msgspec.msgpack.encode(["renew", ["lease"]]))
-    assert (rank.renewed, rank.news) == (["request"], News())
+    assert ("lease", ("D", 1)) in rank.report.claimed
 
 
 @pytest.mark.parametrize("raw", [b"", b"request:1", b"HB:request", b"\x92\xa4done\x01", b"\xc1"])
@@ -102,9 +96,9 @@ def test_stock_decoders_are_heard_where_they_are_allowed():
         assert rank.hears(junk) == set()
     rank.hears(b"HB:other,request")
     assert rank.renewed == ["request"]
-    assert ("lease", (UNFENCED, 0)) in rank.news.claimed
+    assert ("lease", (UNFENCED, 0)) in rank.report.claimed
     assert (rank.hears(b"request:2", "a"), rank.hears(b"request:2", "b")) == (set(), REQUEST)
-    assert rank.news.read_unfenced == REQUEST
+    assert rank.report.read_unfenced == REQUEST
 
 
 def test_with_no_lease_held_nixl_is_asked_only_now_and_then(rank, monkeypatch):
@@ -122,5 +116,5 @@ def test_with_no_lease_held_nixl_is_asked_only_now_and_then(rank, monkeypatch):
 def test_a_rank_that_has_never_held_a_lease_drops_what_it_is_sent():
     memory = OwnMemory()
     memory.inbox = {"reader": [b"junk"]}
-    assert PrefillWorker(None, memory, 4, Stock(False), News()).take_released(()) == set()
+    assert PrefillWorker(None, memory, 4, Stock(False), StepReport()).take_released(()) == set()
     assert memory.inbox == {}

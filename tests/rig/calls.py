@@ -32,11 +32,11 @@ def digested_tokens(host, prompt, generated, count):
     from vllm import SamplingParams
     from vllm.v1.request import Request
 
-    from kvlink_connector.seam.profile import content_of
+    from kvlink_connector.seam.request import read_request
 
     request = Request("request", prompt, SamplingParams(), None)
     request.append_output_token_ids(generated)
-    content = content_of(request, count)
+    content = read_request(request).content(count, "")
     request.append_output_token_ids(0)  # Fails if the content has borrowed vLLM's buffer.
     return list(content.token_ids)
 
@@ -251,10 +251,10 @@ def flush_traces(host):
 
 
 def offer_unregistered_memory(host):
-    from kvlink_connector.seam import SeamWorker
+    from kvlink_connector.seam.pull.transfers import Transfers
     from kvlink_connector.wire.region import Region
 
-    SeamWorker.largest_registered = lambda worker: Region(1 << 12, 1 << 20)
+    Transfers.largest_registered = lambda worker: Region(1 << 12, 1 << 20)
 
 
 def allow_sleep_mode(host):

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from kvlink_connector.sidecar.tally import Tally
+from kvlink_connector.tally import Tally
 from kvlink_connector.wire import params as kv_params
 from kvlink_connector.wire.digest import Content
 from kvlink_connector.wire.fence import Grant
@@ -29,7 +29,7 @@ def issued(content=CONTENT, grant=GRANT):
 
 
 def checked(params, content=CONTENT):
-    return kv_params.read_ticket(params).checked(kv_params.read_offer(params), lambda: content)
+    return kv_params.read_ticket(params).checked(kv_params.read_offer(params), content)
 
 
 class Counts(Tally):

@@ -4,19 +4,18 @@ import contextlib
 import itertools
 import json
 import os
-import re
 import signal
 import sys
 from multiprocessing.connection import Client
 
-from rig import calls, model
+from rig import calls, model, releases
 from rig.connector_config import PREFILL
-from rig.processes import ROOT, Process, vllm_environment
+from rig.processes import Process, vllm_environment
 from rig.waiting import wait_for
 
 CPU_BUILD = "cpu-build"
 # The Makefile installs these. The contract tests run on each, and the rest on both ends.
-OFFICIAL = re.search(r"VLLM_RELEASES := (.*)", (ROOT / "Makefile").read_text())[1].split()
+OFFICIAL = releases.tested()
 RELEASES = [CPU_BUILD, OFFICIAL[-1]]
 # For the tests of modes and of replaced weights. Each further release costs a minute or two.
 EVERY_RELEASE = OFFICIAL if os.environ.get("SOAK_ALL") else OFFICIAL[-1:]
@@ -38,7 +37,7 @@ class ForkServer:
             env["PYTHONPATH"] = f"{first_on_path}{os.pathsep}{env['PYTHONPATH']}"
         if release != CPU_BUILD:
             overlay = os.path.join(sys.prefix, "releases", release)
-            assert os.path.isdir(overlay), f"vLLM {release} is not installed: run `make test`"
+            assert os.path.isdir(overlay), f"vLLM {release} is not installed: run `make releases`"
             env["PYTHONPATH"] += os.pathsep + overlay
         command = [sys.executable, "-m", "rig.host", self.address, model_dir]
         self.process = Process(command, folder / "hosts.log", env)

@@ -284,7 +284,8 @@ class Engine:
     def remote_engines(self):
         """How many other engines vLLM's own tables still hold descriptors or plans for."""
         worker = self.workers[0]
-        tables = [worker.tp_mappings, worker.dst_num_blocks, worker.kv_caches_base_addr]
+        tables = [worker._remote_agents, worker.dst_num_blocks, worker.kv_caches_base_addr]
+        tables.append(getattr(worker, "source_ranks", None) or getattr(worker, "tp_mappings", {}))
         return len(set().union(*tables) - {worker.engine_id})
 
     def paint_free_blocks(self):

@@ -84,7 +84,7 @@ class Claims:
             due, self._renewal_due = list(self._claims.values()), now + RENEW_EVERY
         for attempt in (claim.attempt for claim in due if not claim.reported):
             if attempt.source.proof:  # vLLM renews the others, since it judges their expiry.
-                renewal = orders.renewals.setdefault(attempt.source.peer.key, Renew([]))
+                renewal = orders.renewals.setdefault(attempt.source.peer.key, Renew([], []))
                 renewal.lease_ids.append(attempt.source.lease)
                 renewal.claimants.append((attempt.decoder, attempt.number))
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 import msgspec
 
@@ -11,17 +11,14 @@ from kvlink_connector.links.bandwidth import Moved
 from kvlink_connector.links.table import Link, Wait
 from kvlink_connector.links.thread import Links
 from kvlink_connector.logs import RateLimitedWarnings
+from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.sidecar.client import Outlet
 from kvlink_connector.wire.fence import Check, FenceReader
-from kvlink_connector.wire.messages import News, Renew, StepOrders, Timing
+from kvlink_connector.wire.messages import Renew, StepOrders, StepReport, Timing
 from kvlink_connector.wire.source import Attempt
 from kvlink_proto.metrics import REQUEST_WAIT
 from kvlink_proto.v1.engine_pb2 import Event
 from kvlink_proto.v1.lease_pb2 import Notice
-
-if TYPE_CHECKING:
-    from kvlink_connector.nixl.agent import Agent
-    from kvlink_connector.seam.pull.transfers import SeamWorker
 
 # A verdict that comes within this time costs no extra engine step.
 FENCE_SPIN = 0.0005
@@ -31,6 +28,16 @@ IDLE_SPIN = 0.003
 YOUNG = 0.01
 # A read that takes this long gets its link probed.
 SLOW_READ = 1.0
+
+
+class Reader(Protocol):
+    """What moves the data: vLLM's worker, as `seam/pull/transfers.py` has it."""
+
+    def post_read(self, request_id: str) -> None: ...
+    def retry_read(self, request_id: str) -> None: ...
+    def fail_read(self, request_id: str) -> None: ...
+    def end_read(self, request_id: str) -> int: ...
+    def count_failed_notification(self) -> None: ...
 
 
 @dataclass
@@ -49,16 +56,16 @@ class _Read:
 
 class DecodeWorker:
     def __init__(
-        self, vllm: "SeamWorker", agent: "Agent", links: Links, sidecar: Outlet, news: News
+        self, vllm: Reader, agent: Agent, links: Links, sidecar: Outlet, report: StepReport
     ) -> None:
         self._vllm = vllm
         self._agent = agent
         self._links = links
         self._sidecar = sidecar
-        self._news = news
+        self._report = report
         self._fence = FenceReader(agent)
         self._reads: dict[str, _Read] = {}  # By request id, as are the next two.
-        self._waits: dict[str, tuple[Wait, Any]] = {}
+        self._waits: dict[str, Wait] = {}
         self._checks: dict[str, Check] = {}
         self._giving_back: dict[Wait, Attempt] = {}
         self._next_look = self._looked = self._fence_spin_until = self._idle_spin_until = 0.0
@@ -83,20 +90,21 @@ class DecodeWorker:
         if orders.only_loading:
             self._idle_spin_until = time.monotonic() + IDLE_SPIN
 
-    def start(self, request_id: str, meta: Any) -> None:
+    def start(self, request_id: str, loads: bool) -> None:
+        """Posts the read, fails it, or has it wait for its link."""
         read = self._reads[request_id]
         source, now = read.attempt.source, time.monotonic()
         if read.aborted:
             self._vllm.fail_read(request_id)
             return
         link = read.link = self._links.pin(source.peer.key)
-        if not meta.awaiting_kvs:  # The prompt was in the local cache.
+        if not loads:  # The prompt was in the local cache.
             if link is None and not source.proof and not read.attempt.shared:
                 self._give_back(read.attempt)
             self.finish(request_id, failed=False)
         elif link is None:
             read.waiting_since = read.waiting_since or now
-            self._waits[request_id] = self._links.wait_for(source.peer, read.waiting_since), meta
+            self._waits[request_id] = self._links.wait_for(source.peer, read.waiting_since)
         else:
             self._count_wait(read)
             read.posted = now
@@ -104,14 +112,13 @@ class DecodeWorker:
                 assert link.remote is not None
                 if source.proof and source.proof.slot >= link.remote.tables[0].slots:
                     raise ValueError(f"the prefiller has no fence slot {source.proof.slot}")
-                if source.adapter_by_name and link.remote.has_fingerprints:
-                    raise ValueError("its params have lost the adapter's fingerprint")
-                self._vllm.post_read(request_id, meta)
+                self._vllm.post_read(request_id)
             except Exception as error:  # vLLM asserts on block lists that do not fit.
                 self._warn("post", request_id, repr(error))
                 self._vllm.fail_read(request_id)
 
     def confirm(self, landed: set[str]) -> tuple[set[str], set[str]]:
+        """Takes the reads whose data is in, and returns those now proven good, and the bad."""
         good: set[str] = set()
         bad: set[str] = set()
         if not self._reads:
@@ -151,6 +158,7 @@ class DecodeWorker:
             read.void = read.link is not None
 
     def worth_waiting(self, any_ended: bool) -> bool:
+        """Whether to look at the reads again, rather than leave them to the next step."""
         now = time.monotonic()
         if self._checks and now < self._fence_spin_until:
             return True
@@ -173,9 +181,9 @@ class DecodeWorker:
         self._waits.pop(request_id, None)
         if check := self._checks.pop(request_id, None):  # vLLM failed it before the verdict.
             self._fence.abandon(check)
-        size = self._vllm.take_bytes_read(request_id)
+        size = self._vllm.end_read(request_id)
         if read.traced_since:
-            self._news.timings.add(self._timing(request_id, read, size, failed))
+            self._report.timings.add(self._timing(request_id, read, size, failed))
         attempt, link = read.attempt, read.link
         if link is None:
             if failed:
@@ -198,11 +206,9 @@ class DecodeWorker:
     def _renew(self, key: str, renewal: Renew) -> None:
         """Claims go over NIXL, and through the sidecars only where that will not do."""
         if link := self._links.pin(key):
-            assert link.remote is not None
             sent = self._notify(link, msgspec.msgpack.encode(renewal))
-            relayed = link.remote.relays_claims
             self._links.unpin(link)
-            if sent and relayed:
+            if sent:
                 return
         for lease_id, (decoder, attempt) in zip(renewal.lease_ids, renewal.claimants, strict=True):
             claim = Notice(prefiller=key, lease_id=lease_id, decoder=decoder, attempt=attempt)
@@ -214,15 +220,15 @@ class DecodeWorker:
 
     def _follow_waits(self) -> None:
         self._links.expire_waits()
-        for request_id in [each for each, (wait, _) in self._waits.items() if wait.over]:
-            wait, meta = self._waits.pop(request_id)
+        for request_id in [each for each, wait in self._waits.items() if wait.over]:
+            wait = self._waits.pop(request_id)
             if wait.error:
                 self._warn(
                     "link", request_id, f"no link to {wait.peer.engine_id!r}: {wait.error!r}"
                 )
                 self._vllm.fail_read(request_id)
             else:
-                self._vllm.retry_read(request_id, meta)
+                self._vllm.retry_read(request_id)
         for wait in [wait for wait in self._giving_back if wait.over]:
             attempt = self._giving_back.pop(wait)
             if link := self._links.pin(wait.peer.key):
@@ -237,7 +243,7 @@ class DecodeWorker:
             try:
                 self._agent.notify(table.agent, notification)
             except ConnectionError:
-                self._vllm.xfer_stats.record_failed_notification()
+                self._vllm.count_failed_notification()
                 self._links.probe(link.key)
                 sent = False
         return sent
@@ -267,14 +273,14 @@ class DecodeWorker:
         try:
             verdict = self._fence.verdict(check)
             # If the data has just come, the peer may be back before the link knows it.
-            if verdict is None and read.link.reason and now >= read.landed + read.link.patience:
+            if verdict is None and read.link.cause and now >= read.landed + read.link.patience:
                 raise ConnectionError(read.link.reason)
         except ConnectionError as error:
             self._fence.abandon(check)  # It writes to scratch memory only, so the request can go.
             self._warn("fence", request_id, f"cannot read the fence: {error}")
             return False
         if verdict is False:
-            self._news.stale.add(request_id)
+            self._report.stale.add(request_id)
             self._warn("stale", request_id, "its lease had ended, or its params are forged")
         return verdict
 

@@ -5,19 +5,15 @@ give the second one the first one's KV from its prefix cache.
 """
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from kvlink_connector.seam.profile import media_spans
+from kvlink_connector.identity.request import Request
 from kvlink_connector.wire.digest import Content
 
-# The fields in which most models' configs give their placeholders.
-_PLACEHOLDERS = [
-    f"{kind}_token_{n}" for kind in ("image", "video", "audio") for n in ("id", "index")
-]
-_UNKNOWN_MEDIA = "0" * 64
+UNKNOWN_MEDIA = "0" * 64
 
 
 @dataclass(frozen=True)
@@ -28,27 +24,19 @@ class _Absent:
 
 
 class AbsentMedia:
-    def __init__(self, model_config: Any) -> None:
-        fields = _PLACEHOLDERS if model_config.is_multimodal_model else ()
-        found = (getattr(model_config.hf_config, field, None) for field in fields)
-        self._placeholders = [token for token in found if isinstance(token, int)]
+    def __init__(self, placeholders: Sequence[int]) -> None:
+        self._placeholders = placeholders
         self._requests: dict[str, _Absent] = {}
 
-    def note(self, request: Any, lease: str = "", stated_end: int = 0, digest: str = "") -> None:
+    def note(self, request: Request, lease: str = "", stated_end: int = 0, digest: str = "") -> str:
         """Looks for absent media, where a ticket states them or else by their placeholders.
 
-        Such a request shares cached blocks only with others of the same `lease`.
+        If there are any it returns a cache salt, which only requests of the same `lease` share.
         """
-        end = max(0 if request.mm_features else stated_end, self._placeholders_end(request))
-        if end:
-            self._requests[request.request_id] = _Absent(
-                end, digest or _UNKNOWN_MEDIA, request.cache_salt
-            )
-            request.cache_salt = (
-                f"{request.cache_salt or ''}/kvlink/{lease or secrets.token_hex(16)}"
-            )
-            request.block_hashes.clear()
-            request.update_block_hashes()
+        if not (end := max(0 if request.media else stated_end, self._placeholders_end(request))):
+            return ""
+        self._requests[request.id] = _Absent(end, digest or UNKNOWN_MEDIA, request.cache_salt)
+        return f"{request.cache_salt or ''}/kvlink/{lease or secrets.token_hex(16)}"
 
     def end_of(self, request_id: str) -> int:
         """This engine can compute the request's tokens only from here on."""
@@ -59,17 +47,17 @@ class AbsentMedia:
         if (absent := self._requests.get(request_id)) is None:
             return content
         return replace(
-            content, cache_salt=absent.cache_salt, media_end=absent.end, absent_media=absent.digest
+            content, cache_salt=absent.cache_salt, media_end=absent.end, media_digest=absent.digest
         )
 
     def forget(self, request_id: str) -> None:
         self._requests.pop(request_id, None)
 
-    def _placeholders_end(self, request: Any) -> int:
-        if not self._placeholders or not request.prompt_token_ids:
+    def _placeholders_end(self, request: Request) -> int:
+        if not self._placeholders:
             return 0
-        bare = np.isin(request.prompt_token_ids, self._placeholders)
-        for start, end in media_spans(request):
-            bare[start:end] = False
+        bare = np.isin(request.token_ids[: request.prompt_length], self._placeholders)
+        for _, offset, length in request.media:
+            bare[offset : offset + length] = False
         # Media expand to runs. One placeholder alone is what somebody typed.
         return int(np.flatnonzero(bare[:-1] & bare[1:]).max(initial=-2)) + 2

@@ -3,17 +3,17 @@
 import json
 import secrets
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kvlink_connector.identity.fingerprint import fingerprint, sample_files
+from kvlink_connector.identity.request import Adapter
 from kvlink_connector.logs import RateLimitedWarnings
 
 CONFIG = "adapter_config.json"
 TENSORS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")  # vLLM's order.
-# The engine's settings that decide what an adapter does to KV.
-SETTINGS = ("enable_embedding_modules", "enable_tower_connector_lora", "target_modules")
 
 _Stamp = tuple[tuple[int, int, int], ...]
 
@@ -28,37 +28,39 @@ class _Known:
 class Adapters:
     """Only `identity` and `take_replaced` are for a step, since the rest reads files."""
 
-    def __init__(self, lora_config: Any) -> None:
-        self._settings = {name: getattr(lora_config, name, None) for name in SETTINGS}
+    def __init__(self, settings: dict[str, Any], find_folder: Callable[[str], str]) -> None:
+        """`settings` are those of the engine that decide what an adapter does to KV."""
+        self._settings = settings
+        self._find_folder = find_folder
         self._known: dict[tuple[int, str], _Known] = {}  # By vLLM's number and the path.
         self._latest: dict[tuple[str, str], str] = {}  # By name and path, as vLLM's prefix cache.
         self._replaced: deque[str] = deque()
         self._warnings = RateLimitedWarnings()
 
-    def identity(self, lora: Any) -> str:
-        if lora is None:
+    def identity(self, adapter: Adapter | None) -> str:
+        if adapter is None:
             return ""
-        known = self._known.get((lora.lora_int_id, lora.lora_path))
-        return known.identity if known and known.identity else f"name:{lora.lora_name}"
+        known = self._known.get((adapter.number, adapter.path))
+        return known.identity if known and known.identity else f"name:{adapter.name}"
 
     def take_replaced(self) -> set[str]:
         """The names that have come to mean another adapter."""
         return {self._replaced.popleft() for _ in range(len(self._replaced))}
 
-    def notice(self, lora: Any) -> None:
-        if lora is None:
+    def notice(self, adapter: Adapter | None) -> None:
+        if adapter is None:
             return
-        key = lora.lora_int_id, lora.lora_path
-        if lora.load_inplace or key not in self._known:
-            self._note_loaded(lora)
+        key = adapter.number, adapter.path
+        if adapter.in_place or key not in self._known:
+            self._note_loaded(adapter)
         elif (known := self._known[key]).stamp != (stamp := _stamp(known.files)) and stamp:
             # vLLM keeps the old adapter, until it evicts it and reads the files again.
-            if self._read(lora).identity != known.identity:
+            if self._read(adapter).identity != known.identity:
                 self._warnings.warn(
                     "rewritten",
                     "KVLink: no KV will cross for adapter %r until it is loaded again: "
                     "its files have changed",
-                    lora.lora_name,
+                    adapter.name,
                 )
                 known.identity = _like_no_other()
             known.stamp = stamp
@@ -67,34 +69,32 @@ class Adapters:
         for key in [key for key in self._known.copy() if key[0] == number]:
             del self._known[key]
 
-    def _note_loaded(self, lora: Any) -> None:
-        known = self._read(lora)
-        for (number, _), former in self._known.copy().items() if lora.load_inplace else ():
-            if number == lora.lora_int_id and former.identity != known.identity:
+    def _note_loaded(self, adapter: Adapter) -> None:
+        known = self._read(adapter)
+        for (number, _), former in self._known.copy().items() if adapter.in_place else ():
+            if number == adapter.number and former.identity != known.identity:
                 former.identity = _like_no_other()  # For requests that still name the old path.
-                self._replaced.append(lora.lora_name)
-        self._known[lora.lora_int_id, lora.lora_path] = known
-        key = lora.lora_name, lora.lora_path
+                self._replaced.append(adapter.name)
+        self._known[adapter.number, adapter.path] = known
+        key = adapter.name, adapter.path
         if self._latest.get(key, known.identity) != known.identity:
-            self._replaced.append(lora.lora_name)
+            self._replaced.append(adapter.name)
         self._latest[key] = known.identity
 
-    def _read(self, lora: Any) -> _Known:
-        from vllm.lora.utils import get_adapter_absolute_path
-
+    def _read(self, adapter: Adapter) -> _Known:
         try:
-            folder = Path(get_adapter_absolute_path(lora.lora_path))
+            folder = Path(self._find_folder(adapter.path))
             tensors = next(
                 (folder / n for n in TENSORS if (folder / n).exists()), folder / TENSORS[0]
             )
             files = folder / CONFIG, tensors
             stamp, config = _stamp(files), json.loads(files[0].read_bytes())
             config.pop("base_model_name_or_path", None)
-            how = _in_order(config), _in_order(self._settings), lora.is_3d_lora_weight
+            how = _in_order(config), _in_order(self._settings), adapter.is_3d
             digests = sample_files([tensors]) | {"": json.dumps(how, sort_keys=True).encode()}
         except Exception as error:  # It is for vLLM to say whether the adapter can be used.
             self._warnings.warn(
-                "unread", "KVLink: knowing adapter %r by its name alone: %r", lora.lora_name, error
+                "unread", "KVLink: knowing adapter %r by its name alone: %r", adapter.name, error
             )
             return _Known("")
         return _Known(fingerprint(digests), files, stamp)

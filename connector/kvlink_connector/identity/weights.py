@@ -71,7 +71,6 @@ class Weights:
 
     def on_version(self, version: str) -> None:
         """A version that stays the same over a change says nothing of the new weights."""
-        # An empty identity would pass for that of a connector that takes no fingerprint.
         version = short_text(str(version).strip() or NO_VERSION, MAX_ID_LENGTH)
         if version != self._version:
             self._version, self._version_is_newer = version, version != NO_VERSION

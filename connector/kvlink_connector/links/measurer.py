@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from kvlink_connector.links.table import READY, Link, LinkTable
+from kvlink_connector.links.transport import Transport
 from kvlink_connector.nixl.sampler import Steps
-from kvlink_connector.nixl.transport import Transport
 from kvlink_proto.v1.engine_pb2 import Measure, Measured
 
 
@@ -48,7 +48,7 @@ class Measurer:
         if link is None:
             self._end("the link is not ready")
         elif not (link.remote and link.remote.caches):
-            self._end("the prefiller's connector is too old")
+            self._end("the prefiller has no KV memory to read")
         else:
             cache, sampler = link.remote.caches[0], self._transport.sampler
             self._running = link, sampler.measure(link.key, cache, lambda: link.state == READY)

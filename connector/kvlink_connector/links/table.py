@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from kvlink_connector.links.bandwidth import Bandwidth, Moved
-from kvlink_connector.sidecar.tally import Tally
+from kvlink_connector.tally import Tally
 from kvlink_connector.wire.fence import RemoteTable
 from kvlink_connector.wire.region import RemoteCache
 from kvlink_connector.wire.source import Peer
 from kvlink_proto import transports
 from kvlink_proto.metrics import HANDSHAKE_DURATION, HANDSHAKES, READ_BYTES
-from kvlink_proto.v1.engine_pb2 import Event, LinkReport, LinkState, Measured, Path
+from kvlink_proto.v1.engine_pb2 import Event, LinkCause, LinkReport, LinkState, Measured, Path
 
 STALL_AFTER = 2.0
 LONGEST_PATIENCE = 30.0
@@ -28,7 +28,7 @@ CONNECTING = LinkState.LINK_STATE_CONNECTING
 READY = LinkState.LINK_STATE_READY
 STALLED = LinkState.LINK_STATE_STALLED
 FAILED = LinkState.LINK_STATE_FAILED
-UNFIT = LinkState.LINK_STATE_INCOMPATIBLE
+INCOMPATIBLE = LinkState.LINK_STATE_INCOMPATIBLE
 CLOSING = LinkState.LINK_STATE_CLOSING
 CLOSED = LinkState.LINK_STATE_CLOSED
 
@@ -43,21 +43,27 @@ class On(Enum):
     UNLOADED = auto()
 
 
-_OPEN = {On.ERROR: FAILED, On.WRONG_TRANSPORT: UNFIT, On.CLOSE: CLOSING}
+_OPEN = {On.ERROR: FAILED, On.WRONG_TRANSPORT: INCOMPATIBLE, On.CLOSE: CLOSING}
 # Whatever is not listed leaves a link as it is.
 TRANSITIONS = {
     CONNECTING: {On.ANSWER: READY, On.SILENCE: STALLED, **_OPEN},
     READY: {On.SILENCE: STALLED, **_OPEN},
     STALLED: {On.ANSWER: READY, **_OPEN},
     FAILED: {On.RETRY: CONNECTING, On.CLOSE: CLOSING},
-    UNFIT: {On.CLOSE: CLOSING},  # Two agents keep their transport for life.
+    INCOMPATIBLE: {On.CLOSE: CLOSING},  # Two agents keep their transport for life.
     # Its last reads go on, and need to know whether the prefiller is still there.
     CLOSING: {On.ANSWER: CLOSING, On.SILENCE: CLOSING, On.ERROR: CLOSING, On.UNLOADED: CLOSED},
 }
 
-_DOWN = FAILED, UNFIT
+_DOWN = FAILED, INCOMPATIBLE
 
 RankPayloads = Mapping[tuple[int, int], bytes]
+
+
+class LinkError(Exception):
+    def __init__(self, cause: LinkCause.ValueType, reason: str) -> None:
+        super().__init__(reason)
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -66,9 +72,7 @@ class Remote:
 
     tables: list[RemoteTable]  # One for each rank.
     senders: int  # How many ranks of this engine notify each of them.
-    has_fingerprints: bool = False  # Of its weights, and of adapters in its tickets.
-    relays_claims: bool = False
-    caches: Sequence[RemoteCache] = ()  # An older connector offers none to sample.
+    caches: Sequence[RemoteCache] = ()  # Of the ranks that hold KV.
 
 
 @dataclass(eq=False)
@@ -78,7 +82,8 @@ class Link:
     payloads: RankPayloads  # Kept, to load again while the sidecar is away.
     family: str = ""  # NIXL can hold only one link of a family at a time.
     state: LinkState.ValueType = CONNECTING
-    reason: str = ""  # Why the prefiller is thought to be away.
+    cause: LinkCause.ValueType = LinkCause.LINK_CAUSE_UNSPECIFIED  # Set while it does not work.
+    reason: str = ""  # The same in words.
     trigger: str | None = None  # Set until a handshake's result is counted.
     remote: Remote | None = None
     pins: int = 0
@@ -87,7 +92,7 @@ class Link:
     probing_since: float | None = None
     silent_since: float | None = None
     probe_seconds: float = 0.0
-    has_news: bool = False
+    has_new_figures: bool = False
     last_read: float = 0.0
     slowest_read: float = 0.0
     transport: str = transports.UNKNOWN
@@ -110,6 +115,7 @@ class Link:
             engine_id=self.engine_id,
             incarnation=self.key,
             state=self.state,
+            cause=self.cause,
             reason=self.reason,
             probe_seconds=self.probe_seconds,
             path=Path(
@@ -135,20 +141,24 @@ class LookUp:
     deadline: float
 
 
-Saying = LinkReport | LookUp | Measured
+SidecarMessage = LinkReport | LookUp | Measured
 
 
 class LinkTable:
     def __init__(
-        self, timeout: float, tally: Tally, allowed: Collection[str] = (), wary: bool = False
+        self,
+        timeout: float,
+        tally: Tally,
+        allowed: Collection[str] = (),
+        retry_on_request_only: bool = False,
     ) -> None:
         """With no `allowed` transports, any will do.
 
-        A `wary` table tries a failed link again only for a request, and only through the sidecar.
+        With `retry_on_request_only`, only a request retries a failed link, and through the sidecar.
         """
-        self.outbox: list[Saying] = []
+        self.outbox: list[SidecarMessage] = []
         self._allowed = set(allowed)
-        self._wary = wary
+        self._retry_on_request_only = retry_on_request_only
         self.asleep = False
         self._timeout = timeout
         self._tally = tally
@@ -174,14 +184,14 @@ class LinkTable:
 
     def on_moved(self, link: Link, moved: Moved, now: float) -> None:
         self._tally.count(READ_BYTES, link.transport, amount=moved.bytes)
-        link.has_news |= link.bandwidth.on_read(moved, now)
+        link.has_new_figures |= link.bandwidth.on_read(moved, now)
 
     def wait_for(self, peer: Peer, since: float) -> Wait:
         wait = Wait(peer, since + self._timeout)
         link = self._links.get(peer.key)
         if link is not None and link.state == READY:
             wait.over = True
-        elif link is not None and link.state == UNFIT:
+        elif link is not None and link.state == INCOMPATIBLE:
             wait.error, wait.over = link.reason, True
         elif link and link.silent_since is not None and since >= link.silent_since + self._timeout:
             wait.error, wait.over = link.reason, True  # Others have waited it out already.
@@ -199,12 +209,14 @@ class LinkTable:
         if self.asleep:
             return
         link = self._links.setdefault(offered.key, offered)
-        may_retry = link.state == FAILED and (trigger == "request" or not self._wary)
+        may_retry = link.state == FAILED and (
+            trigger == "request" or not self._retry_on_request_only
+        )
         if link is not offered and (link.remote or not may_retry):
             self.outbox.append(link.report())
             return
         for relative in self._relatives(link):  # From before the prefiller slept.
-            self._apply(relative, On.CLOSE, relative.reason)
+            self._apply(relative, On.CLOSE)
         self._tally.observe(HANDSHAKE_DURATION, lookup_seconds, "lookup")
         link.trigger = trigger
         if link is offered:
@@ -218,7 +230,7 @@ class LinkTable:
 
     def on_close(self, key: str) -> None:
         link = self._links.setdefault(key, Link("", key, {}))  # The sidecar awaits a report.
-        self._apply(link, On.CLOSE, link.reason)
+        self._apply(link, On.CLOSE)
 
     def on_refusal(self, key: str, reason: str) -> None:
         link = self._links.get(key)
@@ -266,7 +278,7 @@ class LinkTable:
             reason = f"its transport is {found}, and kvlink_transports allows only {allowed}"
             link.transport_chosen = False
             self._count_handshake(link, "error")
-            self._apply(link, On.WRONG_TRANSPORT, reason)
+            self._apply(link, On.WRONG_TRANSPORT, LinkCause.LINK_CAUSE_TRANSPORT, reason)
             self._end_waits(link.key, reason)
 
     def on_measured(self, link: Link, bytes_per_second: float, now: float) -> None:
@@ -281,7 +293,7 @@ class LinkTable:
         """Returns whether that completed the handshake."""
         assert link.probing_since is not None
         link.probe_seconds, link.probing_since = now - link.probing_since, None
-        link.has_news, link.silent_since = link.state == READY, None
+        link.has_new_figures, link.silent_since = link.state == READY, None
         self._apply(link, On.ANSWER)
         if link.state != READY:
             return False
@@ -290,10 +302,10 @@ class LinkTable:
             self._tally.observe(HANDSHAKE_DURATION, link.probe_seconds, "probe")
         return self._count_handshake(link, "ok")
 
-    def on_error(self, link: Link, reason: str) -> None:
+    def on_error(self, link: Link, cause: LinkCause.ValueType, reason: str) -> None:
         link.probing_since = None
         self._count_handshake(link, "error")
-        self._apply(link, On.ERROR, reason)
+        self._apply(link, On.ERROR, cause, reason)
         if link.state == FAILED:
             self._end_waits(link.key, reason)
 
@@ -320,7 +332,8 @@ class LinkTable:
                 now >= max(link.probing_since, link.last_read) + link.patience
             ):
                 link.silent_since = link.silent_since or now
-                self._apply(link, On.SILENCE, "the prefiller does not answer a probe")
+                reason = "the prefiller does not answer a probe"
+                self._apply(link, On.SILENCE, LinkCause.LINK_CAUSE_NIXL, reason)
 
     def expire_waits(self, now: float) -> None:
         for key in list(self._waits):
@@ -347,20 +360,28 @@ class LinkTable:
             self._pursue(key)
         return [link.report() for link in self._links.values()]
 
-    def take_news(self) -> list[Event]:
-        news = []
+    def take_updates(self) -> list[Event]:
+        events = []
         for link in self._links.values():
             if link.used:
-                news.append(Event(used=link.key))
-            if link.has_news:
-                news.append(Event(link=link.report()))
-            link.used = link.has_news = False
-        return news
+                events.append(Event(used=link.key))
+            if link.has_new_figures:
+                events.append(Event(link=link.report()))
+            link.used = link.has_new_figures = False
+        return events
 
-    def _apply(self, link: Link, event: On, reason: str = "") -> None:
+    def _apply(
+        self,
+        link: Link,
+        event: On,
+        cause: LinkCause.ValueType = LinkCause.LINK_CAUSE_UNSPECIFIED,
+        reason: str = "",
+    ) -> None:
         state = TRANSITIONS[link.state].get(event)
+        if event is On.CLOSE:  # Its last reads still need to know that the prefiller is away.
+            cause, reason = link.cause, link.reason
         if state is not None and (state, reason) != (link.state, link.reason):
-            link.state, link.reason = state, reason
+            link.state, link.cause, link.reason = state, cause, reason
             self.outbox.append(link.report())
 
     def _pursue(self, key: str) -> None:
@@ -369,8 +390,8 @@ class LinkTable:
         link = self._links.get(key)
         if link is None:
             self.outbox.append(LookUp(last.peer, last.deadline))
-        elif link.state == FAILED and (self._wary or not last.peer.names_one_life):
-            self._apply(link, On.CLOSE, link.reason)
+        elif link.state == FAILED and (self._retry_on_request_only or not last.peer.names_one_life):
+            self._apply(link, On.CLOSE)
         elif link.state == FAILED and not link.remote:
             link.trigger = "request"
             self._apply(link, On.RETRY)

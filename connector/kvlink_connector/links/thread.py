@@ -12,14 +12,22 @@ from contextlib import contextmanager
 from kvlink_connector.links.bandwidth import Moved
 from kvlink_connector.links.measurer import Measurer
 from kvlink_connector.links.pacing import Pacing
-from kvlink_connector.links.table import CLOSING, READY, Link, LinkTable, Saying, Wait
+from kvlink_connector.links.table import (
+    CLOSING,
+    READY,
+    Link,
+    LinkError,
+    LinkTable,
+    SidecarMessage,
+    Wait,
+)
+from kvlink_connector.links.transport import Transport
 from kvlink_connector.logs import RateLimitedWarnings, log
 from kvlink_connector.nixl.sampler import Steps
-from kvlink_connector.nixl.transport import Transport
 from kvlink_connector.wire.fence import Transfer
 from kvlink_connector.wire.source import Peer
 from kvlink_proto.transports import RDMA
-from kvlink_proto.v1.engine_pb2 import Connect, Measure
+from kvlink_proto.v1.engine_pb2 import Connect, LinkCause, Measure
 
 PROBE_POLL = 0.0005
 SLOW_POLL = 0.05
@@ -27,7 +35,7 @@ SLOW_POLL = 0.05
 
 class Links:
     def __init__(
-        self, table: LinkTable, transport: Transport, say: Callable[[Saying], None]
+        self, table: LinkTable, transport: Transport, say: Callable[[SidecarMessage], None]
     ) -> None:
         self.pacing = Pacing()
         self._table = table
@@ -38,7 +46,7 @@ class Links:
         self._measurer = Measurer(self.table, transport)
         self._warnings = RateLimitedWarnings()
         self._lock = threading.Lock()
-        self._turn = threading.Lock()  # Held by whoever loads, probes or unloads.
+        self._turn = threading.RLock()  # Held by whoever loads, probes or unloads.
         self._work = threading.Event()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="kvlink-links", daemon=True)
@@ -98,6 +106,13 @@ class Links:
     def on_refusal(self, key: str, reason: str) -> None:
         with self.table() as table:
             table.on_refusal(key, reason)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Meanwhile the thread calls no NIXL, and none of its READs of KV is in flight."""
+        with self._turn:
+            self._transport.sampler.settle()
+            yield
 
     def sleep(self) -> None:
         """Returns with every link unloaded, but for those that reads have pinned."""
@@ -203,11 +218,12 @@ class Links:
     def _failing(self, link: Link, what: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # vLLM rejects a peer with any kind, also with assertions.
+        except Exception as error:
             self._abandon_probes(link)
-            detail = str(error) if isinstance(error, ConnectionError) else repr(error)
+            cause = error.cause if isinstance(error, LinkError) else LinkCause.LINK_CAUSE_NIXL
+            detail = str(error) if isinstance(error, ConnectionError | LinkError) else repr(error)
             with self.table() as table:
-                table.on_error(link, f"{what}: {detail}")
+                table.on_error(link, cause, f"{what}: {detail}")
 
     def _abandon_probes(self, link: Link) -> None:
         self._samples.pop(link, None)

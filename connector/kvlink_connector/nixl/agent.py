@@ -14,19 +14,6 @@ from kvlink_connector.rebinding import rebound
 from kvlink_connector.wire.fence import RemoteTable
 from kvlink_connector.wire.region import Region
 
-NixlWrapper: Any
-if "vllm" in sys.modules:
-    from vllm.distributed.nixl_utils import NixlWrapper  # type: ignore[no-redef]
-else:  # The self-check does without vLLM.
-    from nixl._api import nixl_agent as NixlWrapper  # type: ignore[no-redef]
-
-if NixlWrapper is None:
-    raise ImportError("KVLink needs NIXL: install the `vllm` extra of kvlink, or `nixl`")
-
-# NIXL comes in one flavour for each CUDA version. Only the one that vLLM loaded may be imported.
-_api = sys.modules[NixlWrapper.__module__]
-_bindings = _api.nixlBind
-
 # NIXL gives its pool a READ of this many pieces or more, in chunks of at least as many.
 CHUNK_PIECES = 1024
 # LIBFABRIC can load 255 agents in a process's life. The last of these are kept for requests.
@@ -35,10 +22,17 @@ MAX_KEPT = 1024
 
 _Pieces = tuple[Any, str]  # With their kind of memory.
 _never_freed: list["Agent"] = []
+_NixlAgent: Any = object  # See `Agent.over`.
 
 
-class Agent(NixlWrapper):  # type: ignore[misc]
+class Agent(_NixlAgent):  # type: ignore[misc]
     """Drops the notifications that vLLM sends: they would precede the fence's verdict."""
+
+    @classmethod
+    def over(cls, base: type) -> type["Agent"]:
+        """NIXL has a flavour for each GPU toolkit, and only the one that vLLM chose may load."""
+        api = sys.modules[base.__module__]
+        return type(cls.__name__, (cls, base), {"_api": api, "_bindings": api.nixlBind})
 
     def __init__(
         self, name: str, config: Any, progress_delay_us: int, backends: Sequence[str] = ("UCX",)
@@ -46,7 +40,7 @@ class Agent(NixlWrapper):  # type: ignore[misc]
         # Only to UCX is the delay a poll's timeout. Others sleep through it, while READs wait.
         self.progress_delay_us = progress_delay_us if set(backends) == {"UCX"} else 0
         self.on_libfabric = "LIBFABRIC" in backends
-        build_native = _bindings.nixlAgent
+        build_native = self._bindings.nixlAgent
 
         def build_quiet(name: str, native_config: Any) -> Any:
             native_config.pthrDelay = self.progress_delay_us  # NIXL's Python API fixes it at 0.
@@ -55,8 +49,8 @@ class Agent(NixlWrapper):  # type: ignore[misc]
         # UCX would keep a dead prefiller's GPU memory mapped, and so from its successor.
         if os.path.exists("/dev/nvidiactl"):  # Elsewhere it would warn of an unused variable.
             os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
-        config.sync_mode = _api.nixl_thread_sync_t.NIXL_THREAD_SYNC_RW  # Links have a thread.
-        with rebound(_bindings, "nixlAgent", build_quiet):
+        config.sync_mode = self._api.nixl_thread_sync_t.NIXL_THREAD_SYNC_RW  # Links have a thread.
+        with rebound(self._bindings, "nixlAgent", build_quiet):
             super().__init__(name, config)
         self._unmuted = False
         self.loaded: set[Any] = set()
@@ -72,10 +66,14 @@ class Agent(NixlWrapper):  # type: ignore[misc]
     def short_of_loads(self) -> bool:
         return self.on_libfabric and self._loads >= LOADS_AHEAD
 
+    def raised(self, error: Exception) -> bool:
+        """NIXL's errors share no base class."""
+        return type(error) in vars(self._bindings).values()
+
     def create_backend(self, backend: str, *arguments: Any) -> None:
         try:
             super().create_backend(backend, *arguments)
-        except _bindings.nixlNotFoundError:
+        except self._bindings.nixlNotFoundError:
             raise ValueError(
                 f"NIXL cannot load its plugin for {backend!r}: with NIXL_LOG_LEVEL=INFO it names "
                 "the library that is missing"
@@ -119,7 +117,7 @@ class Agent(NixlWrapper):  # type: ignore[misc]
             raise ConnectionError(str(error)) from error
 
     def add_remote_agent(self, metadata: bytes) -> Any:
-        """One that NIXL still has gets no new endpoints."""
+        """Reuses the endpoints of an agent that is still loaded."""
         for name in self._in_nixl.keys() - self.loaded:
             if name in metadata and self._in_nixl[name] != hash(metadata):  # It has slept since.
                 self._remove(name)
@@ -204,7 +202,7 @@ class Agent(NixlWrapper):  # type: ignore[misc]
     def _remove(self, agent: Any) -> None:
         self._in_nixl.pop(agent, None)
         # NIXL drops an agent by itself when the connection to it breaks.
-        with contextlib.suppress(_bindings.nixlNotFoundError):
+        with contextlib.suppress(self._bindings.nixlNotFoundError):
             super().remove_remote_agent(agent)
 
     def _read(self, agent: str, local: _Pieces, remote: _Pieces, *backends: str) -> "HostRead":

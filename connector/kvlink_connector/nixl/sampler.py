@@ -4,14 +4,12 @@ import ctypes
 import time
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
 
+from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.nixl.evidence import Fabric, Witness
 from kvlink_connector.wire.fence import RemoteTable, Transfer
 from kvlink_connector.wire.region import GRACE, MARK_BYTES, Region, RemoteCache
-
-if TYPE_CHECKING:
-    from kvlink_connector.nixl.agent import Agent
 
 SCRATCH_BYTES = 1 << 20
 SAMPLE_BYTES = 1 << 17  # Far more than whatever else a process receives meanwhile.
@@ -58,7 +56,7 @@ class _Flight:
 class Sampler:
     """It has one READ of KV in flight at a time, so that the counters tell of that one."""
 
-    def __init__(self, agent: "Agent", scratch: Region) -> None:
+    def __init__(self, agent: Agent, scratch: Region) -> None:
         self._agent = agent
         self._scratch = scratch
         self._fabric = Fabric.of_this_process()

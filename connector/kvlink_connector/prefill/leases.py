@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from kvlink_connector.sidecar.client import Outlet
 from kvlink_connector.wire.fence import TOKEN_BYTES, Grant
-from kvlink_connector.wire.messages import Claimant, News, StepOrders
+from kvlink_connector.wire.messages import Claimant, StepOrders, StepReport
 from kvlink_proto import word
 from kvlink_proto.metrics import LEASE_RELEASES, UNFENCED_READS
 from kvlink_proto.v1.engine_pb2 import Event, Lease, Release
@@ -79,12 +79,12 @@ class Leases:
     def on_release(self, release: Release) -> None:
         self._releases.append(release)
 
-    def on_news(self, news: News) -> None:
-        for held in self._held_for(news.expired):
+    def on_report(self, report: StepReport) -> None:
+        for held in self._held_for(report.expired):
             held.cause = held.cause or Cause.CAUSE_EXPIRED
-        for held in self._held_for(news.read_unfenced):
+        for held in self._held_for(report.read_unfenced):
             held.unfenced = True
-        for lease_id, claimant in news.claimed:
+        for lease_id, claimant in report.claimed:
             if lease_id in self._held:
                 self._held[lease_id].claimants[claimant] = True
 

@@ -6,78 +6,64 @@ from typing import Any
 
 from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
+from kvlink_connector.identity.request import Request
 from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.prefill.leases import Leases
-from kvlink_connector.seam.hooks import SeamScheduler
-from kvlink_connector.seam.profile import content_of
 from kvlink_connector.wire import params as kv_params
 from kvlink_connector.wire.fence import TOKEN_BYTES
 
 
+@dataclass(frozen=True)
+class Progress:
+    """A finished request's counts of tokens."""
+
+    prompt: int
+    known: int  # With those generated.
+    computed: int  # vLLM's count, which includes drafts and steps in flight.
+    in_flight: int = 0
+
+
 @dataclass
 class PrefillScheduler:
-    leases: Leases
-    _vllm: SeamScheduler
+    _leases: Leases
     _adapters: Adapters
     _absent: AbsentMedia
-    serves: bool = False
+    keeps_state: bool = False  # Its cache is right for one count of tokens, and for no fewer.
+    drops_old_blocks: bool = False  # As a sliding window does.
+    drafts: bool = False
     _warnings: RateLimitedWarnings = field(default_factory=RateLimitedWarnings)
 
-    def offer(
-        self, request: Any, block_ids: Any, incarnation: str, node: str
-    ) -> dict[str, Any] | None:
-        """The params for a finished request's blocks, which are then held."""
-        if not request.kv_transfer_params:
-            return None
-        request_id = request.request_id
-        # The scheduler reports the claim's end, so vLLM need not send the workers an empty read.
-        request.kv_transfer_params["do_remote_prefill"] = False
-        grant, held = self.leases.grant_of(request_id), self._final_tokens(request)
-        if grant and self.leases.is_void(request_id):
-            # Its load must fail. With no params at all, a decoder might compute what it cannot.
-            grant = replace(grant, token=secrets.token_bytes(TOKEN_BYTES))
-            self._vllm.cache.evict_blocks({block for group in block_ids for block in group})
-        if held < request.num_computed_tokens:
-            block_ids = self._vllm.cache.get_block_ids_for_computed_tokens(request_id, held)
-        # Blocks that cannot be fenced are not offered.
-        holds, params = self._vllm.stock_offer(request, block_ids if grant and held else ())
-        if not (grant and holds):
-            self.leases.revoke(request_id)
-            return None
-        self.leases.hold(request_id, grant)
-        params["remote_num_tokens"] = held
-        content = content_of(request, held, self._adapters.identity(request.lora_request))
-        content = self._absent.restore(request_id, content)
-        return kv_params.issue(params, content, grant, incarnation, node)
-
-    def drop_replaced_adapters(self) -> None:
-        if names := self._adapters.take_replaced():
-            self.evict_prefix_cache()
-            requests = self._vllm.requests()
-            users = (r for r in requests if r.lora_request and r.lora_request.name in names)
-            self.leases.void(request.request_id for request in users)
-
-    def evict_prefix_cache(self) -> None:
-        """vLLM leaves that to the operator, and we would offer old KV under the new identity."""
-        if self.serves:
-            self._vllm.cache.evict_blocks(set(range(self._vllm.cache.block_pool.num_gpu_blocks)))
-
-    def _final_tokens(self, request: Any) -> int:
-        """How many tokens' KV can be offered. vLLM's count includes drafts and steps in flight."""
-        computed: int = request.num_computed_tokens
-        if computed <= request.num_prompt_tokens:
-            return computed
-        final: int = min(computed, request.num_tokens - 1)
-        if self._vllm.keeps_state:  # It may hold drafts, or a step may still be writing it.
-            usable = final == computed and not self._vllm.vllm_config.speculative_config
+    def tokens_to_offer(self, request_id: str, progress: Progress) -> int:
+        if self._leases.grant_of(request_id) is None:
+            return 0  # No fence could cover its blocks.
+        if progress.computed <= progress.prompt:
+            return progress.computed
+        final = min(progress.computed, progress.known - 1)
+        if self.keeps_state:  # The state may hold drafts, or a step may still be writing it.
+            usable = final == progress.computed and not self.drafts
         else:
-            window_has_moved_on = computed - request.num_in_flight_tokens > final
-            usable = not (self._vllm.drops_old_blocks and window_has_moved_on)
-        if not usable and self.leases.grant_of(request.request_id):
+            window_has_moved_on = progress.computed - progress.in_flight > final
+            usable = not (self.drops_old_blocks and window_has_moved_on)
+        if not usable:
             self._warnings.warn(
                 "unsettled",
                 "KVLink: offering no KV of request %r: drafts or async scheduling have taken "
                 "its state or its window past its last token",
-                request.request_id,
+                request_id,
             )
         return final if usable else 0
+
+    def offer(
+        self, request: Request, params: dict[str, Any], incarnation: str, node: str
+    ) -> dict[str, Any]:
+        """Holds the blocks that vLLM's `params` name as a lease, and adds the ticket."""
+        grant = self._leases.grant_of(request.id)
+        assert grant is not None
+        if self._leases.is_void(request.id):
+            # Its load must fail. With no params, a decoder might compute placeholders as text.
+            grant = replace(grant, token=secrets.token_bytes(TOKEN_BYTES))
+        self._leases.hold(request.id, grant)
+        adapter = self._adapters.identity(request.adapter)
+        content = request.content(params["remote_num_tokens"], adapter)
+        content = self._absent.restore(request.id, content)
+        return kv_params.issue(params, content, grant, incarnation, node)

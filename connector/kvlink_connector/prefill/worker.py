@@ -2,27 +2,25 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
+from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.fence import FenceTable, Grant
 from kvlink_connector.wire.messages import (
     UNFENCED,
     Claimant,
     Done,
-    News,
     Renew,
     StepOrders,
+    StepReport,
     read_notification,
 )
 
-if TYPE_CHECKING:
-    from kvlink_connector.nixl.agent import Agent
-    from kvlink_connector.seam.pull.transfers import SeamWorker
-
 DROP_NOTIFICATIONS_EVERY = 10.0
+
+Renewer = Callable[[Iterable[str]], None]  # Puts off the expiry of these requests' leases.
 
 
 @dataclass
@@ -34,13 +32,13 @@ class _Hold:
 
 class PrefillWorker:
     def __init__(
-        self, vllm: "SeamWorker", agent: "Agent", slots: int, stock: Stock, news: News
+        self, renew: Renewer, agent: Agent, slots: int, stock: Stock, report: StepReport
     ) -> None:
         self.table = FenceTable(agent, slots)
-        self._vllm = vllm
+        self._renew = renew
         self._agent = agent
         self._stock = stock
-        self._news = news
+        self._report = report
         self._holds: dict[str, _Hold] = {}  # By request id.
         self._request_ids: dict[str, str] = {}  # By lease id.
         self._released: set[str] = set()
@@ -62,7 +60,7 @@ class PrefillWorker:
 
     def take_released(self, awaited: Container[str]) -> set[str]:
         """A release that vLLM does not await yet stays here: reporting it would kill the engine."""
-        # Asking waits for any load in progress, and with no lease held all that comes is dropped.
+        # NIXL's call blocks while a link is loading, so a rank with no lease makes it seldom.
         if self._holds or time.monotonic() >= self._notifications_due:
             self._notifications_due = time.monotonic() + DROP_NOTIFICATIONS_EVERY
             for sender, messages in self._agent.get_new_notifs().items():
@@ -75,7 +73,7 @@ class PrefillWorker:
 
     def on_freed(self, request_ids: Iterable[str]) -> None:
         """vLLM is about to report these. Those that were released are dropped already."""
-        self._news.expired.update(id_ for id_ in request_ids if self._drop(id_))
+        self._report.expired.update(id_ for id_ in request_ids if self._drop(id_))
 
     def _on_notification(self, sender: str, raw: bytes) -> None:
         # A lease that is not known has ended: the ledger's release may come first.
@@ -86,11 +84,11 @@ class PrefillWorker:
                 if len(senders) >= done.senders:
                     self._released.add(request_id)
                     if done.decoder == UNFENCED:
-                        self._news.read_unfenced.add(request_id)
+                        self._report.read_unfenced.add(request_id)
             case Renew(lease_ids=lease_ids, claimants=claimants):
                 known = self._request_ids
-                self._vllm.renew_own(known[id_] for id_ in lease_ids if id_ in known)
-                self._news.claimed.update(zip(lease_ids, claimants, strict=False))
+                self._renew(known[id_] for id_ in lease_ids if id_ in known)
+                self._report.claimed.update(zip(lease_ids, claimants, strict=False))
 
     def _lease_of(self, request_id: str) -> str:
         return hold.grant.lease_id if (hold := self._holds.get(request_id)) else ""

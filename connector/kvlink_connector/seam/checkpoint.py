@@ -10,7 +10,7 @@ from typing import Any
 from kvlink_connector.identity.fingerprint import Digests, sample_files
 from kvlink_connector.logs import log
 from kvlink_connector.seam import model as model_seam
-from kvlink_connector.seam.pull.transfers import UnsupportedVllm
+from kvlink_connector.seam.contract import UnsupportedVllm
 
 
 class ChangedWhileLoading(Exception):

@@ -1,149 +1,134 @@
-"""The private names of vLLM's scheduler and engine core that KVLink touches.
+"""Every patch of vLLM's objects, and every look up the stack. Each raises if its target is missing.
 
-vLLM gives a connector no hook to see weights or adapters replaced, or to fail one request. It
-builds a connector inside a method of its engine core or its worker, so those are found on the
-stack. Methods are wrapped on that one object, and each wrapper calls the method that it replaces.
+vLLM gives a connector no hook to see weights or adapters replaced, or graphs captured. It builds a
+connector inside a method of its engine core or its worker, so those are found on the stack. Methods
+are wrapped on that one object, and each wrapper calls the method that it replaces.
 """
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_scheduler import (
-    NixlPullConnectorScheduler,
-)
+from kvlink_connector.rebinding import rebound
+from kvlink_connector.seam import contract
+from kvlink_connector.seam.contract import UnsupportedVllm
+from kvlink_connector.settings import read_settings
 
-from kvlink_connector.seam.pull.messages import Published
-from kvlink_connector.seam.pull.transfers import require
+Method = Callable[..., Any]
 
-# A method that each worker is given, for the scheduler to call on all of them.
-ASK = "kvlink_publication"
-_ATTRIBUTES = (
-    "_bounded_replay",
-    "_has_mamba",
-    "_is_hma_required",
-    "_reqs_need_recv",
-    "_truncate_request_for_prefill",
-)
+_ASK = "kvlink_publication"  # A method that each worker is given, for the scheduler to call.
+_handshaking = threading.local()
 
 
-def owner(kind: type) -> Any:
-    """None for a connector that was built by hand."""
+def on_stack(kind: type) -> Any:
+    """The nearest caller's variable of that type."""
     frame = inspect.currentframe()
     while frame is not None:
-        if isinstance(found := frame.f_locals.get("self"), kind):
-            return found
+        for value in list(frame.f_locals.values()):
+            if kind in type(value).__mro__:  # Not `isinstance`, which runs a proxy's own code.
+                return value
         frame = frame.f_back
-    return None
+    raise UnsupportedVllm(f"it came to the connector without its {kind.__name__}")
 
 
-def wrap(target: object, name: str, around: Callable[..., Any]) -> None:
-    """`around` gets the method, and then its arguments. A method that is not there stays so."""
-    if (method := getattr(target, name, None)) is None:
+def refuse_untested_release() -> None:
+    """For when vLLM looks up the connector's class. It passes no config then, but holds one."""
+    from vllm.config import KVTransferConfig
+
+    if contract.is_tested():
         return
-
-    @functools.wraps(method)  # vLLM decodes a call's arguments by the method's signature.
-    def wrapper(*arguments: Any, **options: Any) -> Any:
-        return around(method, *arguments, **options)
-
-    setattr(target, name, wrapper)
-
-
-class SeamScheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
-    cache: Any  # vLLM's KV cache manager, once it is bound.
-
-    def __init__(self, vllm_config: Any, engine_id: str, kv_cache_config: Any) -> None:
-        from vllm.v1.core.sched.interface import SchedulerInterface
-        from vllm.v1.engine.core import EngineCore
-
-        super().__init__(vllm_config, engine_id, kv_cache_config)
-        require(self, "NIXL scheduler", *_ATTRIBUTES)
-        # Such a cache is right for one count of tokens, and not for any fewer.
-        self.keeps_state: bool = self._has_mamba or self._bounded_replay
-        self.drops_old_blocks: bool = self._is_hma_required
-        self._vllm_scheduler = owner(SchedulerInterface)
-        self._core = owner(EngineCore)
-
-    def watch_core(
-        self,
-        after_rpc: Callable[[], None],
-        on_version: Callable[[str], None],
-        on_adapter_added: Callable[[Any], None],
-        on_adapter_removed: Callable[[int], None],
-        on_adapter_used: Callable[[Any], None],
-    ) -> None:
-        """All are called between steps, but the last, which runs on vLLM's input thread."""
-        if self._core is None:
-            return
-        require(self._vllm_scheduler, "scheduler", "encoder_cache_mismatch_reqs", "requests")
-        hooks = {
-            "collective_rpc": _then(lambda *_, **__: after_rpc()),
-            "set_weight_version": _then(lambda weight_version: on_version(weight_version)),
-            "add_lora": _then(lambda lora_request: on_adapter_added(lora_request)),
-            "remove_lora": _then(lambda lora_id: on_adapter_removed(lora_id)),
-            "preprocess_add_request": _then(lambda request: on_adapter_used(request.lora_request)),
-        }
-        require(self._core, "engine core", *hooks)
-        for name, hook in hooks.items():
-            wrap(self._core, name, hook)
-
-    def ask_ranks(self, version: str | None = None, disagree: bool = False) -> list[Published]:
-        """What the ranks have published since they last told the scheduler."""
-        if self._core is None:
-            return []
-        answers = self._core.model_executor.collective_rpc(ASK, args=(version, disagree))
-        return [answer for answer in answers if isinstance(answer, Published)]
-
-    def requests(self) -> Iterable[Any]:
-        return self._vllm_scheduler.requests.values() if self._vllm_scheduler else ()
-
-    def open_requests(self) -> tuple[list[Any], bool]:
-        """Those not finished, oldest first, and whether any is due a step. For any thread."""
-        if self._vllm_scheduler is None:
-            return [], False
-        requests = [r for r in list(self.requests()) if not r.is_finished()]
-        return requests, self._vllm_scheduler.get_num_unfinished_requests() > 0
-
-    def end_with_error(self, request_id: str) -> None:
-        """After this step, by vLLM's own way to fail a request whose media it cannot encode."""
-        self._vllm_scheduler.encoder_cache_mismatch_reqs.add(request_id)
-
-    def read_is_queued(self, request_id: str) -> bool:
-        """Whether the next step's metadata will have it."""
-        return request_id in self._reqs_need_recv
-
-    def stock_count(self, request: Any, cached: int) -> int:
-        """How many tokens vLLM's own connector would load."""
-        return int(super().get_num_new_matched_tokens(request, cached)[0])
-
-    def stock_offer(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
-        holds, params = super().request_finished(request, block_ids)
-        return holds, params
-
-    def truncate_for_prefill(self, request: Any) -> None:
-        """vLLM marks the request's params, and then does not do it again."""
-        self._truncate_request_for_prefill(request)
+    if not read_settings(on_stack(KVTransferConfig).kv_connector_extra_config).untested_vllm:
+        raise UnsupportedVllm(
+            "an untested release may give wrong text. To start all the same, set "
+            '"kvlink_untested_vllm": true in kv_connector_extra_config'
+        )
 
 
-def without_marks(params: object) -> dict[str, Any]:
-    """A client's params, less the notes that vLLM leaves for itself in them."""
-    marks = "_p_side_truncated", "_remote_blocks_processed"
-    given = params if isinstance(params, dict) else {}
-    return {key: value for key, value in given.items() if key not in marks}
+def wrap(target: object, name: str, around: Method) -> None:
+    """`around` gets the method, and then its arguments."""
+    if (method := getattr(target, name, None)) is None:
+        raise UnsupportedVllm(f"its {type(target).__name__} has no {name}")
+    # vLLM decodes a call's arguments by the method's signature.
+    setattr(target, name, functools.update_wrapper(functools.partial(around, method), method))
 
 
-def skips_loads(request: Any) -> bool:
-    """For prompt logprobs, vLLM computes a prompt whatever the connector says."""
-    if hasattr(request, "skip_reading_external_kv"):  # From 0.34.
-        return bool(request.skip_reading_external_kv)
-    return bool(request.skip_reading_prefix_cache)
+def after_core_calls(core: Any, listeners: Mapping[str, Callable[[Any], None]]) -> None:
+    """Each listener gets the call's first argument, once the call has returned."""
 
-
-def _then(tell: Callable[..., None]) -> Callable[..., Any]:
-    def around(method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    def around(listener: Method, method: Method, *arguments: Any, **options: Any) -> Any:
         result = method(*arguments, **options)
-        tell(*arguments, **options)
+        listener((*arguments, *options.values())[0])
         return result
 
-    return around
+    for name, listener in listeners.items():
+        wrap(core, name, functools.partial(around, listener))
+
+
+def guard_first_token(cache: Any, may_compute: Callable[[Any, int], bool]) -> None:
+    """Keeps a request out of a step, unless it may be computed after that many newly found tokens.
+
+    vLLM allocates once it has settled where a request starts, whatever the connector told it.
+    """
+
+    def around(allocate: Method, request: Any, *arguments: Any, **options: Any) -> Any:
+        # These come by name. If they ever do not, the count is too low, which is the safe side.
+        hits = options.get("num_new_computed_tokens", 0)
+        found = hits + options.get("num_external_computed_tokens", 0)
+        if options.get("delay_cache_blocks") or may_compute(request, found):  # The first is a load.
+            return allocate(request, *arguments, **options)
+        return None
+
+    wrap(cache, "allocate_slots", around)
+
+
+def watch_worker(worker: Any, watch: Any, names: tuple[str, ...], on_asked: Method) -> None:
+    """Wraps the model's `load_weights`, and the worker's methods, in those of `watch`."""
+    wrap(worker.get_model(), "load_weights", watch.load_weights)
+    # A plugin's worker that is not built on one of vLLM's may have no way to replace weights.
+    if sum(base.__module__.startswith("vllm.") for base in type(worker).__mro__) > 1:
+        contract.check(contract.WORKER, worker)
+    for name in (name for name in names if hasattr(worker, name)):
+        wrap(worker, name, getattr(watch, name))
+    setattr(worker, _ASK, on_asked)
+
+
+def ask_workers(core: Any, *arguments: object) -> list[Any]:
+    """Calls each worker's `on_asked`."""
+    return list(core.model_executor.collective_rpc(_ASK, args=arguments))
+
+
+def around_captures(worker: Any, guard: Callable[[], AbstractContextManager[None]]) -> None:
+    """vLLM captures CUDA graphs in this method, at the start and again when elastic EP rescales."""
+
+    def around(method: Method, *arguments: Any, **options: Any) -> Any:
+        with guard():
+            return method(*arguments, **options)
+
+    wrap(worker, "compile_or_warm_up_model", around)
+
+
+def building_agent(module: object, build: Method) -> AbstractContextManager[None]:
+    return rebound(module, "NixlWrapper", build)
+
+
+def divert_handshakes(module: object) -> None:
+    """Outside `handshaking` the socket is still vLLM's, so stock connectors in the process work."""
+
+    def around(connect: Method, *arguments: Any) -> Any:
+        socket = getattr(_handshaking, "socket", None)
+        return connect(*arguments) if socket is None else nullcontext(socket)
+
+    wrap(module, "zmq_ctx", around)
+
+
+@contextmanager
+def handshaking(socket: object) -> Iterator[None]:
+    """vLLM's handshakes on this thread talk to `socket`."""
+    _handshaking.socket = socket
+    try:
+        yield
+    finally:
+        _handshaking.socket = None

@@ -8,7 +8,6 @@ from kvlink_connector.identity.fingerprint import fingerprint, short_text
 from kvlink_connector.logs import log
 from kvlink_connector.seam import checkpoint
 from kvlink_connector.seam import model as model_seam
-from kvlink_connector.seam.pull.transfers import UnsupportedVllm
 
 MAX_TEXT = 80
 # Every other field of a model's config counts: nobody can list what a new model will invent.
@@ -73,8 +72,6 @@ def of_model(model: Any) -> dict[str, str]:
         config = model_seam.config_as_given(model)
         fields = dict(_flatten(config.to_dict()))
         plain = {} if config.has_no_defaults_at_init else dict(_flatten(type(config)().to_dict()))
-    except UnsupportedVllm:
-        raise
     except Exception as error:  # A model's own code may run here.
         log.warning(
             "KVLink: cannot compare the config of %r with its peers': %r", model.model, error

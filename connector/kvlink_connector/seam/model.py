@@ -1,4 +1,4 @@
-"""What vLLM does not say in public about the model: its files, its own config and its hash."""
+"""What KVLink reads of the model: its files, its own config, its hash and its adapters."""
 
 import copy
 from pathlib import Path
@@ -8,7 +8,28 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import (
     compute_nixl_compatibility_hash,
 )
 
-from kvlink_connector.seam.pull.transfers import require
+from kvlink_connector.seam import contract
+
+# The fields in which most models' configs give their media's placeholders.
+_PLACEHOLDERS = [
+    f"{kind}_token_{n}" for kind in ("image", "video", "audio") for n in ("id", "index")
+]
+_ADAPTER_SETTINGS = "enable_embedding_modules", "enable_tower_connector_lora", "target_modules"
+
+
+def placeholders(model: Any) -> list[int]:
+    found = (getattr(model.hf_config, field, None) for field in _PLACEHOLDERS)
+    return [token for token in found if isinstance(token, int) and model.is_multimodal_model]
+
+
+def adapter_settings(vllm_config: Any) -> dict[str, Any]:
+    return {name: getattr(vllm_config.lora_config, name, None) for name in _ADAPTER_SETTINGS}
+
+
+def adapter_folder(path: str) -> str:
+    from vllm.lora.utils import get_adapter_absolute_path
+
+    return str(get_adapter_absolute_path(path))
 
 
 def layout_hash(vllm_config: Any, backend: str) -> str:
@@ -31,7 +52,7 @@ def weight_files(
         load_config = type(load_config)(load_format="safetensors")
     if not isinstance(loader := get_model_loader(load_config), DefaultModelLoader):
         return None
-    require(loader, "model loader", "_prepare_weights")
+    contract.check(contract.LOADER, loader)
     _, files, *_ = loader._prepare_weights(folder, subfolder, None, True, patterns)
     return [Path(file) for file in files]
 
@@ -43,7 +64,6 @@ def config_as_given(model: Any) -> Any:
     """
     from vllm.transformers_utils.config import get_config
 
-    require(model, "model config", "_apply_dict_overrides", "_hf_config_revision")
     function = model.hf_overrides if callable(model.hf_overrides) else None
     overrides = {} if function else copy.deepcopy(model.hf_overrides)
     nested = {key: value for key, value in overrides.items() if isinstance(value, dict)}

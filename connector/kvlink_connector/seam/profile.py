@@ -1,18 +1,14 @@
-"""Reads vLLM's public objects into KVLink's terms."""
+"""Reads vLLM's config: a worker's place, its agent's settings and its engine's profile."""
 
 import copy
-import hashlib
-from array import array
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 import vllm
 from vllm.distributed import parallel_state
 
 from kvlink_connector.seam import kv_settings
 from kvlink_connector.seam import model as model_seam
-from kvlink_connector.wire.digest import Content
+from kvlink_connector.wire import WIRE_VERSION
 from kvlink_proto.v1.engine_pb2 import AgentSettings
 from kvlink_proto.v1.record_pb2 import Profile, Role
 
@@ -49,35 +45,7 @@ def threads_of(vllm_config: Any) -> int:
     return int(transfer.get_from_extra_config("num_threads", VLLM_DEFAULT_THREADS))
 
 
-def content_of(request: Any, token_count: int, adapter: str = "") -> Content:
-    embeddings = b""
-    if request.prompt_embeds is not None:
-        rows = request.prompt_embeds[:token_count].cpu().contiguous()
-        hashed = hashlib.sha256(rows.view(torch.uint8).numpy().data)
-        hashed.update(bytes((request.prompt_is_token_ids or [])[:token_count]))
-        embeddings = hashed.digest()
-    return Content(
-        token_ids=_first_tokens(request, token_count),
-        lora=request.lora_request.lora_name if request.lora_request else None,
-        cache_salt=request.cache_salt,
-        media=tuple(
-            (item.identifier, int(item.mm_position.offset), int(item.mm_position.length))
-            for item in request.mm_features
-            if item.mm_position.offset < token_count
-        ),
-        embeddings=embeddings,
-        adapter=adapter,
-        media_end=max((end for _, end in media_spans(request)), default=0),
-        position_delta=getattr(request, "mrope_position_delta", None) or 0,
-    )
-
-
-def media_spans(request: Any) -> list[tuple[int, int]]:
-    places = (item.mm_position for item in request.mm_features)
-    return [(int(place.offset), int(place.offset + place.length)) for place in places]
-
-
-def profile_of(vllm_config: Any, pool: str, compatibility_hash: str, backend: str) -> Profile:
+def profile_of(vllm_config: Any, pool: str, backend: str) -> Profile:
     """All of it but the weights, which can change."""
     transfer, model = vllm_config.kv_transfer_config, vllm_config.model_config
     both_ways = bool(transfer.get_from_extra_config("bidirectional_kv_xfer", False))
@@ -87,11 +55,11 @@ def profile_of(vllm_config: Any, pool: str, compatibility_hash: str, backend: st
         "kv_cache_dtype": str(vllm_config.cache_config.cache_dtype),
         "vllm_version": vllm.__version__,
     }
-    layout_hash = model_seam.layout_hash(vllm_config, backend)
+    # A sidecar that knows no `wire_version` keeps two versions apart by the hash.
+    layout_hash = f"{model_seam.layout_hash(vllm_config, backend)}/wire {WIRE_VERSION}"
     if backend == "CPU_ATTN":
         # vLLM would pair two block sizes here, and the text would be wrong.
         traits["block_size"] = str(vllm_config.cache_config.block_size)
-        compatibility_hash += f"/{traits['block_size']}"
         layout_hash += f"/{traits['block_size']}"
     return Profile(
         pool=pool,
@@ -103,13 +71,8 @@ def profile_of(vllm_config: Any, pool: str, compatibility_hash: str, backend: st
         lenient=not transfer.get_from_extra_config("enforce_handshake_compat", True),
         load_failure_policy=transfer.kv_load_failure_policy,
         layout_hash=layout_hash,
+        wire_version=WIRE_VERSION,
         settings=kv_settings.of_engine(vllm_config),
         config=kv_settings.of_model(model),
         quantization=model.quantization or "",
     )
-
-
-def _first_tokens(request: Any, count: int) -> Sequence[int]:
-    """From 0.34 vLLM keeps them in an array, whose own slice would make an object of each."""
-    tokens: Sequence[int] = getattr(request, "prefill_token_ids", request.all_token_ids)
-    return array.__getitem__(tokens, slice(count)) if isinstance(tokens, array) else tokens[:count]

@@ -14,10 +14,8 @@ import torch
 from kvlink_connector.identity.fingerprint import sample_tensor
 from kvlink_connector.identity.weights import Weights
 from kvlink_connector.logs import log
-from kvlink_connector.seam import checkpoint
-from kvlink_connector.seam.hooks import ASK, owner, wrap
-from kvlink_connector.seam.pull.messages import Published
-from kvlink_connector.seam.pull.transfers import require
+from kvlink_connector.seam import checkpoint, hooks
+from kvlink_connector.seam.hooks import Method
 
 # The backends of weight transfer that send whole tensors. The others send shards or patches.
 WHOLE_TENSORS = ("ipc", "nccl")
@@ -30,34 +28,23 @@ WORKER_METHODS = (
 )
 _RELOAD_PARAMETERS = ("weights_iterator", "weights_path", "is_checkpoint_format")
 
-Method = Callable[..., Any]
 Tensors = Iterable[tuple[str, Any]]
 
 
 def watch_weights(
-    vllm_config: Any, given_id: str | int | None, on_asked: Callable[[], Published | None]
+    worker: Any, vllm_config: Any, given_id: str | int | None, on_asked: Callable[[], object]
 ) -> Weights:
-    from vllm.v1.worker.worker_base import WorkerBase
+    given_id = "" if given_id is None else str(given_id).strip()
+    watch = _Watch(vllm_config, worker.get_model(), given_id)
 
-    worker, model = owner(WorkerBase), None
-    with contextlib.suppress(NotImplementedError):
-        model = worker and worker.get_model()
-    watch = _Watch(vllm_config, model, "" if given_id is None else str(given_id).strip())
-    wrap(model, "load_weights", watch.load_weights)
-    if type(worker).__module__.startswith("vllm."):  # A plugin's worker may have none of them.
-        require(worker, "worker", *WORKER_METHODS)
-    for name in WORKER_METHODS:
-        wrap(worker, name, getattr(watch, name))
-
-    def ask(version: str | None, disagree: bool) -> Published | None:
+    def ask(version: str | None, disagree: bool) -> object:
         if disagree:
             watch.weights.on_unseen()
         if version is not None:
             watch.weights.on_version(version)
         return on_asked()
 
-    if worker is not None:
-        setattr(worker, ASK, ask)
+    hooks.watch_worker(worker, watch, WORKER_METHODS, ask)
     return watch.weights
 
 

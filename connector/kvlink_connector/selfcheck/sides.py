@@ -8,15 +8,15 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 import torch
-from nixl._api import nixl_agent_config
+from nixl._api import nixl_agent, nixl_agent_config
 
-from kvlink_connector.links.table import LinkTable, RankPayloads, Saying
+from kvlink_connector.links.table import LinkTable, RankPayloads, SidecarMessage
 from kvlink_connector.links.thread import Links
+from kvlink_connector.links.transport import Transport
 from kvlink_connector.nixl import evidence
 from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.nixl.sampler import SCRATCH_BYTES
-from kvlink_connector.nixl.transport import Transport
-from kvlink_connector.sidecar.tally import Tally
+from kvlink_connector.tally import Tally
 from kvlink_connector.wire.fence import FenceReader, FenceTable
 from kvlink_connector.wire.messages import Payload
 from kvlink_connector.wire.region import OwnMark
@@ -49,7 +49,7 @@ def pattern(device: str) -> Any:
 
 def _agent(role: str, backend: str) -> Agent:
     config = nixl_agent_config(backends=[backend], num_threads=THREADS * (backend == "UCX"))
-    agent = Agent(f"{role}-{os.getpid()}", config, PROGRESS_DELAY_US, [backend])
+    agent = Agent.over(nixl_agent)(f"{role}-{os.getpid()}", config, PROGRESS_DELAY_US, [backend])
     agent.require_backends([backend])
     return agent
 
@@ -84,7 +84,7 @@ class Decoder:
         self.agent = agent = _agent("decoder", backend)
         self.region = agent.register_tensor(self.blocks)
         self.fence = FenceReader(agent)
-        self.said: queue.Queue[Saying] = queue.Queue()
+        self.said: queue.Queue[SidecarMessage] = queue.Queue()
         scratch = agent.register_tensor(torch.empty_like(self.blocks))
         transport = Transport(self, agent, THREADS, Profile, scratch)
         self.links = Links(LinkTable(TIMEOUT, Tally()), transport, self.said.put)

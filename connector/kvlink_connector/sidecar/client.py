@@ -15,7 +15,7 @@ from typing import Protocol
 import grpc
 
 from kvlink_connector.logs import log
-from kvlink_connector.sidecar.tally import Tally
+from kvlink_connector.tally import Tally
 from kvlink_proto.channels import socket_channel
 from kvlink_proto.v1.engine_pb2 import AttachRequest, AttachResponse, Event
 from kvlink_proto.v1.engine_pb2_grpc import EngineServiceStub
@@ -63,7 +63,6 @@ class SidecarClient:
         self.tally = Tally()
         self.node = ""
         self.socket = socket
-        self.batching = True
         self._party = party
         self._session = secrets.token_hex(6)
         self._queue: deque[Event | Deferred] = deque(maxlen=MAX_QUEUED)
@@ -98,7 +97,7 @@ class SidecarClient:
 
     def defer(self, build: Deferred) -> None:
         """For good news. It is built on the sender's thread, and leaves with the next message."""
-        self._append(build, urgent=not self.batching or len(self._queue) > MAX_QUEUED // 4)
+        self._append(build, urgent=len(self._queue) > MAX_QUEUED // 4)
 
     def resend_state(self) -> None:
         with self._changed:

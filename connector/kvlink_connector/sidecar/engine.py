@@ -5,9 +5,9 @@ import threading
 from collections.abc import Mapping
 
 from kvlink_connector.logs import log
-from kvlink_connector.seam.pull.messages import Published
 from kvlink_connector.settings import Settings
 from kvlink_connector.sidecar.client import SidecarClient
+from kvlink_connector.wire.messages import Published
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS
 from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, Lease, SchedulerState
 from kvlink_proto.v1.record_pb2 import EngineEntry, Profile, Rank
@@ -19,12 +19,19 @@ ByRanks = Mapping[tuple[int, int], Published]
 
 
 class EngineListing:
-    def __init__(self, names: EngineEntry, client: SidecarClient, settings: Settings) -> None:
-        self.entry = names
+    def __init__(
+        self, engine_id: str, model: str, client: SidecarClient, settings: Settings, *warnings: str
+    ) -> None:
+        self._names = self.entry = EngineEntry(
+            engine_id=engine_id,
+            http_address=settings.http_address or "",
+            served_model=model,
+            stock_peers=settings.stock_peers,
+        )
         self.ranks: ByRanks = {}
         self._client = client
         self._timeout = settings.startup_timeout
-        self._warnings = settings.warnings
+        self._warnings = *settings.warnings, *warnings
         for warning in self._warnings:
             log.warning("KVLink: %s", warning)
         self._draining = False
@@ -49,16 +56,11 @@ class EngineListing:
         if self.weights_differ:
             log.warning("KVLink: no KV will cross, as this engine's ranks have different weights")
             profile.weights, profile.weights_name = UNKNOWN_WEIGHTS, ""
-        return EngineEntry(
-            engine_id=self.entry.engine_id,
-            incarnation=incarnation,
-            profile=profile,
-            ranks=ranks,
-            replaces=former[:FORMER_LISTED],
-            http_address=self.entry.http_address,
-            served_model=self.entry.served_model,
-            stock_peers=self.entry.stock_peers,
+        entry = EngineEntry(
+            incarnation=incarnation, profile=profile, ranks=ranks, replaces=former[:FORMER_LISTED]
         )
+        entry.MergeFrom(self._names)
+        return entry
 
     def attach(self) -> None:
         """Waits for the engine's links. vLLM comes here again after a sleep."""
@@ -78,7 +80,6 @@ class EngineListing:
     def on_order(self, order: AttachResponse) -> None:
         if order.HasField("drain"):
             self._draining = order.drain
-            self._client.batching = not order.drain  # An older sidecar makes no roll call.
             self._client.resend_state()
         elif order.warm and order.warm == self.entry.incarnation:
             self._started.set()

@@ -1,8 +1,6 @@
 """What a scheduler says of its work, by which a sidecar sees it hang and a drain sees it rest."""
 
 import time
-from collections.abc import Sequence
-from typing import Any
 
 from kvlink_proto.v1.engine_pb2 import Activity
 
@@ -15,19 +13,18 @@ class Pulse:
         self._stepped = time.monotonic()
 
     def on_request(self) -> None:
-        """One has come or gone."""
+        """A request has arrived or ended."""
         self._stepped = self._stirred = time.monotonic()
 
     def on_drain(self) -> None:
         self._stirred = time.monotonic()
 
-    def take(self, requests: Sequence[Any], due_a_step: bool) -> Activity:
+    def take(self, requests: int, due_a_step: bool, oldest_prefill: float | None) -> Activity:
+        """`oldest_prefill` is when it arrived, on the wall clock."""
         now = time.monotonic()
-        prefills = (r for r in requests if (r.kv_transfer_params or {}).get("do_remote_decode"))
-        oldest = next(prefills, None)
         return Activity(
-            requests=len(requests),
+            requests=requests,
             still_seconds=now - self._stepped if due_a_step else 0,
             quiet_seconds=now - self._stirred,
-            oldest_prefill_seconds=max(0, time.time() - oldest.arrival_time) if oldest else 0,
+            oldest_prefill_seconds=max(0, time.time() - oldest_prefill) if oldest_prefill else 0,
         )

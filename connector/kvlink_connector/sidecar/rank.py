@@ -4,7 +4,7 @@ import threading
 import time
 from typing import Any
 
-from kvlink_connector.links.table import CLOSING, LookUp, Saying
+from kvlink_connector.links.table import CLOSING, LookUp, SidecarMessage
 from kvlink_connector.links.thread import Links
 from kvlink_connector.logs import log
 from kvlink_connector.sidecar.client import SidecarClient, SidecarUnavailable
@@ -42,7 +42,7 @@ class RankListing:
             self.state.MergeFrom(WorkerState(**fields))
         self.client.resend_state()
 
-    def say(self, message: Saying) -> None:
+    def say(self, message: SidecarMessage) -> None:
         if isinstance(message, LookUp):
             peer, left = message.peer, message.deadline - time.monotonic()
             lookup = Lookup(engine_id=peer.engine_id, incarnation=peer.key, timeout_seconds=left)
@@ -50,7 +50,7 @@ class RankListing:
         elif isinstance(message, Measured):
             self.client.send(Event(measured=message))
         else:
-            if message.reason and message.state != CLOSING:
+            if message.cause and message.state != CLOSING:
                 log.warning(
                     "KVLink: the link to engine %r is down: %s", message.engine_id, message.reason
                 )
@@ -71,7 +71,7 @@ class RankListing:
         if not self.links:
             return []
         with self.links.table(wake=False) as table:
-            return table.take_news()
+            return table.take_updates()
 
     def on_order(self, order: AttachResponse) -> None:
         match order.WhichOneof("order"), self.links:

@@ -41,7 +41,7 @@ class Stock:
 
     # For a decoder.
 
-    def read_params(self, params: dict[str, Any]) -> Source | None:
+    def read_params(self, params: Mapping[str, Any]) -> Source | None:
         return stock_params.read_params(params) if self.allowed and KEY not in params else None
 
     def look_up(self, lookup: LookUp, links: Links) -> bool:

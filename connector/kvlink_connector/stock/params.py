@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
@@ -31,7 +31,7 @@ class StockPeer(Peer):
 
 
 class StockSource(Source):
-    def checked(self, offer: Offer, describe: Callable[[], Content]) -> Source:
+    def checked(self, offer: Offer, content: Content) -> Source:
         return self
 
     def claim(self, decoder: str, attempt: int) -> None:
@@ -51,7 +51,7 @@ class _Params(msgspec.Struct, frozen=True):
     remote_lease_extension: Seconds | None = None
 
 
-def read_params(params: dict[str, Any]) -> Source:
+def read_params(params: Mapping[str, Any]) -> Source:
     offer, given = read_offer(params), convert(params, _Params)
     convert(offer.tp_size * offer.pp_size, Size)
     place = given.remote_host, given.remote_port, offer.tp_size, offer.pp_size, offer.dcp_size

@@ -48,7 +48,7 @@ class Timing:
 
 
 @dataclass
-class News:
+class StepReport:
     """From ranks to their scheduler, by request id: what vLLM's own results do not say."""
 
     stale: set[str] = field(default_factory=set)
@@ -61,13 +61,23 @@ class News:
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
-    def __or__(self, other: "News") -> "News":
-        return News(*(ours | vars(other)[name] for name, ours in vars(self).items()))
+    def __or__(self, other: "StepReport") -> "StepReport":
+        return StepReport(*(ours | vars(other)[name] for name, ours in vars(self).items()))
 
-    def take(self) -> "News":
+    def take(self) -> "StepReport":
         taken = replace(self)
-        vars(self).update(vars(News()))
+        vars(self).update(vars(StepReport()))
         return taken
+
+
+@dataclass
+class Published:
+    """What a rank tells its scheduler at start-up, after a sleep and after a change of weights."""
+
+    payload_hash: bytes
+    profile: bytes
+    stock_payload: bytes
+    ranks: tuple[int, int]  # vLLM's key for it: the PP rank and the TP rank.
 
 
 class Payload(msgspec.Struct, frozen=True):
@@ -80,9 +90,8 @@ class Payload(msgspec.Struct, frozen=True):
     # The same in all payloads of one set of agents. NIXL can hold only one of them at a time.
     family: str = ""
     registration: int = 0  # Grows with each publication, so that the hash changes.
-    profile: bytes = b""  # Empty from a connector that takes no fingerprint.
-    relays_claims: bool = False  # From NIXL's notifications to its ledger.
-    sample: Region | None = None  # From older connectors these three are missing.
+    profile: bytes = b""  # Empty for a stock prefiller, which also has no mark and no machine.
+    sample: Region | None = None  # None for a rank that holds no KV.
     mark: Mark | None = None
     machine: str = ""
     # The rest is for stock prefillers: where `fence_address` lies, and their clock minus ours.
@@ -111,7 +120,7 @@ class Renew(msgspec.Struct, frozen=True, tag="renew", array_like=True):
     """A NIXL notification: requests still wait for these leases."""
 
     lease_ids: list[str]
-    claimants: list[Claimant] = []  # One for each. Older decoders name none.
+    claimants: list[Claimant]  # One for each lease.
 
 
 _NOTIFICATIONS = msgspec.msgpack.Decoder(Done | Renew)

@@ -3,20 +3,14 @@
 Params pass through routers and can come from clients, so nothing in them is trusted.
 """
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from kvlink_connector.wire.digest import (
-    Content,
-    Proof,
-    media_digest,
-    seal,
-    text_digest,
-    whole_digest,
-)
+from kvlink_connector.wire import WIRE_VERSION
+from kvlink_connector.wire.digest import Content, Proof, digest, seal
 from kvlink_connector.wire.fence import Grant
 from kvlink_connector.wire.messages import Done
 from kvlink_connector.wire.source import Name, Offer, Peer, Source
@@ -65,10 +59,11 @@ class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
     slot: Digits
     digest: Hex32
     seal: Hex32
-    text_digest: Hex32 = ""
-    text_seal: Hex32 = ""
+    wire: Digits = "1"
     media_digest: Hex32 = ""
-    media_end: Digits = "0"  # Where the last of the media ends, in tokens.
+    # Where the last of the media ends, in tokens. Every wire version must keep this key, as a
+    # decoder that refuses the ticket learns from it that the prompt has placeholders.
+    media_end: Digits = "0"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,21 +72,17 @@ class Ticketed(Source):
 
     ticket: Ticket
 
-    def checked(self, offer: Offer, describe: Callable[[], Content]) -> Source:
-        ticket, content = self.ticket, describe()
-        lease = offer, ticket.incarnation, ticket.lease, ticket.slot
-        peer = Peer(offer.remote_engine_id, ticket.incarnation)
-        if not (ticket.text_digest and ticket.text_seal):
-            if whole_digest(lease, content) != ticket.digest:
-                raise Refused("digest", "they were altered, or made for another prompt")
-            # Nothing vouches for the rest of the ticket.
-            return replace(self, peer=peer, media_end=0, adapter_by_name=content.lora is not None)
-        if text_digest(lease, content, ticket.media_digest, ticket.media_end) != ticket.text_digest:
+    def checked(self, offer: Offer, content: Content) -> Source:
+        ticket = self.ticket
+        if ticket.wire != str(WIRE_VERSION):
+            raise Refused("wire", f"they have wire version {ticket.wire}, and not {WIRE_VERSION}")
+        stated = replace(content, media_digest=ticket.media_digest, media_end=int(ticket.media_end))
+        if digest(stated, offer, ticket.incarnation, ticket.lease, ticket.slot) != ticket.digest:
             raise Refused("digest", "they were altered, or made for another prompt or adapter")
-        if content.media_end and media_digest(content) != ticket.media_digest:
+        if content.media_end and content.media_digest != ticket.media_digest:
             raise Refused("media", "they were made for another prompt, with other media")
-        proof = Proof(int(ticket.slot), ticket.text_digest, ticket.text_seal)
-        return replace(self, peer=peer, proof=proof, media_digest=ticket.media_digest)
+        peer = Peer(offer.remote_engine_id, ticket.incarnation)
+        return replace(self, peer=peer, media_digest=ticket.media_digest)
 
     def claim(self, decoder: str, attempt: int) -> Event:
         notice = Notice(prefiller=self.peer.key, node_hint=self.ticket.node, lease_id=self.lease)
@@ -102,12 +93,12 @@ class Ticketed(Source):
         return msgspec.msgpack.encode(Done(self.lease, decoder, attempt, senders))
 
 
-def wants_load(params: dict[str, Any]) -> bool:
-    """The second form is a later turn's prefill, under bidirectional transfer."""
+def wants_load(params: Mapping[str, Any]) -> bool:
+    """Under bidirectional transfer, a later turn's prefill has blocks but no do_remote_prefill."""
     return bool(params.get("do_remote_prefill") or params.get("remote_block_ids"))
 
 
-def without_load(params: dict[str, Any]) -> dict[str, Any]:
+def without_load(params: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in params.items() if key not in LOAD_KEYS}
 
 
@@ -116,20 +107,15 @@ def issue(
 ) -> dict[str, Any]:
     """The prefiller's params, with a ticket added."""
     offer = Offer(**{name: params[name] for name in Offer.__struct_fields__})
-    lease = offer, incarnation, grant.lease_id, str(grant.slot)
-    digest = whole_digest(lease, content)
+    hashed = digest(content, offer, incarnation, grant.lease_id, str(grant.slot))
     ticket = Ticket(
-        incarnation, node, grant.lease_id, str(grant.slot), digest, seal(grant.token, digest)
+        *(incarnation, node, grant.lease_id, str(grant.slot), hashed, seal(grant.token, hashed)),
+        *(str(WIRE_VERSION), content.media_digest, str(content.media_end)),
     )
-    if content.lora is not None or content.media_end:
-        media, end = media_digest(content), str(content.media_end)
-        text = text_digest(lease, content, media, end)
-        pair = {"text_digest": text, "text_seal": seal(grant.token, text)}
-        ticket = msgspec.structs.replace(ticket, **pair, media_digest=media, media_end=end)
     return {**params, KEY: msgspec.to_builtins(ticket)}
 
 
-def read_ticket(params: dict[str, Any]) -> Ticketed:
+def read_ticket(params: Mapping[str, Any]) -> Ticketed:
     if KEY not in params:
         raise Refused(
             "foreign", f"they have no {KEY!r} key: for a stock prefiller, set kvlink_stock_peers"
@@ -144,15 +130,15 @@ def read_ticket(params: dict[str, Any]) -> Ticketed:
     )
 
 
-def read_offer(params: dict[str, Any]) -> Offer:
+def read_offer(params: Mapping[str, Any]) -> Offer:
     return convert(params, Offer)
 
 
-def read_position_delta(params: dict[str, Any]) -> int:
+def read_position_delta(params: Mapping[str, Any]) -> int:
     return convert(params.get(POSITION_DELTA) or 0, int, f"their {POSITION_DELTA!r} is")
 
 
-def for_vllm(params: dict[str, Any], offer: Offer, source: Source) -> dict[str, Any]:
+def for_vllm(params: Mapping[str, Any], offer: Offer, source: Source) -> dict[str, Any]:
     """Params that make vLLM load from this source, rebuilt from checked values.
 
     vLLM knows the prefiller by its key, so two lives of one engine id never share a link. It gets
@@ -171,7 +157,7 @@ def for_vllm(params: dict[str, Any], offer: Offer, source: Source) -> dict[str, 
 
 
 def convert(value: object, kind: type[_T], subject: str = "they are") -> _T:
-    """It takes 7.0 for 7."""
+    """Not strict, since routers turn 7 into 7.0."""
     try:
         return msgspec.convert(value, kind, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:

@@ -1,7 +1,7 @@
 """Where a request's KV is, whichever kind of engine holds it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar
 
@@ -34,7 +34,7 @@ class Peer:
 
     engine_id: str
     key: str
-    # Otherwise the engine can restart under its key, and its payloads go out of date.
+    # False where an engine can restart under its key, so that kept payloads go out of date.
     names_one_life: ClassVar[bool] = True
 
 
@@ -47,12 +47,12 @@ class Source(ABC):
     proof: Proof | None = None  # With none, no fence can show that a read was in time.
     media_end: int | None = None  # None where the params cannot say.
     media_digest: str = ""
-    adapter_by_name: bool = False  # The params do not say which adapter has that name.
+    tokens: int | None = None  # How many to load. None leaves the count to vLLM.
     terms: Mapping[str, Any] = field(default_factory=dict)  # More params for vLLM.
 
     @abstractmethod
-    def checked(self, offer: Offer, describe: Callable[[], Content]) -> "Source":
-        """As far as it is vouched for. Raises Refused if it was made for other content."""
+    def checked(self, offer: Offer, content: Content) -> "Source":
+        """Adds what the params have proven. Raises Refused if they were made for other content."""
 
     @abstractmethod
     def claim(self, decoder: str, attempt: int) -> Event | None:

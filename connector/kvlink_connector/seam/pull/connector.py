@@ -2,16 +2,15 @@
 
 from typing import Any
 
-from kvlink_connector import seam  # First, so that an unknown vLLM is named as such
-
-# isort: split
+import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import (
     NixlBaseConnector,
     NixlPullConnector,
 )
 
-from kvlink_connector.seam.pull.messages import Published, WorkerNews
+from kvlink_connector.seam import contract
+from kvlink_connector.seam.pull.messages import Handshake, WorkerMetadata
 from kvlink_connector.seam.pull.scheduler import Scheduler
 from kvlink_connector.seam.pull.worker import Worker
 from kvlink_connector.settings import read_settings
@@ -23,28 +22,45 @@ class NixlConnector(NixlPullConnector):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         # Past the stock pull connector, whose constructor would build the stock halves.
         NixlBaseConnector.__init__(self, vllm_config, role, kv_cache_config)
-        seam.check_parallelism(vllm_config.parallel_config)
+        _refuse_unsupported(vllm_config)
         settings = read_settings(self.kv_transfer_config.kv_connector_extra_config)
+        arguments = vllm_config, self.engine_id, kv_cache_config, settings
         if role == KVConnectorRole.SCHEDULER:
-            self.connector_scheduler = Scheduler(
-                vllm_config, self.engine_id, kv_cache_config, settings
-            )
+            self.connector_scheduler = Scheduler(*arguments)
         else:
-            self.connector_worker = Worker(vllm_config, self.engine_id, kv_cache_config, settings)
+            self.connector_worker = Worker(*arguments)
 
-    def get_handshake_metadata(self) -> Published | None:
+    @classmethod
+    def supports_checkpoint(cls, vllm_config: Any) -> bool:
+        return False
+
+    def get_handshake_metadata(self) -> Handshake | None:
         if super().get_handshake_metadata() is None:  # A rank that serves no KV.
             return None
         return self.connector_worker.hand_over()
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self.connector_scheduler.cache = kv_cache_manager
+        self.connector_scheduler.bind_cache(kv_cache_manager)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         self.connector_worker.on_finished(finished_req_ids)
-        # Not the stock method. It drops the reports of replicated PCP ranks, which vLLM waits for.
+        # Before 0.36 the stock method drops replicated PCP ranks' reports, which vLLM waits for.
         return self.connector_worker.get_transfer_results()
 
-    def build_connector_worker_meta(self) -> WorkerNews | None:
-        return self.connector_worker.take_news()
+    def build_connector_worker_meta(self) -> WorkerMetadata | None:
+        return self.connector_worker.take_report()
+
+
+def _refuse_unsupported(vllm_config: Any) -> None:
+    if contract.is_from("0.36") and vllm_config.model_config.checkpoint_prepare_on_startup:
+        raise ValueError(
+            "KVLink does not support process checkpoints: "
+            "start without --checkpoint-prepare-on-startup, or use vLLM's own connector"
+        )
+    # Older releases start such an engine, and then no decoder can read from it.
+    if vllm_config.parallel_config.pipeline_parallel_size > 1 and not contract.is_from("0.35"):
+        raise ValueError(
+            f"vLLM {vllm.__version__} cannot read KV from an engine with "
+            "pipeline_parallel_size > 1: that needs vLLM 0.35 or later"
+        )

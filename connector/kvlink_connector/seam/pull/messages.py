@@ -7,22 +7,16 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from kvlink_connector.wire.messages import News
+from kvlink_connector.wire.messages import Published, StepReport
+
+
+class Handshake(Published, KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    pass
 
 
 @dataclass
-class Published(KVConnectorHandshakeMetadata):  # type: ignore[misc]
-    """What a rank tells its scheduler at start-up, after a sleep and after a change of weights."""
+class WorkerMetadata(KVConnectorWorkerMetadata):  # type: ignore[misc]
+    report: StepReport
 
-    payload_hash: bytes
-    profile: bytes
-    stock_payload: bytes
-    ranks: tuple[int, int] = (0, 0)  # vLLM's key for it: the PP rank and the TP rank.
-
-
-@dataclass
-class WorkerNews(KVConnectorWorkerMetadata):  # type: ignore[misc]
-    news: News
-
-    def aggregate(self, other: "WorkerNews") -> "WorkerNews":
-        return WorkerNews(self.news | other.news)
+    def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
+        return WorkerMetadata(self.report | other.report)

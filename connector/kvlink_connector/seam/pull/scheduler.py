@@ -3,52 +3,71 @@
 import time
 from typing import Any
 
+import vllm
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_scheduler import (
+    NixlPullConnectorScheduler,
+)
+from vllm.v1.core.sched.interface import SchedulerInterface
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import RequestStatus
 
 from kvlink_connector.decode.claims import Claims
 from kvlink_connector.decode.scheduler import DecodeScheduler
 from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
+from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.prefill.leases import Leases
-from kvlink_connector.prefill.scheduler import PrefillScheduler
-from kvlink_connector.seam.hooks import SeamScheduler
-from kvlink_connector.seam.pull.messages import Published
+from kvlink_connector.prefill.scheduler import PrefillScheduler, Progress
+from kvlink_connector.seam import contract, hooks, model
+from kvlink_connector.seam.request import apply, read_adapter, read_request
 from kvlink_connector.seam.traces import Traces
 from kvlink_connector.settings import Settings
 from kvlink_connector.sidecar.client import SidecarClient
 from kvlink_connector.sidecar.engine import ByRanks, EngineListing
 from kvlink_connector.sidecar.pulse import Pulse
 from kvlink_connector.stock import Stock
-from kvlink_connector.wire.messages import StepOrders
-from kvlink_proto.v1.engine_pb2 import AttachResponse, Event
-from kvlink_proto.v1.record_pb2 import EngineEntry
+from kvlink_connector.wire.messages import Published, StepOrders
+from kvlink_proto.v1.engine_pb2 import Activity, AttachResponse, Event
 
 
-class Scheduler(SeamScheduler):
+class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
     def __init__(
         self, vllm_config: Any, engine_id: str, kv_cache_config: Any, settings: Settings
     ) -> None:
         super().__init__(vllm_config, engine_id, kv_cache_config)
+        self._scheduler, self._core = map(hooks.on_stack, (SchedulerInterface, EngineCore))
         self._client = client = SidecarClient(settings.socket, self)
-        names = EngineEntry(
-            engine_id=engine_id,
-            http_address=settings.http_address or "",
-            served_model=vllm_config.model_config.served_model_name,
-            stock_peers=settings.stock_peers,
-        )
-        self._listing = EngineListing(names, client, settings)
+        served_model, warnings = vllm_config.model_config.served_model_name, []
+        if not contract.is_tested():
+            cause = f"kvlink_untested_vllm lets it run on vLLM {vllm.__version__}"
+            warnings.append(f"{cause}, which may give wrong text. {contract.tested_on()}")
+        self._listing = EngineListing(engine_id, served_model, client, settings, *warnings)
         self._pulse = Pulse()
         self._traces = Traces(vllm_config)
+        self._warnings = RateLimitedWarnings()
         self._stock = Stock(settings.stock_peers)
-        self._adapters = Adapters(vllm_config.lora_config)
-        self._absent = AbsentMedia(vllm_config.model_config)
+        self._adapters = Adapters(model.adapter_settings(vllm_config), model.adapter_folder)
+        self._absent = AbsentMedia(model.placeholders(vllm_config.model_config))
         self._leases = Leases(kv_cache_config.num_blocks, client)
         self._claims = Claims(client)
-        shared = self, self._adapters, self._absent
-        self._prefill = PrefillScheduler(self._leases, *shared)
-        self._decode = DecodeScheduler(
-            self._claims, *shared, self._stock, client.tally, self._traces
+        keeps_state = self._has_mamba or self._bounded_replay
+        self._prefill = PrefillScheduler(
+            *(self._leases, self._adapters, self._absent),
+            keeps_state=keeps_state,
+            drops_old_blocks=self._is_hma_required,
+            drafts=bool(vllm_config.speculative_config),
         )
+        self._decode = DecodeScheduler(
+            *(self._claims, self._adapters, self._absent, self._stock, client.tally),
+            only_decodes=vllm_config.kv_transfer_config.kv_role == "kv_consumer",
+            bidirectional=self.is_bidirectional_kv_xfer_enabled,
+            keeps_state=keeps_state,
+            data_parallel=vllm_config.parallel_config.data_parallel_size > 1,
+        )
+
+    def bind_cache(self, cache: Any) -> None:
+        self._cache = cache
+        hooks.guard_first_token(cache, self._may_compute)
 
     def set_xfer_handshake_metadata(self, metadata: ByRanks) -> None:
         """Publishes the engine where stock vLLM opens its ZMQ port."""
@@ -58,33 +77,53 @@ class Scheduler(SeamScheduler):
                 "on only the first one, so put KVLink first in its `connectors`"
             )
         if not self._listing.ranks:
-            self.watch_core(
-                after_rpc=self._follow_ranks,
-                on_version=self._follow_ranks,
-                on_adapter_added=self._on_adapter_added,
-                on_adapter_removed=self._adapters.forget,
-                on_adapter_used=self._adapters.notice,
-            )
+            # All are called between steps, but the last, which runs on vLLM's input thread.
+            listeners = {
+                "collective_rpc": lambda _: self._follow_ranks(),
+                "set_weight_version": self._follow_ranks,
+                "add_lora": self._on_adapter_added,
+                "remove_lora": self._adapters.forget,
+                "preprocess_add_request": self._on_adapter_used,
+            }
+            hooks.after_core_calls(self._core, listeners)
         self._begin_incarnation(metadata)
         self._listing.attach()
 
     def on_new_request(self, request: Any) -> None:
         self._pulse.on_request()
         if request.lora_request:
-            self._prefill.drop_replaced_adapters()
-        # Always a new dict: siblings may share the old one.
-        request.kv_transfer_params = self._decode.admit(request) or None
+            self._drop_replaced_adapters()
+        given, marks = read_request(request), dict[str, Any]()
+        if given.params.get("do_remote_decode"):  # Now, so that vLLM counts in the shorter prompt.
+            request.kv_transfer_params = marks
+            self._truncate_request_for_prefill(request)
+
+        def stock_count(params: dict[str, Any]) -> int:
+            request.kv_transfer_params = params
+            return self._stock_count(request, 0)
+
+        admission = self._decode.admit(given, stock_count)
+        apply(admission, request, marks)
+        if admission.refusal or given.id in self._claims:
+            self._traces.follow(request)
+        if admission.refusal:
+            prefiller = given.params.get("remote_engine_id")
+            self._traces.on_refusal(request.request_id, prefiller, admission.refusal)
         super().on_new_request(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        count = self._decode.tokens_to_load(request, num_computed_tokens)
+        count = self._decode.tokens_to_load(
+            request.request_id,
+            num_computed_tokens,
+            lambda: self._stock_count(request, num_computed_tokens),
+        )
         return count, bool(count)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         super().update_state_after_alloc(request, blocks, num_external_tokens)
-        if self.read_is_queued(request.request_id):
+        if request.request_id in self._reqs_need_recv:
             self._claims.commit(request.request_id)
         if not request.num_computed_tokens:
             self._leases.begin_anew(request.request_id)
@@ -93,7 +132,12 @@ class Scheduler(SeamScheduler):
         meta, orders = super().build_connector_meta(scheduler_output), StepOrders()
         self._pulse.on_step()
         self._leases.fill(orders, meta.reqs_in_batch)
-        self._decode.fill(orders, meta, computing=scheduler_output.total_num_scheduled_tokens > 0)
+        reads = {request_id: read.awaiting_kvs for request_id, read in meta.reqs_to_recv.items()}
+        computing = scheduler_output.total_num_scheduled_tokens > 0
+        self._decode.fill(orders, reads, computing, time.monotonic())
+        orders.traced = [request_id for request_id in reads if request_id in self._traces.followed]
+        if meta.heartbeat_by_engine:  # Renewals need a link too.
+            orders.needed = self._claims.waiting_prefillers()
         if orders:
             meta.kvlink = orders
         return meta
@@ -105,12 +149,12 @@ class Scheduler(SeamScheduler):
     def update_connector_output(self, connector_output: Any) -> None:
         super().update_connector_output(connector_output)
         if (from_workers := connector_output.kv_connector_worker_meta) is not None:
-            self._leases.on_news(from_workers.news)
-            for request_id in from_workers.news.stale:
+            self._leases.on_report(report := from_workers.report)
+            for request_id in report.stale:
                 self._claims.on_stale(request_id)
-            for timing in from_workers.news.timings:
+            for timing in report.timings:
                 self._traces.on_timing(timing)
-            if from_workers.news.unlisted:
+            if report.unlisted:
                 self._follow_ranks()
         for request_id in connector_output.finished_recving or ():
             self._claims.on_loaded(request_id, request_id in connector_output.failed_recving)
@@ -119,10 +163,9 @@ class Scheduler(SeamScheduler):
             self._leases.on_freed(request_id)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
-        request_id, incarnation = request.request_id, self._listing.entry.incarnation
+        request_id = request.request_id
         self._claims.on_finished(request_id, request.status == RequestStatus.FINISHED_ABORTED)
-        if params := self._prefill.offer(request, block_ids, incarnation, self._client.node):
-            self._stock.stamp(params)
+        params = self._offer(request, block_ids) if request.kv_transfer_params else None
         self._absent.forget(request_id)
         if request_id not in self._claims:  # Or its read has yet to be reported.
             self._traces.forget(request_id)
@@ -134,7 +177,46 @@ class Scheduler(SeamScheduler):
         self._stock.close()
         super().shutdown()
 
-    # What the client calls.
+    def _stock_count(self, request: Any, cached: int) -> int:
+        return int(super().get_num_new_matched_tokens(request, cached)[0])
+
+    def _may_compute(self, request: Any, found: int) -> bool:
+        """Fails a request that would compute the placeholders of media that it lacks."""
+        if not (end := self._absent.end_of(request.request_id)):
+            return True
+        # Under bounded replay, vLLM computes the last tokens of a hit again.
+        hit = max(0, found - self._scheduler.prefix_replay_tokens)
+        if request.num_computed_tokens + hit >= end:
+            return True
+        message = "KVLink: failing request %r, which lacks the media to compute what it cannot load"
+        self._warnings.warn("absent media", message, request.request_id)
+        # vLLM's own way to fail a request whose media it cannot encode. It acts after this step.
+        self._scheduler.encoder_cache_mismatch_reqs.add(request.request_id)
+        return False
+
+    def _offer(self, request: Any, block_ids: Any) -> dict[str, Any] | None:
+        """The params for a finished request's blocks, which are then held."""
+        request_id, computed = request.request_id, request.num_computed_tokens
+        # The scheduler reports the claim's end, so vLLM need not send the workers an empty read.
+        request.kv_transfer_params["do_remote_prefill"] = False
+        if self._leases.is_void(request_id):
+            self._cache.evict_blocks({block for group in block_ids for block in group})
+        counts = request.num_prompt_tokens, request.num_tokens, computed
+        held = self._prefill.tokens_to_offer(
+            request_id, Progress(*counts, request.num_in_flight_tokens)
+        )
+        if 0 < held < computed:
+            block_ids = self._cache.get_block_ids_for_computed_tokens(request_id, held)
+        holds, params = super().request_finished(request, block_ids if held else ())
+        if not holds:
+            self._leases.revoke(request_id)
+            return None
+        params["remote_num_tokens"] = held
+        self._stock.stamp(params)
+        incarnation, node = self._listing.entry.incarnation, self._client.node
+        return self._prefill.offer(read_request(request), params, incarnation, node)
+
+    # What the sidecar's client calls, on its own threads.
 
     def whole_state(self) -> list[Event]:
         return [self._listing.state(self._leases.held())]
@@ -147,28 +229,35 @@ class Scheduler(SeamScheduler):
         if order.HasField("release"):
             self._leases.on_release(order.release)
         elif order.pulse or order.roll_call:
-            self._client.send(Event(activity=self._pulse.take(*self.open_requests())))
+            self._client.send(Event(activity=self._activity()))
         else:
             if order.drain:
                 self._pulse.on_drain()
             self._listing.on_order(order)
 
+    def _activity(self) -> Activity:
+        requests = [r for r in list(self._scheduler.requests.values()) if not r.is_finished()]
+        prefills = (r for r in requests if (r.kv_transfer_params or {}).get("do_remote_decode"))
+        oldest = next((request.arrival_time for request in prefills), None)
+        due_a_step = self._scheduler.get_num_unfinished_requests() > 0
+        return self._pulse.take(len(requests), due_a_step, oldest)
+
     # What a change of weights or adapters sets off.
 
     def _follow_ranks(self, version: str | None = None) -> None:
-        """It does not wait for the new links, as the engine may be serving."""
+        """Lists what the ranks have published anew. It does not wait for the new links."""
         disagree = version is not None and self._listing.weights_differ
-        if news := self.ask_ranks(version, disagree):
-            self._begin_incarnation({**self._listing.ranks, **{rank.ranks: rank for rank in news}})
+        answers = hooks.ask_workers(self._core, version, disagree)
+        if fresh := {answer.ranks: answer for answer in answers if isinstance(answer, Published)}:
+            self._begin_incarnation({**self._listing.ranks, **fresh})
             self._client.resend_state()
 
     def _begin_incarnation(self, by_ranks: ByRanks) -> None:
         if (entry := self._listing.next_entry(by_ranks)) is None:
             return
         if entry.profile.weights != self._listing.entry.profile.weights:
-            self._prefill.evict_prefix_cache()
-        self._listing.entry, self._prefill.serves = entry, entry.profile.serves
-        self._claims.decoder = entry.incarnation
+            self._evict_prefix_cache()
+        self._listing.entry, self._claims.decoder = entry, entry.incarnation
         self._leases.void()
         if not self._stock.allowed:  # No fence would stop a stock decoder's read.
             self._leases.release_all()
@@ -176,6 +265,20 @@ class Scheduler(SeamScheduler):
             payloads = {key: rank.stock_payload for key, rank in by_ranks.items()}
             self._stock.serve(self.side_channel_host, self.side_channel_port, payloads)
 
+    def _on_adapter_used(self, request: Any) -> None:
+        self._adapters.notice(read_adapter(request.lora_request))
+
     def _on_adapter_added(self, lora: Any) -> None:
-        self._adapters.notice(lora)
-        self._prefill.drop_replaced_adapters()
+        self._adapters.notice(read_adapter(lora))
+        self._drop_replaced_adapters()
+
+    def _drop_replaced_adapters(self) -> None:
+        if names := self._adapters.take_replaced():
+            self._evict_prefix_cache()
+            users = (r for r in self._scheduler.requests.values() if r.lora_request)
+            self._leases.void(r.request_id for r in users if r.lora_request.name in names)
+
+    def _evict_prefix_cache(self) -> None:
+        """vLLM leaves that to the operator, and we would offer old KV under the new identity."""
+        if self._listing.entry.profile.serves:
+            self._cache.evict_blocks(set(range(self._cache.block_pool.num_gpu_blocks)))

@@ -1,115 +1,20 @@
-"""The private names of vLLM's NIXL worker that KVLink touches, and the check that they are there.
+"""The operations on vLLM's NIXL worker that links and reads need. Its data path is only called."""
 
-`SeamWorker` turns vLLM's private hooks into a few methods for `Worker` to fill in, and offers the
-few operations that `Worker` needs in return. vLLM's data path is called, never copied.
-"""
-
-import inspect
-import threading
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
-from types import SimpleNamespace
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 import torch
-import vllm
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import NixlPullConnectorWorker
 
-from kvlink_connector.rebinding import rebound
+from kvlink_connector.seam import hooks
 from kvlink_connector.wire.region import Region
 
-SUPPORTED = "0.32 to 0.35"
-POLL = 0.00005
-
 Ranks = tuple[int, int]  # PP rank, TP rank.
-Renewal = Callable[[], None]  # Sends vLLM's own heartbeat, and notes it in vLLM's lease check.
 
-
-class UnsupportedVllm(ImportError):
-    def __init__(self, what: str) -> None:
-        super().__init__(
-            f"KVLink does not know vLLM {vllm.__version__}: {what}. It supports vLLM {SUPPORTED}."
-        )
-
-
-try:
-    from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
-    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import (
-        NixlPullConnectorWorker,
-    )
-except ImportError as error:
-    raise UnsupportedVllm(str(error)) from error
-
-_MODULE_NAMES = ("NixlWrapper", "zmq_ctx")
-# Each method, with the parameters that it must begin with.
-_METHODS = {
-    "_cleanup_remote_engine": ("engine_id", "log_eviction"),
-    "_cleanup_remote_engines": (),
-    "_evict_stale_engines": (),
-    "_get_new_notifs": (),
-    "_nixl_handshake": (
-        "host",
-        "port",
-        "remote_tp_size",
-        "expected_engine_id",
-        "remote_dcp_size",
-        "remote_pp_size",
-    ),
-    "_pop_done_transfers": ("transfers",),
-    "_read_blocks_for_req": ("req_id", "meta"),
-    "_send_heartbeats": ("metadata",),
-    "get_transfer_results": (),
-}
-_ATTRIBUTES = (
-    "_engine_clock_offset",
-    "_failed_recv_reqs",
-    "_lease_extension",
-    "_ready_requests",
-    "_recv_failures",
-    "_recving_transfers",
-    "_registered_descs",
-    "_remote_agents",
-    "_reqs_to_process",
-    "_reqs_to_send",
-    "device_type",
-    "nixl_memory_type",
-    "tp_mappings",
-)
-
-
-def check_hooks() -> None:
-    for name in _MODULE_NAMES:
-        if not hasattr(base_worker, name):
-            raise UnsupportedVllm(f"its NIXL worker module has no {name}")
-    for name, expected in _METHODS.items():
-        method = getattr(NixlPullConnectorWorker, name, None)
-        if method is None:
-            raise UnsupportedVllm(f"its NIXL worker has no {name}")
-        found = tuple(inspect.signature(method).parameters)[1:]
-        if found[: len(expected)] != expected:
-            raise UnsupportedVllm(f"its NIXL worker's {name} takes {found}")
-
-
-check_hooks()
-
-
-def require(owner: object, what: str, *names: str) -> None:
-    for name in names:
-        if not hasattr(owner, name):
-            raise UnsupportedVllm(f"its {what} has no {name}")
-
-
-def check_parallelism(parallel_config: Any) -> None:
-    """Older releases start such an engine, and then no decoder can read from it."""
-    reads_stages = hasattr(NixlPullConnectorWorker, "_add_remote_stage")
-    if parallel_config.pipeline_parallel_size > 1 and not reads_stages:
-        raise ValueError(
-            f"vLLM {vllm.__version__} cannot read KV from an engine with "
-            "pipeline_parallel_size > 1: that needs vLLM 0.35 or later"
-        )
+hooks.divert_handshakes(base_worker)
 
 
 class _PayloadSocket:
@@ -138,55 +43,12 @@ class _PayloadSocket:
         return [msgspec.msgpack.encode(payload), msgspec.msgpack.encode(time.perf_counter())]
 
 
-_loading = threading.local()
-_stock_zmq_ctx = base_worker.zmq_ctx
-
-
-@contextmanager
-def _zmq_ctx(socket_type: Any, address: str) -> Iterator[Any]:
-    """Outside our own loads this is vLLM's, so stock connectors in the process still work."""
-    if (socket := getattr(_loading, "socket", None)) is not None:
-        yield socket
-    else:
-        with _stock_zmq_ctx(socket_type, address) as socket:
-            yield socket
-
-
-base_worker.zmq_ctx = _zmq_ctx
-
-
-class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
-    def __init__(
-        self,
-        vllm_config: Any,
-        engine_id: str,
-        kv_cache_config: Any,
-        build_agent: Callable[[str, Any], Any],
-    ) -> None:
-        with rebound(base_worker, "NixlWrapper", build_agent):
-            super().__init__(vllm_config, engine_id, kv_cache_config)
-        require(self, "NIXL worker", *_ATTRIBUTES)
+class Transfers(NixlPullConnectorWorker):  # type: ignore[misc]
+    def __init__(self, *arguments: Any, build_agent: hooks.Method) -> None:
+        with hooks.building_agent(base_worker, build_agent):
+            super().__init__(*arguments)
+        self._unposted: dict[str, Any] = {}  # By request id, vLLM's description of its read.
         self._posted: dict[str, list[Any]] = {}  # By request id, the handles of its READs.
-
-    @abstractmethod
-    def start_read(self, request_id: str, meta: Any) -> None:
-        """Calls `post_read`, `retry_read` or `fail_read`, now or later."""
-
-    @abstractmethod
-    def confirm_reads(self, landed: set[str]) -> tuple[set[str], set[str]]:
-        """Takes the reads whose data is in, and returns those now proven good, and the bad."""
-
-    @abstractmethod
-    def worth_waiting(self, any_ended: bool) -> bool:
-        """Whether to look at the reads again, rather than leave them to the next step."""
-
-    @abstractmethod
-    def take_released(self, awaited: Container[str]) -> set[str]:
-        """The requests, out of those that vLLM awaits, whose blocks this rank lets go."""
-
-    @abstractmethod
-    def renew_remote(self, engine_key: str, lease_ids: list[str], as_stock: Renewal) -> None:
-        """Keeps a prefiller's leases from expiring while their requests queue here."""
 
     def load_remote(
         self,
@@ -202,28 +64,25 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
         """
         pp_size, tp_size = (max(ranks) + 1 for ranks in zip(*payloads, strict=True))
         before = set(self.nixl_wrapper.loaded)
-        _loading.socket = _PayloadSocket(
-            payloads, engine_key, self.compat_hash if compatible else ""
-        )
+        socket = _PayloadSocket(payloads, engine_key, self.compat_hash if compatible else "")
         try:
-            agents, _ = self._nixl_handshake("", 0, tp_size, engine_key, dcp_size, pp_size)
+            with hooks.handshaking(socket):
+                agents, _ = self._nixl_handshake("", 0, tp_size, engine_key, dcp_size, pp_size)
         except Exception:
             self._remote_agents[engine_key] = dict(enumerate(self.nixl_wrapper.loaded - before))
             self.unload_remote(engine_key)
             raise
-        finally:
-            _loading.socket = None
         self._remote_agents[engine_key] = agents
         if clock_offset is not None:
             self._engine_clock_offset[engine_key] = clock_offset
-        return agents, self.tp_mappings[engine_key].local_consumers
+        return agents, self.transfer_topo.dcp_consumer_count(tp_size, dcp_size)
 
     def unload_remote(self, engine_key: str) -> None:
         self._cleanup_remote_engine(engine_key, log_eviction=False)
 
-    def post_read(self, request_id: str, meta: Any) -> None:
+    def post_read(self, request_id: str) -> None:
         try:
-            super()._read_blocks_for_req(request_id, meta)
+            super()._read_blocks_for_req(request_id, self._unposted.pop(request_id))
         except Exception:
             self._recv_failures.add(request_id)  # Or the part that was posted passes for the whole.
             raise
@@ -231,7 +90,9 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
             handles = self._posted[request_id] = [*self._recving_transfers.get(request_id, ())]
             self.nixl_wrapper.moved.update(dict.fromkeys(handles, 0))
 
-    def take_bytes_read(self, request_id: str) -> int:
+    def end_read(self, request_id: str) -> int:
+        """Returns how many bytes it moved."""
+        self._unposted.pop(request_id, None)
         return sum(map(self.nixl_wrapper.moved.pop, self._posted.pop(request_id, ())))
 
     def allocate_like_kv(self, size: int) -> Any:
@@ -248,12 +109,12 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
         )
         return max(regions, key=lambda each: (each.memory == "VRAM", each.size), default=None)
 
-    def retry_read(self, request_id: str, meta: Any) -> None:
-        """Calls `start_read` again in the next step. For any thread."""
-        self._ready_requests.put((request_id, meta))
+    def retry_read(self, request_id: str) -> None:
+        """vLLM then starts it again, along with the step's new reads."""
+        self._ready_requests.put((request_id, self._unposted[request_id]))
 
     def fail_read(self, request_id: str) -> None:
-        """Fails the load once no READ of it is in flight. For any thread."""
+        """Fails the load once no READ of it is in flight."""
         self._failed_recv_reqs.put(request_id)
 
     def renew_own(self, request_ids: Iterable[str]) -> None:
@@ -267,33 +128,8 @@ class SeamWorker(NixlPullConnectorWorker, ABC):  # type: ignore[misc]
             self._reqs_to_process.discard(request_id)
             self._reqs_to_send.pop(request_id, None)
 
-    def _read_blocks_for_req(self, req_id: str, meta: Any) -> None:
-        self.start_read(req_id, meta)
-
-    def _pop_done_transfers(self, transfers: Any) -> tuple[set[str], set[str]]:
-        done: set[str] = set()
-        failed: set[str] = set()
-        while True:
-            ended, newly_failed = super()._pop_done_transfers(transfers)
-            failed |= newly_failed
-            landed = ended - failed - self._recv_failures
-            good, bad = self.confirm_reads(landed)
-            done |= (ended - landed) | good | bad
-            failed |= bad
-            if not self.worth_waiting(any_ended=bool(done)):
-                return done, failed
-            time.sleep(POLL)  # A tight loop would keep the progress thread from its lock.
-
-    def _get_new_notifs(self) -> set[str]:
-        released = self.take_released(self._reqs_to_send)
-        self.stop_awaiting(released)
-        return released
-
-    def _send_heartbeats(self, metadata: Any) -> None:
-        for engine_key, heartbeat in metadata.heartbeat_by_engine.items():
-            only = SimpleNamespace(heartbeat_by_engine={engine_key: heartbeat})
-            as_stock = partial(super()._send_heartbeats, only)
-            self.renew_remote(engine_key, list(heartbeat.req_ids), as_stock)
+    def count_failed_notification(self) -> None:
+        self.xfer_stats.record_failed_notification()
 
     def _evict_stale_engines(self) -> None:
         """The sidecar decides when an idle link closes."""

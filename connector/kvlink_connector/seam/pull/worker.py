@@ -1,19 +1,22 @@
 """What vLLM's worker calls. Each call goes to the prefill half, the decode half or both."""
 
 import time
-from collections.abc import Container
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
+from vllm.distributed import nixl_utils
+from vllm.v1.worker.worker_base import WorkerBase
 
 from kvlink_connector.decode.worker import DecodeWorker
-from kvlink_connector.links.table import LinkTable, LookUp, Saying
+from kvlink_connector.links.table import LinkTable, LookUp, SidecarMessage
 from kvlink_connector.links.thread import Links
+from kvlink_connector.links.transport import Transport
 from kvlink_connector.logs import log
 from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.nixl.sampler import SCRATCH_BYTES
-from kvlink_connector.nixl.transport import Transport
 from kvlink_connector.prefill.worker import PrefillWorker
+from kvlink_connector.seam import hooks
 from kvlink_connector.seam.profile import (
     backends_of,
     place_of,
@@ -21,21 +24,25 @@ from kvlink_connector.seam.profile import (
     threads_of,
     with_defaults,
 )
-from kvlink_connector.seam.pull.messages import Published, WorkerNews
-from kvlink_connector.seam.pull.transfers import Renewal, SeamWorker
+from kvlink_connector.seam.pull.messages import Handshake, WorkerMetadata
+from kvlink_connector.seam.pull.transfers import Transfers
 from kvlink_connector.seam.weight_watch import watch_weights
 from kvlink_connector.settings import Settings
 from kvlink_connector.sidecar.rank import RankListing
 from kvlink_connector.stock import Stock
-from kvlink_connector.wire.messages import News, Payload, StepOrders
+from kvlink_connector.wire.messages import Payload, StepOrders, StepReport
 from kvlink_connector.wire.region import GRACE, OwnMark
 from kvlink_proto import payload_hash
 from kvlink_proto.v1.engine_pb2 import AgentSettings, WorkerState
 
+POLL = 0.00005
 _NO_ORDERS = StepOrders()
 
+if nixl_utils.NixlWrapper is None:
+    raise ImportError("KVLink needs NIXL: install the `vllm` extra of kvlink, or `nixl`")
 
-class Worker(SeamWorker):
+
+class Worker(Transfers):
     def __init__(
         self, vllm_config: Any, engine_id: str, kv_cache_config: Any, settings: Settings
     ) -> None:
@@ -44,7 +51,7 @@ class Worker(SeamWorker):
         self._state = WorkerState(engine_id=engine_id, tp_rank=tp_rank, pp_rank=pp_rank)
         self._listing = RankListing(settings.socket, self._state)
         self._stock = Stock(settings.stock_peers)
-        self._news = News()
+        self._report = StepReport()
         self._registrations = 0
         self._listed = False  # Whether the scheduler has the present payload.
         self._running = True
@@ -56,22 +63,21 @@ class Worker(SeamWorker):
 
     def _build(self, vllm_config: Any, engine_id: str, kv_cache_config: Any) -> None:
         assignment = self._listing.attach(self._settings.startup_timeout)
-        self._weights = watch_weights(vllm_config, self._settings.weights_id, self._on_asked)
+        worker, given_id = hooks.on_stack(WorkerBase), self._settings.weights_id
+        self._weights = watch_weights(worker, vllm_config, given_id, self._on_asked)
         name, delay = assignment.agent_name, assignment.settings.progress_delay_us
         vllm_config = with_defaults(vllm_config, assignment.settings)
-        backends = backends_of(vllm_config)
+        backends, kind = backends_of(vllm_config), Agent.over(nixl_utils.NixlWrapper)
         super().__init__(
-            vllm_config,
-            engine_id,
-            kv_cache_config,
-            lambda _, config: Agent(name, config, delay, backends),
+            *(vllm_config, engine_id, kv_cache_config),
+            build_agent=lambda _, config: kind(name, config, delay, backends),
         )
         agent: Agent = self.nixl_wrapper
         agent.require_backends(self.nixl_backends)
         threads, tally = threads_of(vllm_config), self._listing.client.tally
         # These register memory before the KV cache does, so that the agent's metadata covers it.
         slots = kv_cache_config.num_blocks
-        self._prefill = PrefillWorker(self, agent, slots, self._stock, self._news)
+        self._prefill = PrefillWorker(self.renew_own, agent, slots, self._stock, self._report)
         scratch = agent.register_tensor(self.allocate_like_kv(SCRATCH_BYTES))
         transport = Transport(self, agent, threads, lambda: self._profile, scratch)
         self._mark, self._machine = OwnMark(agent), transport.machine
@@ -80,10 +86,12 @@ class Worker(SeamWorker):
             self._settings.lookup_timeout,
             tally,
             self._settings.transports or (),
-            wary=agent.on_libfabric,
+            retry_on_request_only=agent.on_libfabric,
         )
         self._links = self._listing.links = Links(table, transport, self._say)
-        self._decode = DecodeWorker(self, agent, self._links, self._listing.client, self._news)
+        # The link thread calls CUDA, which is illegal while another thread captures a graph.
+        hooks.around_captures(worker, self._links.paused)
+        self._decode = DecodeWorker(self, agent, self._links, self._listing.client, self._report)
         built = AgentSettings(
             backends=agent.backends, threads=threads, progress_delay_us=agent.progress_delay_us
         )
@@ -95,9 +103,7 @@ class Worker(SeamWorker):
 
     def register_kv_caches(self, kv_caches: Any) -> None:
         super().register_kv_caches(kv_caches)
-        self._profile = profile_of(
-            self.vllm_config, self._settings.pool, self.compat_hash, self.backend_name
-        )
+        self._profile = profile_of(self.vllm_config, self._settings.pool, self.backend_name)
         if not self._is_replica:
             self._publish()
 
@@ -114,7 +120,7 @@ class Worker(SeamWorker):
         if not self._state.payload and self._registrations:
             self._publish()
 
-    def hand_over(self) -> Published:
+    def hand_over(self) -> Handshake:
         self._listed = bool(self._state.payload)
         return self.published
 
@@ -141,9 +147,9 @@ class Worker(SeamWorker):
     def on_finished(self, request_ids: set[str]) -> None:
         self._decode.on_aborted(request_ids)
 
-    def take_news(self) -> WorkerNews | None:
-        self._news.unlisted = not self._listed and bool(self._state.payload)
-        return WorkerNews(self._news.take()) if self._news else None
+    def take_report(self) -> WorkerMetadata | None:
+        self._report.unlisted = not self._listed and bool(self._state.payload)
+        return WorkerMetadata(self._report.take()) if self._report else None
 
     def shutdown(self) -> None:
         if getattr(self, "_running", False):  # vLLM calls this again from __del__.
@@ -153,29 +159,43 @@ class Worker(SeamWorker):
             super().shutdown()
             self.nixl_wrapper.close()
 
-    # What the seam calls.
+    # The private steps of vLLM's data path that KVLink replaces.
 
-    def start_read(self, request_id: str, meta: Any) -> None:
-        self._decode.start(request_id, meta)
+    def _read_blocks_for_req(self, req_id: str, meta: Any) -> None:
+        self._unposted[req_id] = meta
+        self._decode.start(req_id, loads=meta.awaiting_kvs)
 
-    def confirm_reads(self, landed: set[str]) -> tuple[set[str], set[str]]:
-        return self._decode.confirm(landed)
+    def _pop_done_transfers(self, transfers: Any) -> tuple[set[str], set[str]]:
+        """A read whose data has landed is done only when the fence has passed."""
+        done: set[str] = set()
+        failed: set[str] = set()
+        while True:
+            ended, newly_failed = super()._pop_done_transfers(transfers)
+            failed |= newly_failed
+            landed = ended - failed - self._recv_failures
+            good, bad = self._decode.confirm(landed)
+            done |= (ended - landed) | good | bad
+            failed |= bad
+            if not self._decode.worth_waiting(any_ended=bool(done)):
+                return done, failed
+            time.sleep(POLL)  # A tight loop would keep the progress thread from its lock.
 
-    def worth_waiting(self, any_ended: bool) -> bool:
-        return self._decode.worth_waiting(any_ended)
+    def _get_new_notifs(self) -> set[str]:
+        released = self._prefill.take_released(self._reqs_to_send)
+        self.stop_awaiting(released)
+        return released
 
-    def take_released(self, awaited: Container[str]) -> set[str]:
-        return self._prefill.take_released(awaited)
-
-    def renew_remote(self, engine_key: str, lease_ids: list[str], as_stock: Renewal) -> None:
-        if self._stock.takes_heartbeats(engine_key) and (link := self._links.pin(engine_key)):
-            with self.nixl_wrapper.unmuted():
-                as_stock()
-            self._links.unpin(link)
+    def _send_heartbeats(self, metadata: Any) -> None:
+        """Only to stock prefillers. Claims renew the leases of the others."""
+        for key, heartbeat in metadata.heartbeat_by_engine.items():
+            if self._stock.takes_heartbeats(key) and (link := self._links.pin(key)):
+                with self.nixl_wrapper.unmuted():
+                    super()._send_heartbeats(SimpleNamespace(heartbeat_by_engine={key: heartbeat}))
+                self._links.unpin(link)
 
     # An incarnation's life.
 
-    def _on_asked(self) -> Published | None:
+    def _on_asked(self) -> Handshake | None:
         """The scheduler asks after each call that may have replaced the weights."""
         self._follow_weights()
         return self.hand_over() if self._state.payload and not self._listed else None
@@ -205,20 +225,19 @@ class Worker(SeamWorker):
             family=self.nixl_wrapper.name,
             registration=self._registrations,
             profile=self._profile.SerializeToString(),
-            relays_claims=True,
             sample=self.largest_registered(),
             mark=self._mark.set(),
             machine=self._machine,
         )
         encoded, ranks = msgspec.msgpack.encode(payload), (self._state.pp_rank, self._state.tp_rank)
-        self.published = Published(payload_hash(encoded), payload.profile, payload.vllm, ranks)
+        self.published = Handshake(payload_hash(encoded), payload.profile, payload.vllm, ranks)
         with self._links.table() as table:
             table.asleep = False
         self._listing.update(payload=encoded, profile=self._profile)
 
     # What the links call.
 
-    def _say(self, message: Saying) -> None:
+    def _say(self, message: SidecarMessage) -> None:
         if not (isinstance(message, LookUp) and self._stock.look_up(message, self._links)):
             self._listing.say(message)
         if self.nixl_wrapper.short_of_loads and not self._state.links_on_request_only:

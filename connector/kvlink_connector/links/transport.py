@@ -2,12 +2,13 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import msgspec
 
-from kvlink_connector.links.table import RankPayloads, Remote
+from kvlink_connector.links.table import LinkError, RankPayloads, Remote
 from kvlink_connector.nixl import evidence
+from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.nixl.sampler import Sampler
 from kvlink_connector.nixl.sweeper import Sweeper
 from kvlink_connector.nixl.warmer import Warmer
@@ -15,16 +16,14 @@ from kvlink_connector.wire.fence import TOKEN_BYTES, RemoteTable, Transfer
 from kvlink_connector.wire.messages import Payload
 from kvlink_connector.wire.region import Region
 from kvlink_proto.pairing import obstacle
+from kvlink_proto.v1.engine_pb2 import LinkCause
 from kvlink_proto.v1.record_pb2 import Profile
-
-if TYPE_CHECKING:
-    from kvlink_connector.nixl.agent import Agent
 
 NO_LINK = ""  # In place of a key, for READs of our own memory.
 
 
 class Loader(Protocol):
-    """What loads agents and prepares their descriptors: vLLM's worker, as `SeamWorker` has it."""
+    """What loads agents and prepares their descriptors: vLLM's worker, as the seam has it."""
 
     def load_remote(
         self,
@@ -44,7 +43,7 @@ class Transport:
     def __init__(
         self,
         vllm: Loader,
-        agent: "Agent",
+        agent: Agent,
         threads: int,
         profile: Callable[[], Profile],
         scratch: Region,
@@ -71,20 +70,28 @@ class Transport:
             return ""  # The load will say what is wrong.
 
     def load(self, key: str, payloads: RankPayloads) -> Remote:
-        ranks = {rank: msgspec.msgpack.decode(raw, type=Payload) for rank, raw in payloads.items()}
+        try:
+            ranks = {at: msgspec.msgpack.decode(raw, type=Payload) for at, raw in payloads.items()}
+        except msgspec.DecodeError as error:
+            raise LinkError(LinkCause.LINK_CAUSE_PROFILE, f"bad payload: {error}") from None
         first = ranks[0, 0]
-        # The sidecar's verdict is not enough: it may predate fingerprints, or our present weights.
+        # The sidecar's verdict is not enough, as it may predate this worker's present weights.
         checked = bool(first.profile)
         for payload in ranks.values() if checked else ():
             if reason := obstacle(self._profile(), Profile.FromString(payload.profile)):
-                raise ValueError(reason)
+                raise LinkError(LinkCause.LINK_CAUSE_PROFILE, reason)
         for_vllm = {rank: payload.vllm for rank, payload in ranks.items()}
-        agents, senders = self._vllm.load_remote(
-            key, for_vllm, first.dcp_size, first.clock_offset, compatible=checked
-        )
+        try:
+            agents, senders = self._vllm.load_remote(
+                key, for_vllm, first.dcp_size, first.clock_offset, compatible=checked
+            )
+        except Exception as error:  # vLLM rejects a peer with any kind, also with assertions.
+            if self._agent.raised(error):
+                raise
+            raise LinkError(LinkCause.LINK_CAUSE_LAYOUT, repr(error)) from error
         tables = [ranks[rank].table(agent) for rank, agent in agents.items()]
         caches = (ranks[rank].cache(agent, self.machine) for rank, agent in agents.items())
-        return Remote(tables, senders, checked, first.relays_claims, tuple(filter(None, caches)))
+        return Remote(tables, senders, tuple(filter(None, caches)))
 
     def unload(self, key: str, on_rdma: bool = False) -> None:
         self._sweeper.on_unload()

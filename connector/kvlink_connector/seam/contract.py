@@ -1,0 +1,134 @@
+"""The releases of vLLM that KVLink knows, and all that it relies on in them."""
+
+import functools
+import inspect
+import pkgutil
+import re
+from importlib import metadata
+from typing import Any
+
+import vllm
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+_NIXL = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
+CONNECTOR = f"{_NIXL}.connector:NixlPullConnector"
+NIXL_SCHEDULER = f"{_NIXL}.pull_scheduler:NixlPullConnectorScheduler"
+NIXL_WORKER = f"{_NIXL}.pull_worker:NixlPullConnectorWorker"
+WORKER = "vllm.v1.worker.gpu_worker:Worker"
+LOADER = "vllm.model_executor.model_loader.default_loader:DefaultModelLoader"
+# These import the models' code, so only a worker checks them.
+IN_WORKERS = WORKER, LOADER
+
+# By class or module. Each word is one of:
+#   name(a,b)   a function that KVLink overrides, wraps or calls, with its first parameters
+#   name        a field
+#   ~name       a function whose behaviour KVLink relies on. Only `make vllm-diff` looks at it
+# `@0.33` after a word is the first release that has it.
+TABLE = {
+    CONNECTOR: """bind_kv_cache_manager(kv_cache_manager) build_connector_worker_meta()
+        get_handshake_metadata() get_transfer_results(finished_req_ids)
+        supports_checkpoint(vllm_config)@0.36 ~__init__ ~start_load_kv""",
+    NIXL_SCHEDULER: """__init__(vllm_config,engine_id,kv_cache_config) shutdown()
+        set_xfer_handshake_metadata(metadata) on_new_request(request) has_pending_push_work()
+        get_num_new_matched_tokens(request,num_computed_tokens)
+        update_state_after_alloc(request,blocks,num_external_tokens)
+        build_connector_meta(scheduler_output) update_connector_output(connector_output)
+        request_finished(request,block_ids) _truncate_request_for_prefill(request)
+        _bounded_replay _has_mamba _is_hma_required _reqs_need_recv
+        is_bidirectional_kv_xfer_enabled side_channel_host side_channel_port
+        ~_get_remote_prefill_token_count""",
+    NIXL_WORKER: """__init__(vllm_config,engine_id,kv_cache_config) shutdown()
+        register_kv_caches(kv_caches) unregister_kv_caches()@0.33 restore_kv_caches()@0.33
+        start_load_kv(metadata) get_transfer_results() _read_blocks_for_req(req_id,meta)
+        _nixl_handshake(host,port,remote_tp_size,expected_engine_id,remote_dcp_size,remote_pp_size)
+        _pop_done_transfers(transfers) _get_new_notifs() _send_heartbeats(metadata)
+        _cleanup_remote_engine(engine_id,log_eviction) _cleanup_remote_engines()
+        _evict_stale_engines() _add_remote_stage()@0.35
+        _engine_clock_offset _failed_recv_reqs _lease_extension _ready_requests _recv_failures
+        _recving_transfers _registered_descs _remote_agents _reqs_to_process _reqs_to_send
+        backend_name compat_hash dcp_size device_type nixl_backends nixl_memory_type nixl_wrapper
+        pcp_dcp_sharded pcp_rank transfer_topo xfer_handshake_metadata xfer_stats
+        ~add_remote_agent ~_read_blocks ~_handle_failed_transfer ~_reap_expired_send_leases""",
+    f"{_NIXL}.base_worker": "NixlWrapper zmq_ctx(socket_type,addr)",
+    f"{_NIXL}.metadata": "compute_nixl_compatibility_hash(vllm_config,attn_backend_name)",
+    "vllm.distributed.kv_transfer.kv_connector.utils:TransferTopology": """
+        dcp_consumer_count(remote_tp_size,remote_dcp_size)""",
+    "vllm.distributed.kv_transfer.kv_connector.utils": "~get_transferred_mrope_position_delta",
+    "vllm.v1.request:Request": """abort_immediately all_token_ids arrival_time block_hashes
+        cache_salt kv_transfer_params lora_request mm_features mrope_position_delta@0.35
+        num_computed_tokens num_in_flight_tokens prefill_token_ids@0.34 prompt_embeds
+        prompt_is_token_ids trace_headers update_block_hashes() ~skip_reading_external_kv""",
+    "vllm.v1.core.sched.scheduler:Scheduler": """encoder_cache_mismatch_reqs prefix_replay_tokens
+        requests get_num_unfinished_requests() ~schedule ~update_from_output ~_connector_finished
+        ~_handle_failed_recving ~_handle_invalid_blocks ~_update_waiting_for_remote_kv
+        ~_update_from_kv_xfer_finished""",
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": """block_pool evict_blocks(block_ids)
+        allocate_slots(request,num_new_tokens,num_new_computed_tokens,new_computed_blocks,num_lookahead_tokens,num_external_computed_tokens,delay_cache_blocks)
+        get_block_ids_for_computed_tokens(request_id,num_computed_tokens)""",
+    "vllm.v1.engine.core:EngineCore": """collective_rpc(method) set_weight_version(weight_version)
+        add_lora(lora_request) remove_lora(lora_id) preprocess_add_request(request)""",
+    "vllm.config.model:ModelConfig": """_apply_dict_overrides(config,overrides) _hf_config_revision
+        checkpoint_prepare_on_startup@0.36""",
+    WORKER: """compile_or_warm_up_model() get_model() reload_weights() reset_weights()
+        start_weight_update() update_weights(update_info) finish_weight_update()""",
+    LOADER: "_prepare_weights(model_name_or_path,subfolder,revision,fall_back_to_pt)",
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner": "~reload_weights",
+    "vllm.v1.worker.gpu.kv_connector:ActiveKVConnector": "~pre_forward ~post_forward ~poll",
+}
+WORD = re.compile(r"(?P<soft>~)?(?P<name>\w+)(\((?P<parameters>.*)\))?(@(?P<since>[\d.]+))?")
+
+
+class UnsupportedVllm(ImportError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"KVLink cannot run on vLLM {vllm.__version__}: {what}. {tested_on()}")
+
+
+@functools.cache
+def _tested() -> SpecifierSet:
+    """The range is stated once, in pyproject.toml, where pip reads it too."""
+    needs = map(Requirement, metadata.requires("kvlink") or ())
+    return next(need.specifier for need in needs if need.name == "vllm")
+
+
+def tested_on() -> str:
+    oldest, newest = sorted(Version(bound.version) for bound in _tested())
+    return f"KVLink has been tested with vLLM {oldest} to {newest}"
+
+
+def is_tested() -> bool:
+    """A build from vLLM's main branch has a pre-release's version, and is not."""
+    try:
+        return _tested().contains(Version(vllm.__version__), prereleases=False)
+    except InvalidVersion:
+        return False
+
+
+def is_from(release: str) -> bool:
+    """A version that cannot be read is taken for the newest."""
+    found = re.match(r"\d+\.\d+", vllm.__version__)
+    return not found or Version(found[0]) >= Version(release)
+
+
+def check(path: str, target: object = None) -> None:
+    """Raises unless the class or module at `path`, or else `target`, is as the table says."""
+    words = [word for word in WORD.finditer(TABLE[path].replace(" ", "\n")) if not word["soft"]]
+    for word in (word for word in words if is_from(word["since"] or "0")):
+        try:
+            target = target or pkgutil.resolve_name(path)
+        except (ImportError, AttributeError) as error:
+            raise UnsupportedVllm(f"it has no {path} ({error})") from error
+        name, wanted = word["name"], re.findall(r"\w+", word["parameters"] or "")
+        if not (hasattr(target, name) or (word["parameters"] is None and _sets(target, name))):
+            raise UnsupportedVllm(f"its {path} has no {name}")
+        found = [*inspect.signature(getattr(target, name)).parameters] if wanted else []
+        if [each for each in found if each != "self"][: len(wanted)] != wanted:
+            raise UnsupportedVllm(f"its {path}.{name} takes {found}")
+
+
+def _sets(kind: Any, field: str) -> bool:
+    """Whether a method of the class names the field. No instance exists before the weights do."""
+    members = (member for base in getattr(kind, "__mro__", ()) for member in vars(base).values())
+    functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
+    return any(field in function.__code__.co_names for function in functions)

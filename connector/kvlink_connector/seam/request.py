@@ -1,0 +1,61 @@
+"""vLLM's request as frozen data, and an admission applied to it."""
+
+from array import array
+from typing import Any
+
+import torch
+
+from kvlink_connector.decode.scheduler import Admission
+from kvlink_connector.identity.request import Adapter, Media, Request
+from kvlink_connector.wire.params import POSITION_DELTA
+
+# vLLM leaves these notes for itself in a request's params, and a client must not.
+_MARKS = "_p_side_truncated", "_remote_blocks_processed"
+
+
+def read_request(request: Any) -> Request:
+    params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
+    # From 0.34 vLLM keeps the tokens in an array, whose own slice would make an object of each.
+    tokens = getattr(request, "prefill_token_ids", request.all_token_ids)
+    rows = request.prompt_embeds
+    return Request(
+        id=request.request_id,
+        token_ids=array.__getitem__(tokens, slice(None))
+        if isinstance(tokens, array)
+        else tokens[:],
+        prompt_length=len(request.prompt_token_ids or ()),
+        params={key: value for key, value in params.items() if key not in _MARKS},
+        adapter=read_adapter(request.lora_request),
+        cache_salt=request.cache_salt,
+        media=tuple(
+            Media(item.identifier, int(item.mm_position.offset), int(item.mm_position.length))
+            for item in request.mm_features
+        ),
+        embeddings=None if rows is None else rows.cpu().contiguous().view(torch.uint8).numpy(),
+        is_token_id=request.prompt_is_token_ids or (),
+        position_delta=getattr(request, "mrope_position_delta", None) or 0,
+        turned_down=request.abort_immediately,
+    )
+
+
+def read_adapter(lora: Any) -> Adapter | None:
+    if lora is None:
+        return None
+    return Adapter(
+        lora.lora_int_id, lora.lora_name, lora.lora_path, lora.load_inplace, lora.is_3d_lora_weight
+    )
+
+
+def apply(admission: Admission, request: Any, marks: dict[str, Any]) -> None:
+    """Dicts are replaced and never changed, since siblings may share them."""
+    request.kv_transfer_params = (admission.params | marks) or None
+    if admission.cache_salt:
+        request.cache_salt = admission.cache_salt
+        request.block_hashes.clear()
+        request.update_block_hashes()
+    # vLLM's workers take the delta from the params as they came, which it keeps here.
+    extra = (request.sampling_params and request.sampling_params.extra_args) or {}
+    given = extra.get("kv_transfer_params")
+    if isinstance(given, dict) and POSITION_DELTA in given and not admission.keeps_position_delta:
+        rest = {key: value for key, value in given.items() if key != POSITION_DELTA}
+        request.sampling_params.extra_args = extra | {"kv_transfer_params": rest}

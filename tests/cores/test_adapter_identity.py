@@ -1,0 +1,106 @@
+"""How adapters are told apart. tests/weightless has them behind vLLM's engine core."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from kvlink_connector.identity.adapters import CONFIG, Adapters
+from kvlink_connector.identity.request import Adapter
+from rig.checkpoints import write_adapter
+
+
+@pytest.fixture
+def adapters(tmp_path):
+    return Adapters({"target_modules": None}, lambda path: str(tmp_path / path))
+
+
+@pytest.fixture
+def tuned(tmp_path):
+    write_adapter(tmp_path / "tuned", "A")
+    return Adapter(1, "tuned", "tuned")
+
+
+def identity(adapters, adapter):
+    adapters.notice(adapter)
+    return adapters.identity(adapter)
+
+
+def edit_config(folder, **fields):
+    (folder / CONFIG).write_text(json.dumps(fields | json.loads((folder / CONFIG).read_text())))
+
+
+def test_no_adapter_has_no_identity(adapters):
+    assert identity(adapters, None) == ""
+
+
+def test_a_copy_under_another_name_is_the_same_adapter(adapters, tuned, tmp_path):
+    folder = shutil.copytree(tmp_path / "tuned", tmp_path / "copy")
+    config = json.loads((folder / CONFIG).read_text())
+    config["target_modules"].reverse()
+    config = dict(reversed(config.items())) | {"base_model_name_or_path": "elsewhere"}
+    (folder / CONFIG).write_text(json.dumps(config))
+    assert identity(adapters, Adapter(2, "copy", "copy")) == identity(adapters, tuned)
+    assert adapters.take_replaced() == set()
+
+
+def test_all_that_decides_its_kv_tells_it_apart(adapters, tuned, tmp_path):
+    write_adapter(tmp_path / "tensors", "B")
+    write_adapter(tmp_path / "scale", "A", alpha=32)
+    others = [replace(tuned, path=path) for path in ("tensors", "scale")]
+    others.append(replace(tuned, number=2, is_3d=True))
+    found = [identity(adapters, each) for each in (tuned, *others)]
+    for modules in ["k_proj"], "all-linear":
+        engine = Adapters({"target_modules": modules}, lambda path: str(tmp_path / path))
+        found.append(identity(engine, tuned))
+    assert len(set(found)) == len(found)
+    assert all(each.startswith("sampled:") for each in found)
+
+
+def test_one_that_cannot_be_read_is_known_by_its_name(adapters, caplog):
+    assert identity(adapters, Adapter(1, "missing", "nowhere")) == "name:missing"
+    (message,) = caplog.messages
+    assert "adapter 'missing' by its name alone: FileNotFoundError" in message
+
+
+def test_files_that_change_under_a_loaded_adapter_make_it_like_no_other(
+    adapters, tuned, tmp_path, caplog
+):
+    first = identity(adapters, tuned)
+    edit_config(tmp_path / "tuned", base_model_name_or_path="changes no KV")
+    assert (identity(adapters, tuned), caplog.messages) == (first, [])
+    edit_config(tmp_path / "tuned", use_rslora=True)
+    unknown = identity(adapters, tuned)
+    assert (unknown[:8], len(unknown), identity(adapters, tuned)) == ("unknown:", 32, unknown)
+    (message,) = caplog.messages
+    assert "adapter 'tuned' until it is loaded again" in message
+
+
+def test_a_loaded_adapter_outlasts_its_files(adapters, tuned, tmp_path):
+    first = identity(adapters, tuned)
+    shutil.rmtree(tmp_path / "tuned")
+    assert identity(adapters, tuned) == first
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_loading_other_files_under_one_name_replaces_it(adapters, tuned, tmp_path, in_place):
+    first, bystander = identity(adapters, tuned), replace(tuned, number=2, name="bystander")
+    adapters.notice(bystander)
+    adapters.notice(replace(tuned, in_place=True))
+    assert adapters.take_replaced() == set()
+    write_adapter(tmp_path / "tuned", "B")
+    if not in_place:
+        adapters.forget(tuned.number)
+    second = identity(adapters, replace(tuned, in_place=in_place))
+    assert (second[:8], second != first, adapters.identity(bystander)) == ("sampled:", True, first)
+    assert (adapters.take_replaced(), adapters.take_replaced()) == ({"tuned"}, set())
+
+
+def test_requests_that_still_name_the_path_of_a_replaced_adapter_match_nothing(
+    adapters, tuned, tmp_path
+):
+    adapters.notice(tuned)
+    write_adapter(tmp_path / "next", "B")
+    adapters.notice(replace(tuned, path="next", in_place=True))
+    assert (adapters.identity(tuned)[:8], adapters.take_replaced()) == ("unknown:", {"tuned"})

@@ -1,0 +1,253 @@
+"""What a decoder's scheduler makes of a request. tests/weightless has it on vLLM's scheduler."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from kvlink_connector.decode.claims import Claims
+from kvlink_connector.decode.scheduler import Admission, DecodeScheduler
+from kvlink_connector.identity.absent_media import UNKNOWN_MEDIA, AbsentMedia
+from kvlink_connector.identity.adapters import Adapters
+from kvlink_connector.identity.request import Adapter, Media, Request
+from kvlink_connector.stock import Stock
+from kvlink_connector.wire.digest import Content
+from kvlink_connector.wire.messages import StepOrders
+from kvlink_proto.metrics import READS, WITHOUT_PARAMS
+from kvlink_proto.v1.lease_pb2 import OUTCOME_FAILED, OUTCOME_REJECTED
+from rig.cores import GRANT, PREFILLER, STOCK_PARAMS, Outlet, issued
+
+IMAGE = 9  # The placeholder's token.
+TEXT = Request("r", [1, 2, 3], 3)
+SEEING = Request("r", [7, 7, 3], 3, media=(Media("cat", 0, 2),))
+BLIND = replace(SEEING, media=())
+EXPANDED = Request("r", [IMAGE, IMAGE, 3], 3)
+LATER_TURN = {"do_remote_prefill": False, "do_remote_decode": True}
+
+
+def sent(request, prefilled=None, **more):
+    """With the params that a prefiller gives for it, or for `prefilled`."""
+    return replace(request, params=issued((prefilled or request).content(3, "")) | more)
+
+
+class Decoder(DecodeScheduler):
+    def __init__(self, stock_peers=False, **traits):
+        self.outlet, self.absent, self.counted = Outlet(), AbsentMedia([IMAGE]), []
+        self.claims, self.counts = Claims(self.outlet), self.outlet.tally
+        self.claims.decoder = "D"
+        parts = self.claims, Adapters({}, str), self.absent, Stock(stock_peers), self.counts
+        super().__init__(*parts, **traits)
+
+    def admit(self, request, stock_count=3):
+        return super().admit(request, lambda params: self.counted.append(params) or stock_count)
+
+    def loads(self, request_id="r", cached=0):
+        return self.tokens_to_load(request_id, cached, lambda: "as vLLM counts")
+
+    def step(self, reads=None, computing=False):
+        self.fill(orders := StepOrders(), reads or {}, computing, now=100)
+        return orders
+
+    @property
+    def outcomes(self):
+        return [event.notice.report.outcome for event in self.outlet.urgent]
+
+
+@pytest.fixture
+def decoder():
+    return Decoder()
+
+
+def test_good_params_claim_their_lease_and_load_all_that_is_not_cached(decoder):
+    admission = decoder.admit(sent(TEXT, router_key="kept"))
+    assert admission == Admission(admission.params)
+    wanted = {"remote_engine_id": PREFILLER, "remote_request_id": GRANT.lease_id}
+    assert (wanted | {"router_key": "kept"}).items() <= admission.params.items()
+    assert [decoder.loads(cached=cached) for cached in (0, 2, 3, 4)] == [3, 1, 0, 0]
+    assert (decoder.loads("other"), decoder.counted, decoder.counts.of(READS)) == (0, [], {})
+
+
+@pytest.mark.parametrize("only_decodes", [True, False])
+def test_a_request_with_nothing_to_load_is_computed(only_decodes):
+    decoder = Decoder(only_decodes=only_decodes)
+    given = {"do_remote_decode": True, "remote_host": "never dialled", "mrope_position_delta": 5}
+    kept = {"do_remote_decode": True, "mrope_position_delta": 5}
+    assert decoder.admit(replace(TEXT, params=given)) == Admission(kept)
+    assert decoder.counts.of(WITHOUT_PARAMS) == ({"": 1} if only_decodes else {})
+
+
+def test_a_request_that_the_api_turned_down_only_gives_its_lease_up(decoder):
+    request = replace(sent(TEXT, router_key="kept"), token_ids=[0], turned_down=True)
+    assert decoder.admit(request) == Admission({"router_key": "kept"})
+    assert (decoder.outcomes, decoder.counts.of(READS)) == ([OUTCOME_REJECTED], {})
+
+
+@pytest.mark.parametrize(
+    ("request_", "kind", "words"),
+    [
+        (replace(sent(TEXT), token_ids=[1, 2, 4]), "digest", "another prompt"),
+        (replace(sent(TEXT), cache_salt="salt"), "digest", "another prompt"),
+        (replace(sent(TEXT), adapter=Adapter(1, "tuned", "/")), "digest", "or adapter"),
+        (sent(TEXT, mrope_position_delta=1), "digest", "altered"),
+        (sent(replace(SEEING, media=(Media("dog", 0, 2),)), SEEING), "media", "other media"),
+        (sent(SEEING, BLIND), "media", "other media"),
+        (sent(TEXT, do_remote_prefill=False), "direction", "without do_remote_prefill"),
+        (sent(TEXT, **LATER_TURN), "direction", "without do_remote_prefill"),
+    ],
+)
+def test_refused_params_load_nothing_and_give_the_lease_up(decoder, caplog, request_, kind, words):
+    admission = decoder.admit(request_)
+    assert "remote_block_ids" not in admission.params
+    assert (admission.refusal.kind, admission.keeps_position_delta) == (kind, False)
+    assert (decoder.loads(), decoder.outcomes) == (0, [OUTCOME_FAILED])
+    assert words in decoder.counts.take().causes["refused"]
+    assert decoder.counts.of(READS) == {"refused": 1}
+    (message,) = caplog.messages
+    assert "request 'r'" in message
+    assert words in message
+
+
+def test_each_kind_of_refusal_has_a_warning_of_its_own(decoder, caplog):
+    for params in (STOCK_PARAMS, STOCK_PARAMS, STOCK_PARAMS | {"kvlink": 1}):
+        decoder.admit(replace(TEXT, params=params))
+    assert (len(caplog.messages), decoder.outcomes) == (2, [])
+
+
+def test_an_engine_does_not_load_from_itself(decoder):
+    decoder.claims.decoder = PREFILLER
+    refusal = decoder.admit(sent(TEXT)).refusal
+    assert (refusal.kind, str(refusal)) == ("own", "this engine made them itself")
+
+
+@pytest.mark.parametrize(
+    ("traits", "request_"),
+    [
+        ({"keeps_state": True}, sent(TEXT)),
+        ({}, replace(sent(TEXT), prompt_length=2)),
+        ({}, sent(TEXT, do_remote_decode=True)),
+        ({"bidirectional": True}, sent(TEXT, **LATER_TURN)),
+        ({"stock_peers": True}, replace(TEXT, params=STOCK_PARAMS)),
+    ],
+)
+def test_where_vllm_counts_it_must_load_all_that_is_held_or_nothing(traits, request_):
+    for count in (0, 3):
+        decoder = Decoder(**traits)
+        admission = decoder.admit(request_, count)
+        assert (decoder.counted, decoder.loads()) == ([admission.params], "as vLLM counts")
+    refusal = Decoder(**traits).admit(request_, 2).refusal
+    assert (refusal.kind, str(refusal)) == ("length", "they hold 3 tokens, and vLLM would load 2")
+
+
+def test_a_state_is_loaded_whole_if_one_token_is_left_to_compute():
+    decoder = Decoder(keeps_state=True)
+    decoder.admit(replace(sent(TEXT), token_ids=[1, 2, 3, 4], prompt_length=4))
+    assert decoder.loads() == 3
+
+
+def test_a_sibling_waits_for_the_first_load_and_makes_none(decoder):
+    decoder.admit(sent(TEXT))
+    assert decoder.admit(replace(sent(TEXT), id="sibling")) == Admission({})
+    assert decoder.loads("sibling") is None
+    decoder.claims.on_loaded("r", failed=False)
+    assert decoder.loads("sibling") == 0
+
+
+def test_a_prompt_without_its_media_is_cached_apart_and_each_sibling_loads(decoder):
+    for name in "r", "sibling":
+        salted = [replace(each, id=name, cache_salt="salt") for each in (BLIND, SEEING)]
+        admission = decoder.admit(sent(*salted))
+        assert admission.cache_salt == f"salt/kvlink/{GRANT.lease_id}"
+        assert (admission.keeps_position_delta, decoder.loads(name)) == (True, 3)
+    assert decoder.absent.end_of("r") == 2
+    assert decoder.absent.restore("r", Content([7, 7, 3], cache_salt="ours")) == salted[1].content(
+        3, ""
+    )
+    decoder.absent.forget("r")
+    decoder.absent.forget("r")
+    assert (decoder.absent.end_of("r"), decoder.absent.restore("r", "as it was")) == (
+        0,
+        "as it was",
+    )
+
+
+def test_a_prompt_with_its_media_is_like_any_other(decoder):
+    admission = decoder.admit(sent(SEEING))
+    assert (admission, decoder.absent.end_of("r")) == (Admission(admission.params), 0)
+
+
+def test_a_refused_ticket_still_says_that_media_are_absent(decoder):
+    one, other = (decoder.admit(sent(BLIND, SEEING, tp_size=2)).cache_salt for _ in range(2))
+    assert (one != other, len(one), decoder.absent.end_of("r")) == (True, len("/kvlink/") + 32, 2)
+    assert decoder.absent.restore("r", Content([])).media_digest == UNKNOWN_MEDIA
+    assert Decoder().admit(sent(SEEING, tp_size=2)).cache_salt == ""
+    assert Decoder().admit(sent(TEXT, tp_size=2)).cache_salt == ""
+
+
+@pytest.mark.parametrize("params", [{}, STOCK_PARAMS, STOCK_PARAMS | {"kvlink": 1}])
+def test_where_no_ticket_speaks_of_media_their_placeholders_do(params):
+    decoder = Decoder(stock_peers=True)
+    admission = decoder.admit(replace(EXPANDED, params=params))
+    assert (admission.cache_salt[:8], decoder.absent.end_of("r")) == ("/kvlink/", 2)
+    assert admission.keeps_position_delta == (params == STOCK_PARAMS)
+    assert Decoder(stock_peers=True).admit(replace(TEXT, params=params)).cache_salt == ""
+
+
+def test_placeholders_are_text_to_an_engine_that_also_prefills_or_that_has_the_media():
+    assert Decoder(only_decodes=False).admit(EXPANDED) == Admission({})
+    assert Decoder().admit(replace(EXPANDED, media=(Media("cat", 2, 1),))) == Admission({})
+
+
+@pytest.mark.parametrize(
+    ("tokens", "media", "end"),
+    [
+        ([], (), 0),
+        ([IMAGE, 1, IMAGE], (), 0),
+        ([1, IMAGE, IMAGE, 1, IMAGE, IMAGE, IMAGE, 1], (), 7),
+        ([IMAGE, IMAGE, 1, IMAGE, IMAGE], (Media("cat", 3, 2),), 2),
+        ([1, IMAGE, IMAGE, IMAGE, IMAGE], (Media("cat", 1, 2),), 5),
+    ],
+)
+def test_absent_media_end_with_the_last_run_of_placeholders_that_nothing_fills(tokens, media, end):
+    request = Request("r", [*tokens, IMAGE, IMAGE], len(tokens), media=media)
+    absent, unaware = AbsentMedia([IMAGE]), AbsentMedia([])
+    assert (bool(absent.note(request)), absent.end_of("r")) == (bool(end), end)
+    assert unaware.note(request) == ""
+
+
+def test_a_requests_content_is_that_of_its_first_tokens():
+    rows = np.arange(12, dtype=np.uint8).reshape(3, 4)
+    media = Media("cat", 0, 1), Media("dog", 2, 1)
+    request = Request("r", [1, 2, 3], 3, {}, None, "salt", media, rows, [True, False, True], -4)
+    content = request.content(2, "adapter")
+    assert replace(content, embeddings=b"", media_digest="") == Content(
+        [1, 2], "adapter", "salt", position_delta=-4, media_end=3
+    )
+
+    def differs(**change):
+        return replace(request, **change).content(2, "adapter") != content
+
+    assert differs(embeddings=rows[::-1].copy())
+    assert differs(is_token_id=[False, False, True])
+    assert differs(media=(Media("bird", 0, 1), media[1]))
+    assert not differs(embeddings=rows[[0, 1, 0]], is_token_id=[True, False, False])
+    assert not differs(media=(media[0], Media("bird", 2, 1)))
+    assert TEXT.content(3, "") == Content([1, 2, 3])
+
+
+def test_a_step_orders_the_queued_reads_and_renews_their_leases(decoder):
+    decoder.admit(sent(TEXT))
+    orders = decoder.step({"r": True})
+    assert (orders.attempts["r"].source.lease, [*orders.renewals]) == (GRANT.lease_id, [PREFILLER])
+    assert "r" in decoder.claims
+    decoder.step({"r": False})
+    assert "r" not in decoder.claims
+
+
+def test_a_worker_may_wait_in_the_step_only_if_nothing_else_runs(decoder):
+    assert decoder.step().only_loading is False
+    decoder.admit(sent(TEXT))
+    steps = [decoder.step(computing=computing) for computing in (False, True, False, False)]
+    assert [orders.only_loading for orders in steps] == [True, False, False, True]
+    together = Decoder(data_parallel=True)
+    together.admit(sent(TEXT))
+    assert together.step().only_loading is False

@@ -1,0 +1,17 @@
+"""The vLLM releases that KVLink is tested on. Run as a script, it prints them for the Makefile."""
+
+import re
+import tomllib
+from pathlib import Path
+
+
+def tested():
+    """Oldest first: one for each minor version in pyproject.toml's range."""
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    needs = " ".join(project["optional-dependencies"]["vllm"])
+    oldest, newest, minor = re.search(r"vllm>=0\.(\d+)\.0,<=(0\.(\d+)\.\d+)", needs).groups()
+    return [*(f"0.{each}.0" for each in range(int(oldest), int(minor))), newest]
+
+
+if __name__ == "__main__":
+    print(*tested())
