@@ -68,6 +68,12 @@ def test_a_field_of_the_config_that_is_missing_has_its_default_and_a_setting_is_
     assert verdict(plain, plain | {"config": {}}) == "ready"
 
 
+def test_a_reason_says_what_stands_for_a_value_that_one_side_lacks():
+    reader = profile(CONSUMER, config={"a": "1", "eps": "1"}, traits={"dtype": "half"})
+    assert obstacle(reader, profile(config={"a": "1"})).endswith("the prefiller 'the default'")
+    assert obstacle(reader, profile(layout_hash="other")).endswith("'half' and the prefiller ''")
+
+
 def test_leniency_lifts_weights_and_settings_but_not_the_pool():
     other = {"weights": "sampled:b", "settings": {"a": "1"}, "layout_hash": "other"}
     assert verdict({"lenient": True, "settings": {"a": "2"}}, other) == "ready"

@@ -350,7 +350,7 @@ def _is_producer(engine: Engine) -> bool:
 
 def _connect(reader: Reader, engine: Engine, now: float, on_request: bool) -> Fetch:
     link = reader.links.setdefault(engine.entry.incarnation, PlannedLink(engine.entry.engine_id))
-    link.move(CONNECTING, "", NO_CAUSE, now)
+    link.state, link.reason, link.cause = CONNECTING, "", NO_CAUSE
     link.fetching_since, link.on_request, link.last_used = now, on_request, now
     return Fetch(engine)
 
