@@ -5,8 +5,8 @@ import pytest
 from kvlink_proto.v1 import engine_pb2 as api
 from kvlink_proto.v1.admin_pb2 import LinkInfo
 from kvlink_sidecar.core.planner import FAILED, INCOMPATIBLE, READY, STALLED, Fetch
-from kvlink_sidecar.doctor import engines, fabric
-from kvlink_sidecar.doctor.links import of_links
+from kvlink_sidecar.doctor import engines
+from kvlink_sidecar.doctor.links import of_fleet, of_links, of_transports
 from kvlink_sidecar.observe import listings
 from rig.nodes import Host
 from rig.records import CONSUMER, PRODUCER
@@ -88,5 +88,5 @@ def test_the_fleets_check_leaves_out_only_what_a_node_has_found_of_that_link():
 
     quoting = link("the pair 'D' <- 'Q'", "tcp")
     links = [quoting, link("Q", "tcp"), link("R", "rdma")]
-    by_a_node = fabric.of_links([quoting], [], rdma_device="mlx5_0")
-    assert [finding.prefiller for finding in fabric.of_fleet(links, by_a_node)] == ["Q"]
+    by_a_node = of_transports([quoting], [], rdma_device="mlx5_0")
+    assert [finding.prefiller for finding in of_fleet(links, by_a_node)] == ["Q"]

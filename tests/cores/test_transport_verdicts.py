@@ -8,7 +8,7 @@ from kvlink_connector.links.bandwidth import Bandwidth, Moved, Rate
 from kvlink_connector.nixl.evidence import Fabric, Witness, narrowed
 from kvlink_proto.v1.admin_pb2 import SEVERITY_FAULT, LinkInfo
 from kvlink_proto.v1.engine_pb2 import LINK_STATE_READY, LINK_STATE_STALLED
-from kvlink_sidecar.doctor import fabric
+from kvlink_sidecar.doctor.links import of_transports
 from kvlink_sidecar.observe import listings
 
 MB = 1 << 20
@@ -92,7 +92,7 @@ def link(prefiller, transport, rate=None, state=LINK_STATE_READY, **fields):
 
 
 def causes(*links, device=""):
-    found = fabric.of_links(links, links, device)
+    found = of_transports(links, links, device)
     return [finding.cause for finding in found if finding.severity == SEVERITY_FAULT]
 
 
@@ -102,7 +102,7 @@ def test_tcp_is_a_fault_only_where_something_better_is_known():
     assert causes(link("P", "tcp", transport_chosen=True), link("Q", "rdma"), device="mlx5_0") == []
     (cause,) = causes(tcp, device="mlx5_0")
     assert cause == "the pair 'D' <- 'P' is on TCP, although its node has the RDMA device mlx5_0"
-    (advice,) = fabric.of_links([link("P", "unknown", transport_chosen=True)], [])
+    (advice,) = of_transports([link("P", "unknown", transport_chosen=True)], [])
     assert "may be outside kvlink_transports" in advice.cause
 
 

@@ -112,19 +112,16 @@ class Report(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     OUTCOME_FIELD_NUMBER: builtins.int
-    RANK_FIELD_NUMBER: builtins.int
     READERS_FIELD_NUMBER: builtins.int
     outcome: global___Outcome.ValueType
-    rank: builtins.int
     readers: builtins.int
-    """How many distinct ranks report on this attempt."""
+    """Always 1. The sidecar of commit bc00627 batches a good read's report only then."""
     def __init__(
         self,
         *,
         outcome: global___Outcome.ValueType = ...,
-        rank: builtins.int = ...,
         readers: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["outcome", b"outcome", "rank", b"rank", "readers", b"readers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["outcome", b"outcome", "readers", b"readers"]) -> None: ...
 
 global___Report = Report

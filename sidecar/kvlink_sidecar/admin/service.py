@@ -1,82 +1,77 @@
 """What the `kvlink` tool calls."""
 
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from kvlink_proto.metrics import LEASE_RELEASES, READS
 from kvlink_proto.v1 import admin_pb2 as admin
 from kvlink_proto.v1.admin_pb2_grpc import AdminServiceServicer
 from kvlink_sidecar.admin.draining import Draining
 from kvlink_sidecar.admin.measuring import Measuring
+from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.doctor.examiner import Doctor
 from kvlink_sidecar.doctor.survey import Survey
 from kvlink_sidecar.feeds.reports import why_not_offered
 from kvlink_sidecar.observe import listings
-from kvlink_sidecar.rpc.runtime import Runtime
 
 
+@dataclass(eq=False)
 class AdminService(AdminServiceServicer):
-    def __init__(
-        self,
-        runtime: Runtime,
-        survey: Survey,
-        doctor: Doctor,
-        measuring: Measuring,
-        about: admin.GetStatusResponse,
-    ) -> None:
-        self._node = runtime.node
-        self._wake = runtime.wake
-        self._survey = survey
-        self._doctor = doctor
-        self._measuring = measuring
-        self._draining = Draining(runtime.node, survey)
-        self._about = about
+    node: Node
+    wake: Callable[[], None]
+    survey: Survey
+    doctor: Doctor
+    measuring: Measuring
+    draining: Draining
+    about: admin.GetStatusResponse
 
     async def GetStatus(self, request: object, context: object) -> admin.GetStatusResponse:
-        status = admin.GetStatusResponse(joined=self._node.gossip.joined)
-        status.MergeFrom(self._about)
-        for listing, counts in listings.census(self._node).items():
+        status = admin.GetStatusResponse(joined=self.node.gossip.joined)
+        status.MergeFrom(self.about)
+        for listing, counts in listings.census(self.node).items():
             getattr(status, listing).update(counts)
-        status.reads.update(self._node.totals.by_label(READS.name))
-        status.releases.update(self._node.totals.by_label(LEASE_RELEASES.name))
+        status.reads.update(self.node.totals.by_label(READS.name))
+        status.releases.update(self.node.totals.by_label(LEASE_RELEASES.name))
         return status
 
     async def ListNodes(self, request: object, context: object) -> admin.ListNodesResponse:
-        return admin.ListNodesResponse(nodes=listings.nodes(self._node))
+        return admin.ListNodesResponse(nodes=listings.nodes(self.node))
 
     async def ListEngines(
         self, request: admin.ListEnginesRequest, context: object
     ) -> admin.ListEnginesResponse:
-        rows = listings.engines(self._node)
+        rows = listings.engines(self.node)
         if request.offers:
-            _, feeds = await self._survey.ask_with_feeds(set())
+            _, feeds = await self.survey.ask_with_feeds(set())
             for row in rows:
                 row.reason = why_not_offered(row, feeds)
                 row.offered = not row.reason
         return admin.ListEnginesResponse(engines=rows)
 
     async def ListAgents(self, request: object, context: object) -> admin.ListAgentsResponse:
-        return admin.ListAgentsResponse(agents=listings.agents(self._node))
+        return admin.ListAgentsResponse(agents=listings.agents(self.node))
 
     async def ListLinks(
         self, request: admin.ListLinksRequest, context: object
     ) -> admin.ListLinksResponse:
         if request.all:
-            return await self._survey.links(request.engine_id)
-        return admin.ListLinksResponse(links=listings.links(self._node, request.engine_id))
+            return await self.survey.links(request.engine_id)
+        return admin.ListLinksResponse(links=listings.links(self.node, request.engine_id))
 
     async def ListLeases(self, request: object, context: object) -> admin.ListLeasesResponse:
-        return admin.ListLeasesResponse(leases=listings.leases(self._node))
+        return admin.ListLeasesResponse(leases=listings.leases(self.node))
 
     async def Drain(self, request: admin.DrainRequest, context: object) -> admin.DrainResponse:
-        marked = self._node.drain(request.engine_id, not request.undo)
-        self._wake()
-        return admin.DrainResponse(engines=await self._draining.progress(marked))
+        marked = self.node.drain(request.engine_id, not request.undo)
+        self.wake()
+        return admin.DrainResponse(engines=await self.draining.progress(marked))
 
     async def Feed(self, request: admin.FeedRequest, context: object) -> admin.FeedResponse:
-        node = self._node
+        node = self.node
         node.feeds.on_report(request.report, time.monotonic())
         if not node.gossip.record.has_feed:
-            self._wake()
+            self.wake()
         if request.revision == node.revision or not node.gossip.joined:
             return admin.FeedResponse(revision=request.revision)
         return admin.FeedResponse(revision=node.revision, fleet=listings.fleet(node))
@@ -84,15 +79,15 @@ class AdminService(AdminServiceServicer):
     async def Measure(
         self, request: admin.MeasureRequest, context: object
     ) -> admin.MeasureResponse:
-        return await self._measuring.anywhere(request)
+        return await self.measuring.anywhere(request)
 
     async def Diagnose(
         self, request: admin.DiagnoseRequest, context: object
     ) -> admin.DiagnoseResponse:
         if request.decoder or request.prefiller:
-            found = await self._doctor.check_pair(request.decoder, request.prefiller)
+            found = await self.doctor.check_pair(request.decoder, request.prefiller)
         elif request.all:
-            found = await self._doctor.check_fleet(request.expiry_days)
+            found = await self.doctor.check_fleet(request.expiry_days)
         else:
-            found = await self._doctor.check_node(request.expiry_days)
+            found = await self.doctor.check_node(request.expiry_days)
         return admin.DiagnoseResponse(findings=found, all=request.all)

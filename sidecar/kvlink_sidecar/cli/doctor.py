@@ -18,6 +18,7 @@ from kvlink_sidecar.cli.connection import (
     sidecar,
 )
 from kvlink_sidecar.cli.render import Row
+from kvlink_sidecar.doctor.findings import fault
 
 
 @click.command()
@@ -49,10 +50,7 @@ def doctor(
             answer = stub.Diagnose(request, timeout=SURVEY_TIMEOUT * (4 if everywhere else 1))
         found = list(answer.findings)
     except NoSidecar as error:
-        severity = admin.Severity.SEVERITY_FAULT
-        found = [
-            admin.Finding(severity=severity, check="socket", cause=error.cause, remedy=error.remedy)
-        ]
+        found = [fault("socket", error.cause, error.remedy)]
     rows = [render.as_dict(finding) for finding in found]
     rows.sort(key=lambda row: row["severity"] != "fault")
     faults = sum(row["severity"] == "fault" for row in rows)

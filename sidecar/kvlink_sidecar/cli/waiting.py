@@ -66,10 +66,8 @@ def wait(engine: str, at_least: int | None, timeout: float) -> None:
             if named if engine else node in row["nodes"]:
                 states.setdefault(row["engine_id"], set()).add(row["state"])
         if not states:
-            return (
-                False,
-                f"no engine {engine!r} is known" if engine else "no engine is on this node",
-            )
+            text = f"no engine {engine!r} is known" if engine else "no engine is on this node"
+            return False, text
         verdicts = [_linked(stub, id_, of_lives, at_least) for id_, of_lives in states.items()]
         return all(done for done, _ in verdicts), "; ".join(text for _, text in verdicts)
 

@@ -14,18 +14,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from kvlink_proto.v1.engine_pb2 import Lease
-from kvlink_proto.v1.lease_pb2 import (
-    CAUSE_ABORTED,
-    CAUSE_DECODER_GONE,
-    CAUSE_READ,
-    CAUSE_READ_FAILED,
-    CAUSE_UNSPECIFIED,
-    OUTCOME_DONE,
-    OUTCOME_FAILED,
-    OUTCOME_REJECTED,
-    Cause,
-    Notice,
-)
+from kvlink_proto.v1.lease_pb2 import CAUSE_READ, Cause, Notice, Outcome
 
 GRACE = 2.0
 # A notice can arrive before the scheduler has listed its lease, or has replayed it after a restart.
@@ -37,9 +26,9 @@ MAX_ATTEMPTS = 64
 
 # By an attempt's outcome: the cause of the release, and the grace before it.
 _ENDINGS = {
-    OUTCOME_DONE: (CAUSE_READ, 0.0),
-    OUTCOME_REJECTED: (CAUSE_ABORTED, 0.0),
-    OUTCOME_FAILED: (CAUSE_READ_FAILED, GRACE),
+    Outcome.OUTCOME_DONE: (CAUSE_READ, 0.0),
+    Outcome.OUTCOME_REJECTED: (Cause.CAUSE_ABORTED, 0.0),
+    Outcome.OUTCOME_FAILED: (Cause.CAUSE_READ_FAILED, GRACE),
 }
 
 Key = tuple[str, str]  # The prefiller's incarnation, and the lease id.
@@ -66,7 +55,7 @@ class _Entry:
     created: float
     request_id: str = ""
     attempts: dict[tuple[str, int], _Attempt] = field(default_factory=dict)
-    cause: Cause.ValueType = CAUSE_UNSPECIFIED
+    cause: Cause.ValueType = Cause.CAUSE_UNSPECIFIED
     release_at: float | None = None
 
     @property
@@ -126,7 +115,7 @@ class Ledger:
             entry.resume(attempt)
         if notice.HasField("report"):
             attempt.ended = True
-            cause, grace = _ENDINGS.get(notice.report.outcome, (CAUSE_ABORTED, GRACE))
+            cause, grace = _ENDINGS.get(notice.report.outcome, (Cause.CAUSE_ABORTED, GRACE))
             self._release_unless_claimed(key, entry, cause, now + grace)
         self._end_orphans(key, entry)  # The decoder may have exited before this notice came.
 
@@ -184,7 +173,7 @@ class Ledger:
             if decoder in self._retired and attempt.live and entry.cause != CAUSE_READ:
                 attempt.orphaned = True
                 at = self._retired[decoder] + GRACE
-                self._release_unless_claimed(key, entry, CAUSE_DECODER_GONE, at)
+                self._release_unless_claimed(key, entry, Cause.CAUSE_DECODER_GONE, at)
 
     def _release_unless_claimed(
         self, key: Key, entry: _Entry, cause: Cause.ValueType, at: float

@@ -11,20 +11,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from kvlink_proto.pairing import meant_to_pair, obstacle
+from kvlink_proto.v1 import engine_pb2 as api
 from kvlink_proto.v1.admin_pb2 import EngineState
-from kvlink_proto.v1.engine_pb2 import (
-    AttachResponse,
-    Connect,
-    LinkCause,
-    LinkReport,
-    LinkState,
-    Lookup,
-    Measured,
-    Path,
-    Probe,
-    RankPayload,
-    Refusal,
-)
+from kvlink_proto.v1.engine_pb2 import AttachResponse, LinkCause, LinkReport, LinkState, RankPayload
 from kvlink_proto.v1.record_pb2 import Profile, Role, Trouble
 from kvlink_sidecar.core.directory import Directory, Engine
 from kvlink_sidecar.core.gossip.rings import hash64
@@ -77,8 +66,8 @@ class PlannedLink:
     probe_seconds: float = 0.0
     failure: str = ""  # The last failure's reason. It outlasts the retries, until one succeeds.
     failure_cause: LinkCause.ValueType = NO_CAUSE
-    path: Path = field(default_factory=Path)
-    measured: Measured = field(default_factory=Measured)
+    path: api.Path = field(default_factory=api.Path)
+    measured: api.Measured = field(default_factory=api.Measured)
 
     @property
     def open(self) -> bool:
@@ -162,7 +151,7 @@ class Planner:
         if not link.state == report.state == READY:  # A repeated `ready` only brings new figures.
             link.move(report.state, report.reason, report.cause, now)
 
-    def on_measured(self, session: str, measured: Measured) -> None:
+    def on_measured(self, session: str, measured: api.Measured) -> None:
         if (reader := self.readers.get(session)) and (
             link := reader.links.get(measured.incarnation)
         ):
@@ -172,7 +161,7 @@ class Planner:
         if (reader := self.readers.get(session)) and (link := reader.links.get(incarnation)):
             link.last_used = now
 
-    def on_lookup(self, session: str, lookup: Lookup, now: float) -> None:
+    def on_lookup(self, session: str, lookup: api.Lookup, now: float) -> None:
         if reader := self.readers.get(session):
             reader.lookups[lookup.incarnation] = now + lookup.timeout_seconds
 
@@ -181,7 +170,7 @@ class Planner:
     ) -> list[Order]:
         @functools.cache  # The ranks of one decoder share a message, which can be large.
         def message(engine_id: str, on_request: bool, since: float) -> AttachResponse:
-            connect = Connect(
+            connect = api.Connect(
                 engine_id=engine_id,
                 incarnation=incarnation,
                 payloads=payloads,
@@ -258,9 +247,8 @@ class Planner:
         if incarnation == reader.own or not meant_to_pair(reader.profile, engine.entry.profile):
             return
         if reason := obstacle(reader.profile, engine.entry.profile):
-            reader.incompatible[incarnation] = PlannedLink(
-                engine.entry.engine_id, INCOMPATIBLE, reason, LinkCause.LINK_CAUSE_PROFILE
-            )
+            link = PlannedLink(engine.entry.engine_id, INCOMPATIBLE, reason, api.LINK_CAUSE_PROFILE)
+            reader.incompatible[incarnation] = link
         else:
             # All ranks of a decoder choose alike, on any node, and different decoders spread out.
             draw = hash64(f"{reader.engine_id}/{engine.entry.engine_id}")
@@ -285,7 +273,7 @@ class Planner:
                 link.probed_at = now
                 due.append(incarnation)
         if due:
-            yield Order(reader.session, AttachResponse(probe=Probe(incarnations=due)))
+            yield Order(reader.session, AttachResponse(probe=api.Probe(incarnations=due)))
 
     def _answer_lookups(self, reader: Reader, now: float) -> Iterator[Order | Fetch]:
         for incarnation, deadline in list(reader.lookups.items()):
@@ -362,5 +350,5 @@ def _close(reader: Reader, incarnation: str, reason: str) -> Order:
 
 
 def _refuse(reader: Reader, incarnation: str, reason: str) -> Order:
-    refusal = Refusal(incarnation=incarnation, reason=reason)
+    refusal = api.Refusal(incarnation=incarnation, reason=reason)
     return Order(reader.session, AttachResponse(refusal=refusal))

@@ -21,6 +21,7 @@ from kvlink_proto.v1.engine_pb2 import AgentSettings
 from kvlink_proto.v1.engine_pb2_grpc import add_EngineServiceServicer_to_server
 from kvlink_proto.v1.peer_pb2_grpc import add_PeerServiceServicer_to_server
 from kvlink_proto.v1.record_pb2 import Record
+from kvlink_sidecar.admin.draining import Draining
 from kvlink_sidecar.admin.measuring import Measuring
 from kvlink_sidecar.admin.service import AdminService
 from kvlink_sidecar.core.agents import Agents
@@ -31,7 +32,6 @@ from kvlink_sidecar.daemon import listeners
 from kvlink_sidecar.daemon.config import Settings
 from kvlink_sidecar.daemon.notify import keep_informed, notify
 from kvlink_sidecar.doctor.examiner import Doctor
-from kvlink_sidecar.doctor.metrics import FaultCollector
 from kvlink_sidecar.doctor.reach import Reach
 from kvlink_sidecar.doctor.survey import Survey
 from kvlink_sidecar.observe import listings
@@ -95,16 +95,14 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
         )
         add_PeerServiceServicer_to_server(for_peers, peer_server)
         add_EngineServiceServicer_to_server(EngineService(runtime), local_server)
-        add_AdminServiceServicer_to_server(
-            AdminService(runtime, survey, doctor, measuring, about), local_server
-        )
+        draining = Draining(node, survey)
+        admin = AdminService(node, runtime.wake, survey, doctor, measuring, draining, about)
+        add_AdminServiceServicer_to_server(admin, local_server)
         await _describe(local_server)
         for server in (peer_server, local_server):
             await server.start()
             stack.push_async_callback(server.stop, None)
-        metrics.serve(
-            node, SecurityCollector(refusals, credentials), FaultCollector(doctor.watched)
-        )
+        metrics.serve(node, SecurityCollector(refusals, credentials), doctor)
 
         log.info("node %s serves %s, and peers at %s", node.name, settings.socket, address)
         for warning in settings.warnings:

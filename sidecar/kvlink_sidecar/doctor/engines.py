@@ -21,11 +21,8 @@ def of_local_engines(node: Node) -> Iterator[Finding]:
                     yield from of_quantization(engine, source)
     for entry in node.agents.schedulers.values():
         if entry.incarnation in directory.retired:
-            yield fault(
-                "ranks",
-                f"engine {entry.engine_id!r} lacks a rank: a worker has exited, or it is asleep",
-                "wake it, or restart the whole engine",
-            )
+            cause = f"engine {entry.engine_id!r} lacks a rank: a worker has exited, or it is asleep"
+            yield fault("ranks", cause, "wake it, or restart the whole engine")
     listed = {entry.engine_id for entry in node.agents.engines()}
     for engine_id, nodes in directory.unclaimed().items():
         if node.name in nodes and engine_id not in listed:

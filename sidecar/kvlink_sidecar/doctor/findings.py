@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from kvlink_proto.v1.admin_pb2 import Finding, LinkInfo, Severity
+from kvlink_proto.v1.admin_pb2 import Finding, Severity
 
 NAMES_SHOWN = 10
 
@@ -13,11 +13,6 @@ def fault(check: str, cause: str, remedy: str) -> Finding:
 
 def advice(check: str, cause: str, remedy: str) -> Finding:
     return Finding(severity=Severity.SEVERITY_ADVICE, check=check, cause=cause, remedy=remedy)
-
-
-def about(link: LinkInfo, finding: Finding) -> Finding:
-    finding.decoder, finding.prefiller = link.decoder, link.prefiller
-    return finding
 
 
 def pair_of(decoder: str, prefiller: str) -> str:

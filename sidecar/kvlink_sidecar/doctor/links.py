@@ -1,53 +1,86 @@
-"""Checks of links that do not work. Sans-IO."""
+"""Checks of links that do not work, take a slower transport than they could, or are slow."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+from kvlink_proto.transports import TCP, UNKNOWN
 from kvlink_proto.v1.admin_pb2 import Finding, LinkInfo
 from kvlink_proto.v1.engine_pb2 import LinkCause, LinkState
-from kvlink_sidecar.doctor.findings import about, fault, pair_of
+from kvlink_sidecar.doctor.findings import advice, fault, pair_of
+from kvlink_sidecar.observe.listings import ready, typical_rates
+from kvlink_sidecar.text import rate
 
-TO_RDMA = (
+FAR_SLOWER = 5  # As in the alert.
+_AGREE = "make the two agree, or keep them apart with kvlink_pool and in the router"
+_RDMA = (
     "give both workers the RDMA device and unlimited locked memory, "
     "check UCX_TLS and UCX_NET_DEVICES"
 )
+_TO_RDMA = f"{_RDMA}; if TCP is meant, name it in the decoder's kvlink_transports"
+_LAYOUT = "vLLM does not support this pair's sizes or layouts; see the decoder's log"
 _NETWORK = "open the network between the workers, and check UCX_NET_DEVICES and UCX_TLS on both"
 _HANGS = f"see whether the prefiller hangs, and restart it if so; else {_NETWORK}"
+_FETCH = "run `kvlink doctor` on the prefiller's node"
+_MEASURE = "run `kvlink measure` on it; if that agrees, check the ports, cables and switches"
 # By cause: the check, what is said between the pair and the reason, and the remedy.
 _BY_CAUSE = {
-    LinkCause.LINK_CAUSE_PROFILE: (
-        "incompatible",
-        "",
-        "make the two agree, or keep them apart with kvlink_pool and in the router",
-    ),
-    LinkCause.LINK_CAUSE_TRANSPORT: ("incompatible", "", f"{TO_RDMA}, and restart them"),
-    LinkCause.LINK_CAUSE_LAYOUT: (
-        "load",
-        "",
-        "vLLM does not support this pair's sizes or layouts; see the decoder's log",
-    ),
+    LinkCause.LINK_CAUSE_PROFILE: ("incompatible", "", _AGREE),
+    LinkCause.LINK_CAUSE_TRANSPORT: ("incompatible", "", f"{_RDMA}, and restart them"),
+    LinkCause.LINK_CAUSE_LAYOUT: ("load", "", _LAYOUT),
     LinkCause.LINK_CAUSE_NIXL: ("nixl", ": the sidecars talk but NIXL does not", _NETWORK),
-    LinkCause.LINK_CAUSE_FETCH: (
-        "fetch",
-        " has no payloads",
-        "run `kvlink doctor` on the prefiller's node",
-    ),
+    LinkCause.LINK_CAUSE_FETCH: ("fetch", " has no payloads", _FETCH),
 }
 
 
 def of_links(links: Iterable[LinkInfo]) -> Iterator[Finding]:
     for link in links:
         if link.state == LinkState.LINK_STATE_STALLED and link.probe_seconds:
-            yield _fault(link, "stalled", " has stalled", _HANGS)
-        elif link.state == LinkState.LINK_STATE_CLOSING:
+            check, detail, remedy = "stalled", " has stalled", _HANGS
+        elif link.state == LinkState.LINK_STATE_CLOSING or not (link.cause or link.reason):
             continue
         elif link.cause in _BY_CAUSE:
-            yield _fault(link, *_BY_CAUSE[link.cause])
-        elif link.reason:
-            # The previous release names no cause, and the next one may name a new one.
+            check, detail, remedy = _BY_CAUSE[link.cause]
+        else:  # The previous release names no cause, and the next one may name a new one.
             check = "incompatible" if link.state == LinkState.LINK_STATE_INCOMPATIBLE else "load"
-            yield _fault(link, check, "", "act on that reason; the decoder's log has more")
+            detail, remedy = "", "act on that reason; the decoder's log has more"
+        pair = pair_of(link.decoder, link.prefiller)
+        yield _about(link, fault(check, f"{pair}{detail}: {link.reason}", remedy))
 
 
-def _fault(link: LinkInfo, check: str, detail: str, remedy: str) -> Finding:
-    pair = pair_of(link.decoder, link.prefiller)
-    return about(link, fault(check, f"{pair}{detail}: {link.reason}", remedy))
+def of_transports(
+    links: Iterable[LinkInfo], like: Sequence[LinkInfo], rdma_device: str = ""
+) -> Iterator[Finding]:
+    """`like` are the links to compare with. `rdma_device` is one on the node of `links`."""
+    typical = typical_rates(like)
+    faster = sorted({link.transport for link in ready(like)} - {TCP, UNKNOWN})
+    for link in ready(links):
+        pair = pair_of(link.decoder, link.prefiller)
+        if link.transport == TCP and not link.transport_chosen:
+            if faster:
+                cause = f"{pair} is on TCP, while other links are on {' and '.join(faster)}"
+                yield _about(link, fault("transport", cause, _TO_RDMA))
+            elif rdma_device:
+                cause = f"{pair} is on TCP, although its node has the RDMA device {rdma_device}"
+                yield _about(link, fault("transport", cause, _TO_RDMA))
+        if link.transport == UNKNOWN and link.transport_chosen:
+            cause = f"the transport of {pair} is unknown, so it may be outside kvlink_transports"
+            yield _about(link, advice("transport", cause, "judge by `kvlink measure`"))
+        usual = typical.get(link.transport, 0) if link.transport != UNKNOWN else 0
+        if link.bandwidth_is_firm and link.bytes_per_second * FAR_SLOWER < usual:
+            cause = (
+                f"{pair} reads at {rate(link.bytes_per_second)}, "
+                f"and other links on {link.transport} at about {rate(usual)}"
+            )
+            yield _about(link, fault("bandwidth", cause, _MEASURE))
+
+
+def of_fleet(links: Sequence[LinkInfo], found: Iterable[Finding]) -> Iterator[Finding]:
+    """Compares each link with the whole fleet's, and leaves out what a node has already found."""
+    known = {(f.check, f.decoder, f.prefiller) for f in found}
+    return (
+        f for f in of_transports(links, links) if (f.check, f.decoder, f.prefiller) not in known
+    )
+
+
+def _about(link: LinkInfo, finding: Finding) -> Finding:
+    finding.decoder, finding.prefiller = link.decoder, link.prefiller
+    return finding

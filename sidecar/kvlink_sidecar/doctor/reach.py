@@ -91,15 +91,12 @@ class Reach:
         record, witnesses = self._gossip.record, _some(self._gossip.members.live, WITNESSES)
         request = InspectRequest(no_links=True, call_back=record.node)
         answers, _ = await self._survey.ask(witnesses, request, 2 * TIMEOUT)
-        failures = {name: a.call_back_failure for name, a in answers.items() if a.call_back_failure}
-        return [
-            fault(
-                "advertise",
-                f"node {name!r} cannot reach this one at {record.address}: {why}",
-                "set --advertise to an address that peers can dial, and open its port",
-            )
-            for name, why in sorted(failures.items())[:1]
-        ]
+        for name, answer in sorted(answers.items()):
+            if why := answer.call_back_failure:
+                cause = f"node {name!r} cannot reach this one at {record.address}: {why}"
+                remedy = "set --advertise to an address that peers can dial, and open its port"
+                return [fault("advertise", cause, remedy)]
+        return []
 
 
 def unreachable(name: str, address: str, why: str) -> Finding:

@@ -130,7 +130,6 @@ def _kinds(node: Node) -> list[list[EngineEntry]]:
     kinds = defaultdict(list)
     for engine in node.directory.engines.values():
         its = engine.entry.profile
-        kinds[its.role, its.reads, its.serves, its.pool, its.model, its.weights].append(
-            engine.entry
-        )
+        kind = its.role, its.reads, its.serves, its.pool, its.model, its.weights
+        kinds[kind].append(engine.entry)
     return list(kinds.values())

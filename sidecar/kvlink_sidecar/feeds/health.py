@@ -50,6 +50,5 @@ class HealthWatch:
             if getattr(error, "errno", None) == errno.ECONNREFUSED:
                 return Health(f"nothing listens at {address}", dead=True)
             return Health(f"its /health cannot be reached: {error}")
-        return (
-            Health() if answer.status == 200 else Health(f"its /health gives {answer.status}", True)
-        )
+        well = answer.status == 200
+        return Health() if well else Health(f"its /health gives {answer.status}", dead=True)

@@ -53,9 +53,8 @@ class Feed:
                 await _beat(BEAT / 2)
 
     async def _follow_sidecar(self, health: HealthWatch) -> None:
-        async with grpc.aio.insecure_channel(
-            socket_target(self._socket), CHANNEL_OPTIONS
-        ) as channel:
+        path = self._socket
+        async with grpc.aio.insecure_channel(socket_target(path), CHANNEL_OPTIONS) as channel:
             call = AdminServiceStub(channel).Feed
             while True:
                 request, away = FeedRequest(report=self._report, revision=self._revision), False
@@ -71,9 +70,7 @@ class Feed:
                         self._on_fleet(answer.fleet)
                         health.watch(self._set.addresses() | self._router.strays)
                 if away and not self._sidecar_away:
-                    log.warning(
-                        "the sidecar at %s does not answer: keeping the last set", self._socket
-                    )
+                    log.warning("the sidecar at %s does not answer: keeping the last set", path)
                 elif self._sidecar_away and not away:
                     log.info("the sidecar answers again")
                 self._sidecar_away = away
@@ -93,12 +90,9 @@ class Feed:
         verdicts = self._set.decide(time.monotonic())
         for address, verdict in sorted(verdicts.items()):
             if verdict != self._verdicts.get(address):
-                news = (
-                    f"not offered: {verdict.reason}"
-                    if verdict.exclusion
-                    else f"offered to {verdict.role}"
-                )
-                log.info("%s at %s is %s", verdict.name, address, news)
+                state = "not offered:" if verdict.exclusion else "offered to"
+                detail = verdict.reason if verdict.exclusion else verdict.role
+                log.info("%s at %s is %s %s", verdict.name, address, state, detail)
         self._verdicts, fault = verdicts, ""
         scope = repr(self._scope.chosen)
         try:

@@ -8,16 +8,8 @@ from typing import Any
 from google.protobuf.descriptor import EnumDescriptor
 
 from kvlink_proto import transports, word
-from kvlink_proto.v1.admin_pb2 import (
-    AgentInfo,
-    EngineInfo,
-    EngineState,
-    LeaseInfo,
-    LeaseState,
-    LinkInfo,
-    NodeInfo,
-    NodeState,
-)
+from kvlink_proto.v1 import admin_pb2 as admin
+from kvlink_proto.v1.admin_pb2 import EngineState, LeaseState, LinkInfo, NodeState
 from kvlink_proto.v1.engine_pb2 import Activity, LinkState
 from kvlink_proto.v1.record_pb2 import AgentState
 from kvlink_proto.v1.serving_pb2 import Fleet
@@ -35,17 +27,17 @@ _BEST_TO_WORST = (
 )
 
 
-def nodes(node: Node) -> list[NodeInfo]:
+def nodes(node: Node) -> list[admin.NodeInfo]:
     rows = [
-        NodeInfo(name=member.record.node, address=member.record.address, state=member.state)
+        admin.NodeInfo(name=member.record.node, address=member.record.address, state=member.state)
         for member in node.gossip.everyone()
     ]
     return sorted(rows, key=lambda row: row.name)
 
 
-def engines(node: Node) -> list[EngineInfo]:
+def engines(node: Node) -> list[admin.EngineInfo]:
     rows = [
-        EngineInfo(
+        admin.EngineInfo(
             engine_id=engine.entry.engine_id,
             role=engine.entry.profile.role,
             state=engine.state,
@@ -59,15 +51,15 @@ def engines(node: Node) -> list[EngineInfo]:
         for incarnation, engine in node.directory.engines.items()
     ]
     rows += [
-        EngineInfo(engine_id=engine_id, state=_STARTING, nodes=sorted(homes))
+        admin.EngineInfo(engine_id=engine_id, state=_STARTING, nodes=sorted(homes))
         for engine_id, homes in _unlisted(node).items()
     ]
     return sorted(rows, key=lambda row: (row.engine_id, row.state))
 
 
-def agents(node: Node) -> list[AgentInfo]:
+def agents(node: Node) -> list[admin.AgentInfo]:
     rows = [
-        AgentInfo(
+        admin.AgentInfo(
             name=agent.entry.agent_name,
             engine_id=agent.entry.engine_id,
             tp_rank=agent.entry.tp_rank,
@@ -160,10 +152,10 @@ def lease_counts(node: Node) -> dict[str, int]:
     return {e.incarnation: held[e.incarnation] for e in node.agents.schedulers.values()}
 
 
-def leases(node: Node) -> list[LeaseInfo]:
+def leases(node: Node) -> list[admin.LeaseInfo]:
     engine_ids = {entry.incarnation: entry.engine_id for entry in node.agents.engines()}
     return [
-        LeaseInfo(
+        admin.LeaseInfo(
             engine_id=engine_ids[prefiller],
             request_id=request_id,
             state=LeaseState.LEASE_STATE_CLAIMED if claimed else LeaseState.LEASE_STATE_HELD,

@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -22,14 +23,14 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from kvlink_proto import transports
+from kvlink_proto import transports, word
 from kvlink_proto.address import Address
 from kvlink_proto.metrics import BUCKETS, ENGINE_METRICS
+from kvlink_proto.v1.record_pb2 import Record, Role
 from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.errors import cannot_listen
 from kvlink_sidecar.observe import listings
 from kvlink_sidecar.observe.refusals import Refusals
-from kvlink_sidecar.observe.targets import targets
 from kvlink_sidecar.tls.credentials import Credentials
 
 LOOP_TIMEOUT = 2.0
@@ -164,7 +165,7 @@ class MetricsServer(ThreadingTCPServer):
         if path in ("/readyz", "/targets") and not (self._node and self._node.gossip.joined):
             return HTTPStatus.SERVICE_UNAVAILABLE, b"joining\n"
         if path == "/targets" and self._node:
-            return HTTPStatus.OK, json.dumps(targets(self._node)).encode()
+            return HTTPStatus.OK, json.dumps(_targets(self._node)).encode()
         if path in ("/healthz", "/readyz"):
             return HTTPStatus.OK, b"ok\n"
         return HTTPStatus.NOT_FOUND, b"try /metrics, /targets, /healthz or /readyz\n"
@@ -184,3 +185,28 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *args: Any) -> None:
         """Scrapes are not news."""
+
+
+def _targets(node: Node) -> list[dict[str, object]]:
+    """Dead nodes stay, or no alert could say that they are down."""
+    found: dict[str, dict[str, str]] = {}
+    for record in (member.record for member in node.gossip.everyone() if not member.record.left):
+        with suppress(ValueError):
+            found[_metrics_address(record)] = {"job": "kvlink", "__meta_kvlink_node": record.node}
+    for entry in (engine.entry for engine in node.directory.engines.values()):
+        if entry.http_address:
+            found[entry.http_address] = {
+                "job": "vllm",
+                "__meta_kvlink_role": word(Role.DESCRIPTOR, entry.profile.role),
+                "__meta_kvlink_pool": entry.profile.pool,
+                "__meta_kvlink_model": entry.served_model,
+            }
+    return [{"targets": [target], "labels": labels} for target, labels in sorted(found.items())]
+
+
+def _metrics_address(record: Record) -> str:
+    """A wildcard, or another machine's loopback, is replaced with the node's gossip host."""
+    gossip = Address.parse(record.address)
+    bound = Address.parse(record.metrics_address)
+    vague = bound.wildcard or (bound.loopback and not gossip.loopback)
+    return str(replace(bound, host=gossip.host) if vague else bound)

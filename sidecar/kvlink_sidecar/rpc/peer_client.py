@@ -2,9 +2,10 @@
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import Message
 
 from kvlink_proto.v1 import peer_pb2 as peer
 from kvlink_proto.v1.admin_pb2 import MeasureRequest, MeasureResponse
@@ -14,6 +15,7 @@ from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.rpc import compat
 from kvlink_sidecar.rpc.guard import decode
 
+_M = TypeVar("_M", bound=Message)
 CLUSTER_KEY = "kvlink-cluster-bin"
 # The generated stub would turn a reply that is junk into None.
 _SERVICE = f"/{peer.DESCRIPTOR.services_by_name['PeerService'].full_name}"
@@ -54,12 +56,11 @@ class PeerClient:
     async def fetch_payloads(
         self, hashes: Sequence[bytes], timeout: float, if_answering: bool
     ) -> list[bytes]:
+        request = peer.FetchPayloadsRequest(hashes=hashes, if_answering=if_answering)
         payloads: list[bytes] = []
         with self._failing():
             call = self._channel.unary_stream(f"{_SERVICE}/FetchPayloads")(
-                peer.FetchPayloadsRequest(
-                    hashes=hashes, if_answering=if_answering
-                ).SerializeToString(),
+                request.SerializeToString(),
                 timeout=timeout,
                 metadata=self._metadata,
                 wait_for_ready=True,  # The node may have only just come back.
@@ -73,37 +74,30 @@ class PeerClient:
         return payloads
 
     async def notify(self, request: peer.NotifyRequest, timeout: float) -> None:
-        await self._call("Notify", request.SerializeToString(), timeout)
+        await self._call("Notify", request, peer.NotifyResponse, timeout)
 
     async def await_links(self, incarnation: str, timeout: float) -> None:
         request = peer.AwaitLinksRequest(incarnation=incarnation)
-        await self._call("AwaitLinks", request.SerializeToString(), timeout)
+        await self._call("AwaitLinks", request, peer.AwaitLinksResponse, timeout)
 
     async def inspect(self, request: peer.InspectRequest, timeout: float) -> peer.InspectResponse:
-        data = await self._call("Inspect", compat.to_wire(request).SerializeToString(), timeout)
-        with self._failing():
-            return decode(peer.InspectResponse.FromString, data, MAX_PEER_MESSAGE_BYTES)
+        return await self._call("Inspect", compat.to_wire(request), peer.InspectResponse, timeout)
 
     async def examine(self, request: peer.ExamineRequest, timeout: float) -> peer.ExamineResponse:
-        data = await self._call("Examine", request.SerializeToString(), timeout)
-        with self._failing():
-            return decode(peer.ExamineResponse.FromString, data, MAX_PEER_MESSAGE_BYTES)
+        return await self._call("Examine", request, peer.ExamineResponse, timeout)
 
     async def measure(self, request: MeasureRequest, timeout: float) -> MeasureResponse:
-        sent = peer.MeasureHereRequest(request=request).SerializeToString()
-        data = await self._call("MeasureHere", sent, timeout)
-        with self._failing():
-            return decode(
-                peer.MeasureHereResponse.FromString, data, MAX_PEER_MESSAGE_BYTES
-            ).response
+        sent = peer.MeasureHereRequest(request=request)
+        return (await self._call("MeasureHere", sent, peer.MeasureHereResponse, timeout)).response
 
     async def close(self) -> None:
         await self._channel.close(None)
 
-    async def _call(self, method: str, request: bytes, timeout: float) -> bytes:
+    async def _call(self, method: str, request: Message, reply: type[_M], timeout: float) -> _M:
         with self._failing():
-            invoke = self._channel.unary_unary(f"{_SERVICE}/{method}")
-            return bytes(await invoke(request, timeout=timeout, metadata=self._metadata))
+            send = self._channel.unary_unary(f"{_SERVICE}/{method}")
+            data = await send(request.SerializeToString(), timeout=timeout, metadata=self._metadata)
+            return decode(reply.FromString, data, MAX_PEER_MESSAGE_BYTES)
 
     @contextmanager
     def _failing(self) -> Iterator[None]:

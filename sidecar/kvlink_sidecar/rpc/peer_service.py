@@ -5,23 +5,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 import grpc
 
+from kvlink_proto.v1 import peer_pb2 as peer
 from kvlink_proto.v1.admin_pb2 import Finding, MeasureRequest, MeasureResponse
-from kvlink_proto.v1.peer_pb2 import (
-    AwaitLinksRequest,
-    AwaitLinksResponse,
-    ExamineRequest,
-    ExamineResponse,
-    FetchPayloadsRequest,
-    FetchPayloadsResponse,
-    GossipRequest,
-    GossipResponse,
-    InspectRequest,
-    InspectResponse,
-    MeasureHereRequest,
-    MeasureHereResponse,
-    NotifyRequest,
-    NotifyResponse,
-)
 from kvlink_proto.v1.peer_pb2_grpc import PeerServiceServicer
 from kvlink_sidecar.core.gossip.admission import wrong_cluster
 from kvlink_sidecar.rpc import compat
@@ -35,7 +20,7 @@ class PeerService(PeerServiceServicer):
         self,
         runtime: Runtime,
         cluster: str,
-        inspect: Callable[[InspectRequest], Awaitable[InspectResponse]],
+        inspect: Callable[[peer.InspectRequest], Awaitable[peer.InspectResponse]],
         examine: Callable[[float], Awaitable[list[Finding]]],
         measure: Callable[[MeasureRequest], Awaitable[MeasureResponse]],
     ) -> None:
@@ -45,49 +30,51 @@ class PeerService(PeerServiceServicer):
         self._inspect, self._examine, self._measure = inspect, examine, measure
 
     async def Gossip(
-        self, request_iterator: AsyncIterator[GossipRequest], context: Context
-    ) -> AsyncIterator[GossipResponse]:
+        self, request_iterator: AsyncIterator[peer.GossipRequest], context: Context
+    ) -> AsyncIterator[peer.GossipResponse]:
         with self._runtime.streams.serve(request_iterator) as messages:
             async for message in messages:
-                yield GossipResponse(gossip=message)
+                yield peer.GossipResponse(gossip=message)
 
     async def FetchPayloads(
-        self, request: FetchPayloadsRequest, context: Context
-    ) -> AsyncIterator[FetchPayloadsResponse]:
+        self, request: peer.FetchPayloadsRequest, context: Context
+    ) -> AsyncIterator[peer.FetchPayloadsResponse]:
         self._admit(context)
         if request.if_answering and not await self._runtime.workers_answer(request.hashes):
             await context.abort(grpc.StatusCode.UNAVAILABLE, SILENT_WORKER)
         for wanted in request.hashes:
             if (payload := self._node.agents.payload(wanted)) is None:
                 await context.abort(grpc.StatusCode.NOT_FOUND, "no worker has that payload")
-            yield FetchPayloadsResponse(payload=payload)
+            yield peer.FetchPayloadsResponse(payload=payload)
 
-    async def Notify(self, request: NotifyRequest, context: Context) -> NotifyResponse:
+    async def Notify(self, request: peer.NotifyRequest, context: Context) -> peer.NotifyResponse:
         self._admit(context)
         now = time.monotonic()
         for notice in request.notices:
             self._node.ledger.on_notice(notice, now)
         self._runtime.wake()
-        return NotifyResponse()
+        return peer.NotifyResponse()
 
-    async def AwaitLinks(self, request: AwaitLinksRequest, context: Context) -> AwaitLinksResponse:
+    async def AwaitLinks(
+        self, request: peer.AwaitLinksRequest, context: Context
+    ) -> peer.AwaitLinksResponse:
         self._admit(context)
         await self._runtime.until(lambda: self._node.planner.settled(request.incarnation))
-        return AwaitLinksResponse()
+        return peer.AwaitLinksResponse()
 
-    async def Inspect(self, request: InspectRequest, context: Context) -> InspectResponse:
+    async def Inspect(self, request: peer.InspectRequest, context: Context) -> peer.InspectResponse:
         self._admit(context)
         return await self._inspect(compat.from_wire(request))
 
-    async def Examine(self, request: ExamineRequest, context: Context) -> ExamineResponse:
+    async def Examine(self, request: peer.ExamineRequest, context: Context) -> peer.ExamineResponse:
         self._admit(context)
-        return ExamineResponse(findings=await self._examine(request.expiry_days))
+        return peer.ExamineResponse(findings=await self._examine(request.expiry_days))
 
     async def MeasureHere(
-        self, request: MeasureHereRequest, context: Context
-    ) -> MeasureHereResponse:
+        self, request: peer.MeasureHereRequest, context: Context
+    ) -> peer.MeasureHereResponse:
         self._admit(context)
-        return MeasureHereResponse(response=await self._measure(request.request))
+        return peer.MeasureHereResponse(response=await self._measure(request.request))
 
     def _admit(self, context: Context) -> None:
         named = dict(tuple(context.invocation_metadata() or ())).get(CLUSTER_KEY)

@@ -87,13 +87,8 @@ class Runtime:
 
     async def run_until(self, stop: asyncio.Event, *beside: Coroutine[Any, Any, None]) -> None:
         """A bug in any task ends the process, which is safe, rather than leave it half alive."""
-        for loop in (
-            self._advance(),
-            self._tick(),
-            self._keep_house(),
-            self._resolve_seeds(),
-            *beside,
-        ):
+        own = self._advance(), self._tick(), self._keep_house(), self._resolve_seeds()
+        for loop in *own, *beside:
             self._spawn(loop)
         stopping: asyncio.Future[Any] = asyncio.create_task(stop.wait())
         await asyncio.wait([stopping, self._crash], return_when=asyncio.FIRST_COMPLETED)

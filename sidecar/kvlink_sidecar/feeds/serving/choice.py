@@ -151,12 +151,10 @@ class ServingSet:
         broken = down | unfit
         if (out := fewest_to_leave_out(frozenset(broken), sides[DECODE], sides[PREFILL])) is None:
             broken, degraded = unfit, True
-            out = (
-                fewest_to_leave_out(frozenset(unfit), sides[DECODE], sides[PREFILL]) or frozenset()
-            )
+            out = fewest_to_leave_out(frozenset(unfit), sides[DECODE], sides[PREFILL])
         for pair, why in sorted(broken.items()):
             for ours, theirs in pair, pair[::-1]:
-                if ours in out and theirs not in out:
+                if out and ours in out and theirs not in out:
                     left_out[ours] = f"no link with {apis[theirs][0].entry.engine_id}: {why}"
         return _Group(name, set(apis), left_out, degraded)
 
