@@ -4,6 +4,7 @@ VLLM_RELEASES := $(shell $(PYTHON) -P tests/rig/releases.py)
 
 BIN := .venv/bin
 RELEASES := $(VLLM_RELEASES:%=.venv/releases/%/.done)
+NEWEST := $(lastword $(VLLM_RELEASES))
 DEMO_ENV := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),.venv-gpu,.venv)
 PYTEST := $(BIN)/pytest
 PROTOS := $(wildcard proto/kvlink_proto/v1/*.proto)
@@ -15,19 +16,32 @@ PROTOC = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 unexport PYTHONDONTWRITEBYTECODE
 
 .SECONDARY: $(RELEASES)
-.PHONY: demo releases test test-fast mutants test-gpu-quick test-gpu test-kubernetes test-rdma test-libfabric lint bench proto check-proto
+.PHONY: demo releases test test-rest test-all test-fast vllm-diff mutants test-gpu-quick test-gpu test-kubernetes test-rdma test-libfabric lint bench proto check-proto
 
 demo: $(DEMO_ENV)/.done
 	@exec $(DEMO_ENV)/bin/python scripts/demo.py
 
 # Real engines keep two cores busy. The other tests mostly wait, so two run at a time.
-test: .venv/.done $(RELEASES)
-ifdef ARGS
-	$(PYTEST) $(ARGS)
-else
-	$(PYTEST) --ignore tests/serve -n 2 --dist worksteal
-	$(PYTEST) tests/serve
-endif
+define run-tests
+$(PYTEST) -m '$(1)' --ignore tests/serve -n 2 --dist worksteal
+$(PYTEST) -m '$(1)' tests/serve
+endef
+
+test: .venv/.done $(if $(ARGS),$(RELEASES),.venv/releases/$(NEWEST)/.done)
+	$(if $(ARGS),$(PYTEST) $(ARGS),$(call run-tests,quick))
+
+test-rest: .venv/.done $(RELEASES)
+	$(call run-tests,not quick)
+
+test-all: test
+	$(MAKE) test-rest
+
+FROM ?= $(NEWEST)
+vllm-diff: .venv/.done
+	$(if $(VERSION),,$(error name a release of vLLM: make vllm-diff VERSION=$(NEWEST)))
+	@$(MAKE) -s .venv/releases/$(FROM)/.done .venv/releases/$(VERSION)/.done
+	@$(BIN)/python scripts/vllm_diff.py .venv/releases/$(FROM) .venv/releases/$(VERSION)
+	RIG_VLLM=$(VERSION) $(PYTEST) -q tests/weightless/test_contract.py
 
 test-fast: .venv-fast/.done
 	.venv-fast/bin/pytest $(or $(ARGS),tests/cores -n 2 --dist worksteal)

@@ -8,7 +8,7 @@ from hypothesis import Phase, settings
 pytest.register_assert_rewrite("rig")
 
 from rig import model  # noqa: E402
-from rig.engines import RELEASES  # noqa: E402
+from rig.engines import OFFICIAL, RELEASES  # noqa: E402
 from rig.fleet import Fleet, fork_server  # noqa: E402
 
 collect_ignore = ["kubernetes", "libfabric", "rdma"]  # Each has a make target of its own.
@@ -17,6 +17,24 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A mutant needs no smallest example.
 settings.register_profile("mutants", settings.default, phases=[Phase.explicit, Phase.generate])
+
+
+QUICK = (
+    "tests/cores/",
+    "tests/daemon/",
+    "tests/serve/test_one_pair.py",
+    f"tests/weightless/test_contract.py::test_every_hook_of_the_seam_does_its_job[{OFFICIAL[-1]}]",
+)
+NEED_ROOT = (
+    "tests/daemon/test_doctor.py::test_a_node_whose_port_is_blocked",
+    "tests/daemon/test_network.py",
+    "tests/daemon/test_systemd.py",
+)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(QUICK) and not item.nodeid.startswith(NEED_ROOT):
+        item.add_marker("quick")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,3 +1,5 @@
+from rig.releases import CANDIDATE
+
 PREFILL = {
     # What vLLM's own proxy sends to a prefiller.
     "do_remote_decode": True,
@@ -11,6 +13,8 @@ PREFILL = {
 
 def transfer_config(engine_id, role, socket, module="kvlink_connector", policy="fail", **extra):
     """The policy is `fail` unless a test says otherwise, since `recompute` hides a broken read."""
+    if CANDIDATE and module:
+        extra["kvlink_untested_vllm"] = True
     return {
         "engine_id": engine_id,
         "kv_buffer_device": "cpu",

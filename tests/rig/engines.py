@@ -15,7 +15,7 @@ from rig.waiting import wait_for
 
 CPU_BUILD = "cpu-build"
 # The Makefile installs these. The contract tests run on each, and the rest on both ends.
-OFFICIAL = releases.tested()
+OFFICIAL = [releases.CANDIDATE] if releases.CANDIDATE else releases.tested()
 RELEASES = [CPU_BUILD, OFFICIAL[-1]]
 # For the tests of modes and of replaced weights. Each further release costs a minute or two.
 EVERY_RELEASE = OFFICIAL if os.environ.get("SOAK_ALL") else OFFICIAL[-1:]

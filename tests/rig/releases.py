@@ -1,8 +1,12 @@
 """The vLLM releases that KVLink is tested on. Run as a script, it prints them for the Makefile."""
 
+import os
 import re
 import tomllib
 from pathlib import Path
+
+# One release to run the weightless tests on, in place of those. It may be an untested one.
+CANDIDATE = os.environ.get("RIG_VLLM")
 
 
 def tested():

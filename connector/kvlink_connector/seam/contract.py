@@ -18,6 +18,7 @@ NIXL_SCHEDULER = f"{_NIXL}.pull_scheduler:NixlPullConnectorScheduler"
 NIXL_WORKER = f"{_NIXL}.pull_worker:NixlPullConnectorWorker"
 WORKER = "vllm.v1.worker.gpu_worker:Worker"
 LOADER = "vllm.model_executor.model_loader.default_loader:DefaultModelLoader"
+SUBCLASSED = CONNECTOR, NIXL_SCHEDULER, NIXL_WORKER
 # These import the models' code, so only a worker checks them.
 IN_WORKERS = WORKER, LOADER
 
@@ -65,7 +66,8 @@ TABLE = {
         ~_handle_failed_recving ~_handle_invalid_blocks ~_update_waiting_for_remote_kv
         ~_update_from_kv_xfer_finished""",
     "vllm.v1.core.kv_cache_manager:KVCacheManager": """block_pool evict_blocks(block_ids)
-        allocate_slots(request,num_new_tokens,num_new_computed_tokens,new_computed_blocks,num_lookahead_tokens,num_external_computed_tokens,delay_cache_blocks)
+        allocate_slots(request,num_new_tokens,num_new_computed_tokens,new_computed_blocks,
+            num_lookahead_tokens,num_external_computed_tokens,delay_cache_blocks)
         get_block_ids_for_computed_tokens(request_id,num_computed_tokens)""",
     "vllm.v1.engine.core:EngineCore": """collective_rpc(method) set_weight_version(weight_version)
         add_lora(lora_request) remove_lora(lora_id) preprocess_add_request(request)""",
@@ -77,7 +79,7 @@ TABLE = {
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": "~reload_weights",
     "vllm.v1.worker.gpu.kv_connector:ActiveKVConnector": "~pre_forward ~post_forward ~poll",
 }
-WORD = re.compile(r"(?P<soft>~)?(?P<name>\w+)(\((?P<parameters>.*)\))?(@(?P<since>[\d.]+))?")
+_WORD = re.compile(r"(?P<soft>~)?(?P<name>\w+)(\((?P<parameters>[^)]*)\))?(@(?P<since>[\d.]+))?")
 
 
 class UnsupportedVllm(ImportError):
@@ -111,10 +113,15 @@ def is_from(release: str) -> bool:
     return not found or Version(found[0]) >= Version(release)
 
 
+def words(path: str) -> list[re.Match[str]]:
+    return list(_WORD.finditer(TABLE[path]))
+
+
 def check(path: str, target: object = None) -> None:
     """Raises unless the class or module at `path`, or else `target`, is as the table says."""
-    words = [word for word in WORD.finditer(TABLE[path].replace(" ", "\n")) if not word["soft"]]
-    for word in (word for word in words if is_from(word["since"] or "0")):
+    for word in (
+        word for word in words(path) if not word["soft"] and is_from(word["since"] or "0")
+    ):
         try:
             target = target or pkgutil.resolve_name(path)
         except (ImportError, AttributeError) as error:
