@@ -23,6 +23,7 @@ from kvlink_connector.wire.messages import (
 )
 from kvlink_connector.wire.source import Attempt
 from kvlink_proto.metrics import REQUEST_WAIT
+from kvlink_proto.v1.engine_pb2 import LINK_CAUSE_NIXL
 from kvlink_proto.v1.lease_pb2 import Notice
 from rig.cores import GRANT, STOCK_PARAMS, Counts, Outlet, OwnMemory, checked, issued
 
@@ -203,7 +204,7 @@ def test_data_that_comes_over_a_stalled_link_gives_its_fence_time_to_answer(rank
     link = rank.link()
     for request_id in "r", "answered":
         rank.read(request_id=request_id)
-    rank.memory.fault, link.reason = "silent", "it does not answer"
+    rank.memory.fault, link.cause = "silent", LINK_CAUSE_NIXL
     assert rank.confirm({"r", "answered"}) == UNDECIDED
     rank.now += STALL_AFTER - 0.25
     assert rank.confirm(set()) == UNDECIDED

@@ -21,9 +21,8 @@ from kvlink_connector.links.table import (
 )
 from kvlink_connector.stock.params import StockPeer
 from kvlink_connector.wire.source import Peer
-from kvlink_proto.v1.engine_pb2 import LINK_CAUSE_NIXL
 from kvlink_proto.metrics import HANDSHAKE_DURATION, HANDSHAKES, READ_BYTES
-from kvlink_proto.v1.engine_pb2 import Event, LinkReport, Path
+from kvlink_proto.v1.engine_pb2 import LINK_CAUSE_NIXL, Event, LinkReport, Path
 from rig.cores import Counts
 
 TIMEOUT = 1.0

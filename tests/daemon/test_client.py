@@ -17,6 +17,7 @@ from kvlink_proto.v1.engine_pb2_grpc import (
 )
 from kvlink_proto.v1.lease_pb2 import OUTCOME_DONE, Notice, Report
 from kvlink_proto.v1.record_pb2 import EngineEntry
+from rig.records import GREETING
 from rig.waiting import wait_equal
 
 
@@ -68,8 +69,7 @@ def test_deferred_events_are_sent_by_themselves_and_keep_their_place(fleet):
         stream.close()
 
 
-@pytest.mark.parametrize("takes_more", [True, False])
-def test_orders_share_a_message_only_for_a_connector_that_takes_them_so(fleet, takes_more):
+def test_orders_that_wait_together_share_a_message(fleet):
     prefiller, done = Prefiller(), Report(outcome=OUTCOME_DONE, readers=1)
     prefiller.leases = [Lease(lease_id=str(number)) for number in range(50)]
     reports = [
@@ -77,7 +77,7 @@ def test_orders_share_a_message_only_for_a_connector_that_takes_them_so(fleet, t
         for number in range(50)
     ]
     events, requests = [*prefiller.whole_state(), *reports], queue.SimpleQueue()
-    requests.put(AttachRequest(protocol_version=1, takes_more=takes_more, events=events))
+    requests.put(AttachRequest(**GREETING, events=events))
     with socket_channel(fleet.sidecar("node").socket) as channel:
         released, shared = set(), False
         for message in EngineServiceStub(channel).Attach(iter(requests.get, None), timeout=60):
@@ -86,7 +86,7 @@ def test_orders_share_a_message_only_for_a_connector_that_takes_them_so(fleet, t
             released |= {order.release.lease_id for order in orders if order.HasField("release")}
             if len(released) == 50:
                 requests.put(None)
-    assert (len(released), shared) == (50, takes_more)
+    assert (len(released), shared) == (50, True)
 
 
 def test_an_order_from_a_newer_sidecar_does_not_break_the_stream(fleet):

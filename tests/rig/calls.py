@@ -80,13 +80,6 @@ def native_threads(host):
     return sum(not name.startswith(("event_engine", "lifeguard", "grpc")) for name in names)
 
 
-def import_connector_without(host, method):
-    from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
-
-    delattr(base_worker.NixlBaseConnectorWorker, method)
-    importlib.reload(importlib.import_module("kvlink_connector.seam.pull.transfers"))
-
-
 def enter_network(host, namespace):
     """For this thread and those that it starts, so call it before any engine."""
     enter(f"/run/netns/{namespace}")

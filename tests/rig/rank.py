@@ -98,6 +98,12 @@ class Rank(ReplacesWeights, WorkerBase):
         self.runner = Runner(self.connector, config, kv_cache_config, self.caches)
         self.values = [cache.view(torch.int16).numpy() for cache in self.caches.values()]
 
+    def compile_or_warm_up_model(self):
+        self.capture()
+
+    def capture(self):
+        """Stands in for the capture of CUDA graphs."""
+
     def notify_kv_cache_ready(self):
         pass
 

@@ -182,7 +182,12 @@ class Engine:
         }
         self.results[request_id] = {"computed_tokens": 0, "compared_bytes": 0, "wrong_bytes": 0}
         self.results[request_id]["submitted_at"] = time.monotonic()
-        sampling = SamplingParams(max_tokens=max_tokens, temperature=0, extra_args=extra_args)
+        sampling = SamplingParams(
+            max_tokens=max_tokens,
+            temperature=0,
+            prompt_logprobs=fields.pop("prompt_logprobs", None),
+            extra_args=extra_args,
+        )
         request = EngineCoreRequest(
             request_id=request_id,
             prompt_token_ids=prompt,
@@ -273,11 +278,12 @@ class Engine:
     def hold_back(self, request_id):
         """Keeps one request in the queue while the engine steps, as a full KV cache would."""
         manager = self.core.scheduler.kv_cache_manager
+        allocate = vars(manager).setdefault("unless_held_back", manager.allocate_slots)
 
         def allocate_slots(request, *arguments, **options):
             if request.request_id == request_id:
                 return None
-            return type(manager).allocate_slots(manager, request, *arguments, **options)
+            return allocate(request, *arguments, **options)
 
         manager.allocate_slots = allocate_slots
 

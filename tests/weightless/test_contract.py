@@ -1,10 +1,8 @@
 """What KVLink assumes of vLLM, on every official release. One test each, to import it only once."""
 
-import re
-
 import pytest
 
-from rig import calls
+from rig import calls, seam_calls
 from rig.checkpoints import write_checkpoint
 from rig.engines import OFFICIAL, HostError, assert_computed, assert_loaded
 from rig.fleet import Fleet
@@ -17,6 +15,7 @@ from rig.waiting import wait_equal
 def test_every_hook_of_the_seam_does_its_job(fork_servers, version):
     with Fleet(fork_servers(version)) as fleet:
         assert fleet.host().call(calls.vllm_version) == version
+        assert fleet.host().call(seam_calls.breaches) == []
         node = fleet.sidecar("node")
         shared = {"kv_lease_duration": 6, "kvlink_stock_peers": True}
         prefiller = fleet.prefiller(node, tp=2, extra=shared, side_channel=free_port())
@@ -52,9 +51,16 @@ def test_every_hook_of_the_seam_does_its_job(fork_servers, version):
         count("unfenced_reads", 2)
         wait_equal(lambda: (prefiller.used_blocks(), stock.used_blocks()), (0, 0))
 
-        # The engine core's calls reach the connector, and the connector can fail one request.
-        params = prefiller.prefill(prompt(7), image="cat") | {"tp_size": 3}
-        assert decoder.run(prompt(7), params, absent_image="cat")["finish"] == "error"
+        # A prompt without its media is never computed: not after a refusal, after a failed load,
+        # or where vLLM skips the load.
+        params = prefiller.prefill(prompt(7), image="cat")
+        forged = params | {"kvlink": params["kvlink"] | {"seal": "0" * 64}}
+        for given, logprobs in (params | {"tp_size": 3}, None), (forged, None), (params, 1):
+            result = decoder.run(prompt(7), given, absent_image="cat", prompt_logprobs=logprobs)
+            assert (result["finish"], result["computed_tokens"]) == ("error", 0)
+        count("reads", 2, result="stale")
+
+        # The engine core's calls reach the connector.
         prefiller.reload(write_checkpoint(fleet.folder / "new", "B"))
         wait_equal(lambda: ("D", "P", "incompatible") in node.links(), True)
         decoder.reload(fleet.folder / "new", forget_own_kv=True)
@@ -76,7 +82,3 @@ def test_every_hook_of_the_seam_does_its_job(fork_servers, version):
             sleeper.wake_up()
             assert_loaded(decoder.run(prompt(6), sleeper.prefill(prompt(6))), prompt(6))
             wait_equal(sleeper.used_blocks, 0)
-
-        moved = rf"does not know vLLM {re.escape(version)}.*no _pop_done_transfers"
-        with pytest.raises(HostError, match=moved):
-            fleet.host().call(calls.import_connector_without, "_pop_done_transfers")

@@ -30,6 +30,7 @@ def test_the_link_is_ready_before_any_request_and_the_first_request_uses_it(
     (link,) = node_d.tool("links")
     assert link.pop("probe_seconds") > 0
     assert link == {"decoder": "D", "prefiller": "P", "state": "ready", "reason": ""} | {
+        "cause": "",
         "transport": "tcp",
         "transport_chosen": False,
         "bytes_per_second": None,

@@ -1,42 +1,26 @@
-"""Fleets upgrade one node at a time, so released sidecars, connectors and tickets must work."""
+"""Fleets upgrade one node at a time, so the last release must work beside this one."""
 
 import itertools
-import sys
 
 import pytest
 
-from rig import calls
+from rig import calls, released
 from rig.apis import health_endpoint
 from rig.checkpoints import write_adapter, write_checkpoint
-from rig.clone import run
-from rig.engines import assert_computed, assert_loaded
+from rig.engines import CPU_BUILD, assert_computed, assert_loaded
 from rig.fleet import Fleet, fork_server
-from rig.marks import newest_only
 from rig.model import prompt
-from rig.processes import ROOT
-from rig.programs import need
 from rig.routers import start_feed
 from rig.waiting import wait_equal
 
-RELEASED = "ada2245"
+RECOMPUTE = {"policy": "recompute"}
 
 
-@pytest.fixture
-def installed(tmp_path):
-    need("git")
-    if not (ROOT / ".git").exists():
-        pytest.skip("needs a clone of the project")
-    source, target = tmp_path / "source.tar", tmp_path / "installed"
-    run("git", "archive", "--prefix", "kvlink/", "--output", source, RELEASED, cwd=ROOT)
-    run(sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", target, source)
-    return target
-
-
-@newest_only
-def test_a_fleet_of_both_releases(weightless, release, installed):
+@pytest.mark.parametrize("release", [CPU_BUILD])  # One that both connectors run on.
+def test_a_fleet_of_both_releases(weightless, release, tmp_path):
+    installed = released.install(released.PREVIOUS, tmp_path)
     with fork_server(release, first_on_path=installed) as server, Fleet(server) as old:
-        env = {"PYTHONPATH": str(installed)}
-        nodes = {"old": old.sidecar("old", bin_dir=installed / "bin", env=env)}
+        nodes = {"old": old.sidecar("old", **released.sidecar_options(installed))}
         nodes["new"] = weightless.sidecar("new", join=nodes["old"])
         fleets = {"old": old, "new": weightless}
         hosts = {age: fleet.host() for age, fleet in fleets.items()}
@@ -45,41 +29,47 @@ def test_a_fleet_of_both_releases(weightless, release, installed):
         lora = "tuned", write_adapter(weightless.folder / "adapter", "A")
 
         def start(role, connector, sidecar, **options):
-            name, node = f"{role}: {connector} on {sidecar}", nodes[sidecar]
+            name, node = f"{connector} {role} on {sidecar}", nodes[sidecar]
             start = getattr(fleets[connector], role)
             return start(node, name, host=hosts[connector], model_dir=path, **options)
 
         mixes = list(itertools.product(fleets, nodes))
         prefillers = {mix: start("prefiller", *mix) for mix in mixes}
-        decoders = {mix: start("decoder", *mix) for mix in mixes}
-        for node in nodes.values():
-            assert [state for *_, state in node.links()] == ["ready"] * 8
-        assert {row["check"] for row in nodes["new"].tool("doctor", "--all")} == {"older", "policy"}
-        assert "weights" not in nodes["old"].tool("engines")[0]
-        listed = {row["engine_id"]: row["weights"] for row in nodes["new"].rows("engines")}
-        assert all(bool(weights) == (": new" in name) for name, weights in listed.items())
+        decoders = {mix: start("decoder", *mix, extra=RECOMPUTE) for mix in mixes}
 
-        pairs = itertools.product(prefillers.values(), decoders.values())
-        for seed, (prefiller, decoder) in enumerate(pairs):
-            tokens = prompt(seed, 40)
+        # Either sidecar links the engines of one wire version, and keeps the versions apart.
+        for node in nodes.values():
+            verdicts = [(d[:3] == p[:3], state) for d, p, state in node.links()]
+            assert sorted(verdicts) == [(False, "incompatible")] * 4 + [(True, "ready")] * 4
+            assert list(node.faults("--all")) == ["incompatible"]
+        assert "wire version differs" in nodes["new"].faults()["incompatible"]
+
+        pairs = itertools.product(prefillers.items(), decoders.items())
+        for seed, ((source, prefiller), (reader, decoder)) in enumerate(pairs):
+            tokens, same_wire = prompt(seed, 40), source[0] == reader[0]
             for options in ({}, {"lora": lora}, {"image": "cat"}):
-                params = prefiller.prefill(tokens, **options)
-                assert_loaded(decoder.run(tokens, params, **options), tokens)
-            params = prefiller.prefill(tokens, image="cat")
-            assert_computed(decoder.run(tokens, params, image="dog"), tokens)
+                result = decoder.run(tokens, prefiller.prefill(tokens, **options), **options)
+                (assert_loaded if same_wire else assert_computed)(result, tokens)
+            result = decoder.run(tokens, prefiller.prefill(tokens, image="dog"), absent_image="dog")
+            assert (result["finish"], result["wrong_bytes"]) == (
+                "length" if same_wire else "error",
+                0,
+            )
         wait_equal(lambda: sum(engine.used_blocks() for engine in prefillers.values()), 0)
 
+        # A decoder that compares no weights still loads nothing of another wire version.
+        lenient = RECOMPUTE | {"enforce_handshake_compat": False}
+        for age, other in itertools.permutations(fleets):
+            decoder = fleets[age].decoder(
+                nodes["old"], f"lenient {age}", model_dir=path, extra=lenient
+            )
+            params = prefillers[other, "old"].prefill(prompt(age))
+            assert_computed(decoder.run(prompt(age), params), prompt(age))
+
         with health_endpoint() as one, health_endpoint() as other:
-            # The old sidecar passes on what feeds need, without knowing it.
             for role, api in ("prefiller", one), ("decoder", other):
                 extra = {"kvlink_http_address": api.address}
                 getattr(weightless, role)(nodes["old"], role, model_dir=path, extra=extra)
             feed = start_feed(weightless, nodes["new"], "llm-d", weightless.folder / "endpoints")
             wait_equal(lambda: sum(row["offered"] for row in nodes["new"].tool("engines")), 2)
             feed.stop()
-
-        # The old sidecar would link these two, and the decoder's worker does not let it.
-        prefiller, decoder = prefillers["new", "new"], decoders["new", "old"]
-        prefiller.reload(write_checkpoint(weightless.folder / "other", "B"))
-        assert decoder.run(prompt("B"), prefiller.prefill(prompt("B")))["finish"] == "error"
-        wait_equal(lambda: "weights differ" in str(nodes["old"].rows("links")), True)

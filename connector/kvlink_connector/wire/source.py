@@ -76,7 +76,7 @@ class Attempt:
         return self.source.claim(self.decoder, self.number)
 
     def report(self, outcome: Outcome.ValueType) -> Event | None:
-        """The scheduler speaks for all its ranks."""
+        """For all the ranks. The previous release's sidecar needs `readers` to say so."""
         if event := self.claim():
             event.notice.report.CopyFrom(Report(outcome=outcome, readers=1))
         return event
