@@ -9,6 +9,7 @@ from kvlink_connector.settings import Keys
 from kvlink_sidecar.cli.main import main
 from kvlink_sidecar.daemon import config, values
 from kvlink_sidecar.observe.refusals import Refusals
+from rig import releases
 from rig.certificates import Authority
 from rig.processes import ROOT, http
 
@@ -76,8 +77,14 @@ def test_the_other_tables_are_whole():
     assert [test["alert_rule_test"][0]["alertname"] for test in tests] == alerts
 
 
+def test_the_readme_and_the_container_follow_the_range_of_vllm():
+    oldest, *_, newest = releases.tested()
+    assert f"supports vLLM {oldest} to {newest}," in (ROOT / "README.md").read_text()
+    assert f"vllm-openai:v{newest}\n" in (ROOT / "deploy/Containerfile.vllm").read_text()
+
+
 def test_every_link_between_pages_leads_somewhere():
-    for source in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for source in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")):
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", source.read_text()):
             target = source.parent / path if path else source
             assert target.exists(), (source, path)

@@ -70,6 +70,8 @@ def _become_vllm(arguments, log_path, env):
     os.setsid()
     os.chdir(log_path.parent)
     os.environ.update(env)
+    if other_kvlink := env.get("RIG_KVLINK"):
+        sys.path.insert(0, other_kvlink)
     if network := env.get("RIG_NETWORK"):
         enter(f"/run/netns/{network}")
     with log_path.open("ab") as log:

@@ -44,6 +44,7 @@ class Static:
         self.fleet, self.place, self.model_dir = fleet, place, model_dir
         self.ports = {name: free_port() for name in ROLES}
         self.engines, self.routers = {}, []
+        self.kvlink = ""  # A folder with another release of KVLink, for the engines that start.
 
     def start(self):
         self._start_all()
@@ -128,7 +129,11 @@ class Static:
             self._transfer(name),
             port=self.ports[name],
             flags=("--shutdown-timeout", self._stop_timeout),
-            env={"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()), "RIG_NETWORK": self.place.name},
+            env={
+                "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+                "RIG_KVLINK": str(self.kvlink),
+                "RIG_NETWORK": self.place.name,
+            },
         )
 
     _stop_timeout = STOP_TIMEOUT  # vLLM's own way to let requests and leases end.

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from rig import released
 from rig.rollout import ROLES, Fed, deployment
 from rig.waiting import wait_equal, wait_for
 
@@ -11,9 +12,20 @@ pytestmark = pytest.mark.timeout(1200)
 
 
 @pytest.fixture(scope="module")
-def fed(tiny_model):
+def fed(tiny_model, tmp_path_factory):
+    """Its engines begin on KVLink's previous release, and are rolled to this one under load."""
+    previous = released.install(released.PREVIOUS, tmp_path_factory.mktemp("previous"))
     with deployment(Fed, tiny_model) as fed:
+        fed.kvlink = previous
         fed.start()
+        fed.kvlink, fed.reasons = "", {}
+
+        def after_each(name):
+            fed.reasons[name] = [row["reason"] for row in fed.nodes["D2"].rows("links")]
+
+        with fed.loaded() as fed.upgrade:
+            fed.roll(after_each)
+            wait_for_traffic(fed, *ROLES)
         yield fed
 
 
@@ -36,12 +48,19 @@ def changes(fed):
     return [[line for line in log.splitlines() if " offered" in line] for log in logs]
 
 
+def test_an_upgrade_from_the_previous_release_fails_no_request(fed):
+    assert_none_failed(fed.upgrade)  # One that crossed wire versions would have failed.
+    mixed = {name: "wire version differs" in str(reasons) for name, reasons in fed.reasons.items()}
+    assert (mixed["D1"], mixed["D2"]) == (True, False)
+
+
 def test_routers_that_began_empty_serve_with_no_handshake(fed):
     with fed.loaded() as loads:
         wait_for_traffic(fed, *ROLES)
     assert_none_failed(loads)
     requests = sum(load.requests for load in loads.values())
-    wait_equal(lambda: fed.metric("kvlink_reads_total", result="ok"), requests)
+    earlier = sum(load.requests for load in fed.upgrade.values())
+    wait_equal(lambda: fed.metric("kvlink_reads_total", result="ok"), earlier + requests)
     assert fed.engines["D1"].loaded_tokens() + fed.engines["D2"].loaded_tokens() > 64 * requests
     assert fed.metric("kvlink_handshakes_total", trigger="request") == 0
     assert fed.metric("kvlink_request_handshake_wait_seconds_sum") == 0
