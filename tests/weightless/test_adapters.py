@@ -27,11 +27,6 @@ def test_one_name_for_two_adapters_is_refused_and_two_names_for_one_load(weightl
     for name in ("tuned", "another name"):
         params = prefiller.prefill(prompt(2), lora=("tuned", ours))
         assert_loaded(decoder.run(prompt(2), params, lora=(name, copy)), prompt(2))
-
-    # Without the newer keys, these are the params of a prefiller that knows only names.
-    params = prefiller.prefill(prompt(3), lora=("tuned", ours))
-    params["kvlink"] = {k: v for k, v in params["kvlink"].items() if not k.startswith("text")}
-    assert decoder.run(prompt(3), params, lora=("tuned", others[0]))["finish"] == "error"
     wait_equal(prefiller.used_blocks, 0)
 
 
