@@ -18,6 +18,7 @@ import numpy as np
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed import nixl_utils
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
@@ -28,6 +29,7 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import ModelRunnerOutput
 
 from rig.architectures import import_classes
+from rig.connector_config import transfer_config
 from rig.rank import PAINT, Rank
 
 IMAGE = PlaceholderRange(offset=1, length=8)
@@ -58,7 +60,7 @@ def warm_up(model_dir):
     """Pays once, before the fork, for what each process's first engine would."""
     import_classes(None, "LlamaForCausalLM")
     build_config(model_dir)
-    importlib.import_module("kvlink_connector.seam.pull.connector")
+    KVConnectorFactory.get_connector_class(KVTransferConfig(**transfer_config("", "kv_both", "")))
     if hasattr(nixl_utils, "check_nixl_version"):
         nixl_utils.check_nixl_version("1.5.0")
     # UCX spins for 0.4 s as it loads. Threads and transports come only with a backend.
