@@ -101,6 +101,8 @@ def install_kernels(source: Path, objects: Path, target: Path) -> None:
         "ONEDNN_ARCH_OPT_FLAGS": "-O0 -msse4.1",
         # An assembly file of oneDNN's implies an executable stack, which glibc 2.41 will not load.
         "CMAKE_MODULE_LINKER_FLAGS": "-Wl,-z,noexecstack",
+        # Installing would leave an empty entry, which the loader takes as the current folder.
+        "CMAKE_SKIP_RPATH": "ON",
         "FETCHCONTENT_SOURCE_DIR_ONEDNN": onednn,
         "VLLM_PYTHON_EXECUTABLE": sys.executable,
         "VLLM_TARGET_DEVICE": "cpu",
