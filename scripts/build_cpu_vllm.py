@@ -29,6 +29,8 @@ ONEDNN_UNUSED = re.compile(
     r"(?!.*_list$).*(conv(?!ert)|pool|normalization|lrn|prelu|resampling|softmax|shuffle|reduction"
     r"|rnn/(?!rnn_utils)|inner_product$|brgemm_inner_product|uni_(binary|eltwise)(?!_injector))"
 )
+# The interpreter of 3.9 fails on the kernel for structured outputs, which ends the engine.
+TRITON = "triton==3.8.0"
 PIP = [sys.executable, "-m", "pip", "-qq"]
 PIP_INSTALL = [*PIP, "install", "--no-compile", "--no-warn-conflicts", "--upgrade", "--target"]
 
@@ -143,7 +145,7 @@ def main() -> None:
     version, source = arguments.version, build / f"vllm-{arguments.version}"
     if not source.exists():
         fetch_vllm(version, source)
-    run(*PIP_INSTALL, target, "--no-deps", f"vllm=={version}", *unmet_requirements(source))
+    run(*PIP_INSTALL, target, "--no-deps", f"vllm=={version}", TRITON, *unmet_requirements(source))
     install_kernels(source, build / f"objects-{version}", target)
 
 
