@@ -16,7 +16,7 @@ PROTOC = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 unexport PYTHONDONTWRITEBYTECODE
 
 .SECONDARY: $(RELEASES)
-.PHONY: demo releases test test-rest test-all test-fast vllm-diff mutants test-gpu-quick test-gpu test-kubernetes test-rdma test-libfabric lint bench proto check-proto
+.PHONY: demo releases test test-rest test-all test-built test-fast vllm-diff mutants test-gpu-quick test-gpu test-kubernetes test-rdma test-libfabric lint bench proto check-proto
 
 demo: $(DEMO_ENV)/.done
 	@exec $(DEMO_ENV)/bin/python scripts/demo.py
@@ -35,6 +35,10 @@ test-rest: .venv/.done $(RELEASES)
 
 test-all: test
 	$(MAKE) test-rest
+
+# The first run compiles vLLM's CPU kernels.
+test-built: .venv/.done .venv/releases/$(NEWEST)+cpu/.done
+	RIG_BUILT_VLLM=$(CURDIR)/.venv/releases/$(NEWEST)+cpu $(PYTEST) $(or $(ARGS),tests/serve)
 
 FROM ?= $(NEWEST)
 vllm-diff: .venv/.done
@@ -135,6 +139,10 @@ check-proto: .venv-protoc/.done
 .venv/releases/%/.done: | .venv/.done
 	@echo "  vLLM $* (official)"
 	@$(BIN)/pip install -qq --no-deps --no-compile --upgrade --target $(@D) vllm==$*
+	@touch $@
+
+.venv/releases/$(NEWEST)+cpu/.done: | .venv/.done
+	$(BIN)/python scripts/build_cpu_vllm.py $(NEWEST) $(@D)
 	@touch $@
 
 # Newer generators write code that protobuf 5.29, which vLLM allows, cannot import.

@@ -13,14 +13,14 @@ import sys
 from unittest.mock import patch
 
 from rig.namespace import enter
-from rig.processes import Process, vllm_environment
+from rig.processes import BUILT_VLLM, Process, vllm_environment
 
 # Not UCX: vLLM forks again with threads running, and a child then hangs on a lock of UCX's.
 PRELOAD = [
     "vllm.entrypoints.cli.main",
     "vllm.entrypoints.cli.serve",
     "vllm.v1.worker.cpu_worker",
-    "vllm.model_executor.models.llama",
+    f"vllm.model_executor.models.{'transformers' if BUILT_VLLM else 'llama'}",
     "rig.frozen",
 ]
 
@@ -70,6 +70,8 @@ def _become_vllm(arguments, log_path, env):
     os.setsid()
     os.chdir(log_path.parent)
     os.environ.update(env)
+    if BUILT_VLLM:  # multiprocessing has replaced the path with the test's.
+        sys.path.insert(0, BUILT_VLLM)
     if other_kvlink := env.get("RIG_KVLINK"):
         sys.path.insert(0, other_kvlink)
     if network := env.get("RIG_NETWORK"):
@@ -91,7 +93,24 @@ def _run_vllm():
 
     # vLLM first looks at each kind of model in a new interpreter, to keep CUDA out of this one.
     registry._run_in_subprocess = lambda inspect: inspect()
+    if BUILT_VLLM:
+        _sample_greedily_in_torch()
     main()
+
+
+def _sample_greedily_in_torch():
+    """Triton's interpreter takes most of a second a token to find the largest logit."""
+    import vllm.v1.worker.cpu_worker  # noqa: F401  # It patches what the sampler imports.
+    from vllm.v1.worker.gpu.sample import sampler
+
+    interpreted = sampler.gumbel_sample
+
+    def sample(logits, requests, temperature, *arguments, **options):
+        if temperature[requests].any():
+            return interpreted(logits, requests, temperature, *arguments, **options)
+        return logits.argmax(-1)
+
+    sampler.gumbel_sample = sample
 
 
 if __name__ == "__main__":

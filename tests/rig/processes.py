@@ -13,6 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 BIN = Path(sys.executable).parent
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
+# A release that scripts/build_cpu_vllm.py has built, to serve with in place of the installed one.
+BUILT_VLLM = os.environ.get("RIG_BUILT_VLLM")
 
 # Each process takes a range of its own. Those of one run have ids that are close together.
 _first_port = 10_000 + os.getpid() % 22 * 1000
@@ -43,7 +45,11 @@ def vllm_environment(**more):
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_TARGET_DEVICE": "cpu",
     }
-    return clean_environment(**settings | more)
+    settings |= more
+    if BUILT_VLLM:
+        settings["PYTHONPATH"] += os.pathsep + BUILT_VLLM
+        settings["TRITON_INTERPRET"] = "1"
+    return clean_environment(**settings)
 
 
 def free_port():
