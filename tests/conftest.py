@@ -27,6 +27,7 @@ QUICK = (
 )
 NEED_ROOT = (
     "tests/daemon/test_doctor.py::test_a_node_whose_port_is_blocked",
+    "tests/daemon/test_local_users.py::test_as_another_user",
     "tests/daemon/test_network.py",
     "tests/daemon/test_systemd.py",
 )

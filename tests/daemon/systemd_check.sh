@@ -26,6 +26,15 @@ runuser -u member -- /opt/kvlink/bin/python -c "$ATTACH"
 runuser -u outsider -- /opt/kvlink/bin/python -c "$ATTACH" 2>&1 | grep "in the socket's group"
 runuser -u outsider -- kvlink doctor | grep "no permission to open /run/kvlink/sidecar.sock"
 
+# The peer port admits the same users, from inside the unit's sandbox.
+INSPECT='
+import grpc
+call = grpc.insecure_channel("127.0.0.1:7410").unary_unary("/kvlink_proto.v1.PeerService/Inspect")
+call(b"", 30, [("kvlink-cluster-bin", b"default")])'
+/opt/kvlink/bin/python -c "$INSPECT"
+runuser -u member -- /opt/kvlink/bin/python -c "$INSPECT"
+runuser -u outsider -- /opt/kvlink/bin/python -c "$INSPECT" 2>&1 | grep "may not open /run/kvlink"
+
 directory=$(stat -c %i /run/kvlink)
 kill -KILL "$(show MainPID)"
 restarts_reach 1

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dkvlink_proto/v1/refusal.proto\x12\x0fkvlink_proto.v1*\xcc\x02\n\x0cRefusalCause\x12\x1d\n\x19REFUSAL_CAUSE_UNSPECIFIED\x10\x00\x12\x19\n\x15REFUSAL_CAUSE_CLUSTER\x10\x01\x12\x1a\n\x16REFUSAL_CAUSE_PROTOCOL\x10\x02\x12\x1b\n\x17REFUSAL_CAUSE_NODE_NAME\x10\x03\x12 \n\x1cREFUSAL_CAUSE_REUSED_ADDRESS\x10\x04\x12\x15\n\x11REFUSAL_CAUSE_TLS\x10\x05\x12\x16\n\x12REFUSAL_CAUSE_JUNK\x10\x06\x12\x1e\n\x1aREFUSAL_CAUSE_MESSAGE_SIZE\x10\x07\x12\x1d\n\x19REFUSAL_CAUSE_RECORD_SIZE\x10\x08\x12\x1e\n\x1aREFUSAL_CAUSE_PAYLOAD_SIZE\x10\t\x12\x19\n\x15REFUSAL_CAUSE_MEMBERS\x10\nb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dkvlink_proto/v1/refusal.proto\x12\x0fkvlink_proto.v1*\xe4\x02\n\x0cRefusalCause\x12\x1d\n\x19REFUSAL_CAUSE_UNSPECIFIED\x10\x00\x12\x19\n\x15REFUSAL_CAUSE_CLUSTER\x10\x01\x12\x1a\n\x16REFUSAL_CAUSE_PROTOCOL\x10\x02\x12\x1b\n\x17REFUSAL_CAUSE_NODE_NAME\x10\x03\x12 \n\x1cREFUSAL_CAUSE_REUSED_ADDRESS\x10\x04\x12\x15\n\x11REFUSAL_CAUSE_TLS\x10\x05\x12\x16\n\x12REFUSAL_CAUSE_JUNK\x10\x06\x12\x1e\n\x1aREFUSAL_CAUSE_MESSAGE_SIZE\x10\x07\x12\x1d\n\x19REFUSAL_CAUSE_RECORD_SIZE\x10\x08\x12\x1e\n\x1aREFUSAL_CAUSE_PAYLOAD_SIZE\x10\t\x12\x19\n\x15REFUSAL_CAUSE_MEMBERS\x10\n\x12\x16\n\x12REFUSAL_CAUSE_USER\x10\x0b\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,5 +32,5 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvlink_proto.v1.refusal_pb2
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_REFUSALCAUSE']._serialized_start=51
-  _globals['_REFUSALCAUSE']._serialized_end=383
+  _globals['_REFUSALCAUSE']._serialized_end=407
 # @@protoc_insertion_point(module_scope)

@@ -36,10 +36,12 @@ class _RefusalCauseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     REFUSAL_CAUSE_JUNK: _RefusalCause.ValueType  # 6
     """A message cannot be decoded, or makes no sense."""
     REFUSAL_CAUSE_MESSAGE_SIZE: _RefusalCause.ValueType  # 7
-    """The rest are limits."""
+    """These four are limits."""
     REFUSAL_CAUSE_RECORD_SIZE: _RefusalCause.ValueType  # 8
     REFUSAL_CAUSE_PAYLOAD_SIZE: _RefusalCause.ValueType  # 9
     REFUSAL_CAUSE_MEMBERS: _RefusalCause.ValueType  # 10
+    REFUSAL_CAUSE_USER: _RefusalCause.ValueType  # 11
+    """Without TLS, the caller's user is not one that may open the Unix socket."""
 
 class RefusalCause(_RefusalCause, metaclass=_RefusalCauseEnumTypeWrapper):
     """The `cause` of kvlink_refusals_total."""
@@ -58,8 +60,10 @@ REFUSAL_CAUSE_TLS: RefusalCause.ValueType  # 5
 REFUSAL_CAUSE_JUNK: RefusalCause.ValueType  # 6
 """A message cannot be decoded, or makes no sense."""
 REFUSAL_CAUSE_MESSAGE_SIZE: RefusalCause.ValueType  # 7
-"""The rest are limits."""
+"""These four are limits."""
 REFUSAL_CAUSE_RECORD_SIZE: RefusalCause.ValueType  # 8
 REFUSAL_CAUSE_PAYLOAD_SIZE: RefusalCause.ValueType  # 9
 REFUSAL_CAUSE_MEMBERS: RefusalCause.ValueType  # 10
+REFUSAL_CAUSE_USER: RefusalCause.ValueType  # 11
+"""Without TLS, the caller's user is not one that may open the Unix socket."""
 global___RefusalCause = RefusalCause

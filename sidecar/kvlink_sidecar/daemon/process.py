@@ -39,6 +39,7 @@ from kvlink_sidecar.observe.metrics import MetricsServer, SecurityCollector
 from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.rpc.engine_service import EngineService
 from kvlink_sidecar.rpc.guard import Guard
+from kvlink_sidecar.rpc.local_users import LocalUsers
 from kvlink_sidecar.rpc.peer_service import PeerService
 from kvlink_sidecar.rpc.peers import Peers
 from kvlink_sidecar.rpc.runtime import Runtime
@@ -60,8 +61,9 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
         metrics = MetricsServer(settings.metrics_listen)
         stack.callback(metrics.close)
         refusals, callers = Refusals(), credentials.callers if credentials else None
+        users = LocalUsers(settings.socket) if settings.loopback_only else None
         peer_server = grpc.aio.server(
-            interceptors=[Guard(refusals, MAX_PEER_MESSAGE_BYTES, callers)],
+            interceptors=[Guard(refusals, MAX_PEER_MESSAGE_BYTES, callers, users)],
             options=SERVER_OPTIONS + (_ageing() if credentials else []),
         )
         local_server = grpc.aio.server(
@@ -71,6 +73,8 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
         port = listeners.bind_port(peer_server, settings.listen, secured)
         if callers:
             callers.port = port
+        if users:
+            users.on_bound(replace(settings.listen, port=port))
         listeners.bind_socket(local_server, settings.socket)
 
         address = settings.advertise or settings.listen

@@ -22,6 +22,7 @@ _REMEDIES = {
     "members": "split the fleet with --cluster",
     "payload_size": "see the limits in docs/security.md",
     "record_size": "see the limits in docs/security.md",
+    "user": "run the machine's sidecars as one user, or give them certificates with --tls-dir",
 }
 
 

@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
 from kvlink_sidecar.errors import RefusalError
 from kvlink_sidecar.observe.refusals import Refusals
+from kvlink_sidecar.rpc.local_users import CallerGone, LocalUsers
 from kvlink_sidecar.text import printable
 from kvlink_sidecar.tls.callers import Callers
 
@@ -25,6 +26,7 @@ _CODES = {
     RefusalCause.REFUSAL_CAUSE_CLUSTER: grpc.StatusCode.PERMISSION_DENIED,
     RefusalCause.REFUSAL_CAUSE_JUNK: grpc.StatusCode.INVALID_ARGUMENT,
     RefusalCause.REFUSAL_CAUSE_MESSAGE_SIZE: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    RefusalCause.REFUSAL_CAUSE_USER: grpc.StatusCode.UNAUTHENTICATED,
 }
 
 
@@ -41,7 +43,14 @@ def decode(parse: Callable[[bytes], _Message], data: bytes | None, limit: int) -
 
 
 class Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, refusals: Refusals, limit: int, callers: Callers | None = None) -> None:
+    def __init__(
+        self,
+        refusals: Refusals,
+        limit: int,
+        callers: Callers | None = None,
+        users: LocalUsers | None = None,
+    ) -> None:
+        self._users = users
         self._callers = callers
         self._refusals = refusals
         self._limit = limit
@@ -84,7 +93,11 @@ class Guard(grpc.aio.ServerInterceptor):
         if self._callers:
             self._callers.on_call(context.peer())
         try:
+            if self._users:
+                await self._users.admit(context.peer())
             yield
+        except CallerGone:  # Not counted, as a sidecar that exits in mid-call does this.
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the connection has closed")
         except RefusalError as refusal:
             # Without its port, so that the log sees a repeat as one.
             kind, _, host = unquote(context.peer()).rpartition(":")[0].partition(":")
