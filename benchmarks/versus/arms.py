@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 import psutil
 
-from kvlink_connector.nixl.warmer import START_AFTER
 from rig import calls
 from rig.certificates import Authority
 from rig.fleet import Fleet
@@ -67,7 +66,7 @@ class Arm:
     def come_to_rest(self, engine):
         """Waits for what follows a start, as the seconds that vLLM's API server takes would."""
         process = psutil.Process(engine.host.pid)
-        wait_for(lambda: process.cpu_percent(1.5 * START_AFTER) < 5, "an engine to come to rest")
+        wait_for(lambda: process.cpu_percent(0.3) < 5, "an engine to come to rest")
 
     def prefillers(self, sizes, room=geometry.SHORT):
         """A node and a process for each size, with that many engines."""

@@ -49,7 +49,8 @@ class Table(LinkTable):
         assert self.next_load() is link
         self.on_loaded(link, Remote([], 1), 0.5)
         assert self.take_probes(now) == [link]
-        assert self.on_answer(link, now + 0.125)
+        self.on_answer(link, now + 0.125)
+        assert link.state == READY
         return link
 
     def ready(self, key="p", family=""):
@@ -236,7 +237,7 @@ def test_an_unanswered_probe_stalls_a_link_until_its_answer_comes(table):
     assert (table.said(), table.pin("p")) == ([STALLED], None)
     assert table.ends_at(table.wait_for(P, 12.5), 12.5 + TIMEOUT) == SILENT
     wait = table.wait_for(P, 12.5)
-    assert not table.on_answer(link, 30)
+    table.on_answer(link, 30)
     assert (wait.over, link.reason, table.said(), table.take_updates()) == (True, "", [READY], [])
     table.find_silent(100)
     assert table.said() == []
@@ -291,7 +292,7 @@ def test_a_closing_link_still_learns_whether_its_peer_is_there(table):
     table.on_close("p")
     assert table.outbox[-1].reason == SILENT
     assert (link.state, link.reason, table.to_unload()) == (CLOSING, SILENT, [])
-    assert not table.on_answer(link, 5)
+    table.on_answer(link, 5)
     assert (link.state, link.reason) == (CLOSING, "")
     table.on_error(link, LINK_CAUSE_NIXL, "broken")
     assert (link.state, link.reason, wait.over) == (CLOSING, "broken", False)
@@ -339,7 +340,7 @@ def test_use_and_probe_times_are_told_once(table):
     assert table.take_updates() == []
     table.unpin(table.pin("p"))
     table.probe(link, 1)
-    assert not table.on_answer(link, 1.5)
+    table.on_answer(link, 1.5)
     assert (table.said(), link.report().probe_seconds) == ([], 0.5)
     assert table.take_updates() == [Event(used="p"), Event(link=link.report())]
     assert table.take_updates() == []

@@ -24,7 +24,8 @@ class Transport:
         self.may_load.set()
 
     def __getattr__(self, name):
-        results = {"family": "", "load": Remote([None], 1), "probe": self, "done": True, "cool": 1}
+        results = {"family": "", "load": Remote([None], 1), "probe": self, "done": True}
+        results["may_unload"] = True
 
         def call(*_):
             self.calls.append(name)
@@ -60,9 +61,13 @@ def connect(links):
 
 
 def test_the_thread_outlives_an_exception_and_waits_still_end(links):
-    links.transport.broken = {"tend"}
-    links.probe()
-    wait_for(lambda: links.transport.calls.count("tend") > 2, "more rounds", timeout=10)
+    connect(links)
+    links.transport.broken = {"may_unload"}
+    with links.table() as table:
+        table.on_close(P.key)
+    wait_for(lambda: links.transport.calls.count("may_unload") > 2, "more rounds", timeout=10)
+    links.transport.broken = set()
+    wait_for(lambda: links.said[-1].state == CLOSED, "the link to close", timeout=10)
     assert ended(links.wait_for(P, time.monotonic())) == "the engine was not found within 0.05 s"
     assert connect(links) == ""
 

@@ -117,7 +117,7 @@ def test_what_links_hold_and_that_two_hundred_more_leave_nothing(pair):
     node_d, decoder = pair.node_d, pair.decoder
 
     def at_rest(prefiller):
-        wait_equal(lambda: decoder.host.call(calls.sweeps_due), 0)
+        wait_equal(node_d.links, [("D", "P", "ready")])
         return [soft_roce.held_by(engine.host.pid) for engine in (decoder, prefiller)]
 
     load(pair.prefiller, decoder, 0)
@@ -129,11 +129,11 @@ def test_what_links_hold_and_that_two_hundred_more_leave_nothing(pair):
     wait_for(lambda: node_d.metric("kvlink_handshakes_total", result="ok") > 200)
     assert at_rest(pair.prefiller) == linked
 
-    # UCX keeps the queue pairs to a peer that has died: one, and one for each thread of NIXL's.
+    # UCX keeps the queue pair to a peer that has died.
     pair.prefiller.host.kill()
     wait_equal(node_d.links, [])
     load(successor := pair.start_prefiller(), decoder, 2)
     after = at_rest(successor)
     print("with its successor:", after)
-    assert linked[0]["qp"] <= after[0]["qp"] <= linked[0]["qp"] + 5
+    assert linked[0]["qp"] <= after[0]["qp"] <= linked[0]["qp"] + 1
     assert after[0]["pinned kB"] == linked[0]["pinned kB"]

@@ -271,12 +271,6 @@ def close_links(host, whatever_their_state=False):
     return len(ready)
 
 
-def sweeps_due(host):
-    """With the warm-ups that have yet to run."""
-    transport = _links(host)._transport
-    return len(transport._sweeper._due) + len(transport._warmer._queue)
-
-
 def abandoned_reads(host):
     return len(_links(host)._transport._agent._orphans)
 

@@ -4,13 +4,14 @@ The seed fixes the random choices. Timing still varies, so a run is not repeated
 """
 
 import signal
+import time
 from functools import partial
 from random import Random
 
 from rig import calls, model
 from rig.checkpoints import write_checkpoint
 from rig.fleet import ONE_SIDED
-from rig.traffic import Seat, Traffic, Witness, advance, lasting, until
+from rig.traffic import HANG, Seat, Traffic, Witness, advance, lasting, until
 
 LEASE = 6
 AUDIT_EVERY = 5000
@@ -72,6 +73,7 @@ class Chaos(Traffic):
             *(partial(self.change_weights, seats) for seats in (self.prefillers, self.decoders)),
             *(partial(self.break_nixl, f) for f in ("hold-reads", "fail-reads")),
             partial(self.break_nixl, "drop-notifications"),
+            self.break_connection,
             *(partial(self.lose_sidecars, s) for s in ("SIGKILL", "SIGSTOP", "SIGTERM")),
             self.kill_engine_unseen,
         ]
@@ -231,6 +233,29 @@ class Chaos(Traffic):
         faults.off(fault)
         if not harmless:
             seat.mark(False)
+
+    def break_connection(self):
+        """One connection breaks in a long scattered read. Over RDMA the read is only long."""
+        self._engines_out += 1
+        seat = yield from self._take(self.decoders)
+        yield from until(lambda: not self._sidecars_out)
+        seat.engine.faults.on("break-connection")
+        yield from until(lambda: not seat.engine.faults.is_on("break-connection"), "a read")
+        self.counts["fault: connection broken"] += 1
+        yield from lasting(self._fault_random.uniform(0.2, 2))
+        # Only a read or a probe finds a broken connection, so it may yet fail a request.
+        for prefiller in self.prefillers:
+            yield from self._until_it_loads(prefiller, seat)
+        seat.mark(False)
+        self._engines_out -= 1
+
+    def _until_it_loads(self, prefiller, decoder):
+        deadline, outcome = time.monotonic() + HANG, None
+        while outcome != "loaded":
+            assert time.monotonic() < deadline, f"{decoder.name} has lost {prefiller.name}"
+            yield
+            if params := (yield from self.prefill(prefiller, prompt := self.prompt())):
+                outcome = yield from self.decode(decoder, prompt, params)
 
     def lose_sidecars(self, fate, nodes=None, meanwhile=lambda: None):
         yield from until(

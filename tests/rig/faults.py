@@ -4,6 +4,8 @@ drop-notifications  notifications are lost
 wrong-block         each read fetches one block from the wrong place
 hold-reads          reads do not begin until the fault is off, and look slow meanwhile
 fail-reads          reads end in an error
+long-reads          each read is one of thousands of scattered pieces, as in a cache long in service
+break-connection    the next read is as long, and one connection to each peer breaks during it
 repeat-reports      each notification is sent five times
 """
 
@@ -25,6 +27,9 @@ class Faults:
 
     def off(self, name):
         (self._folder / name).unlink(missing_ok=True)
+
+    def is_on(self, name):
+        return (self._folder / name).exists()
 
     def struck(self, name):
         return (self._folder / f"{name}.struck").exists()

@@ -306,3 +306,8 @@ class Engine:
 
     def still_painted(self, blocks):
         return all((v[blocks] == PAINT).all() for v in self.core.model_executor.ranks[0].values)
+
+    def overwritten(self, blocks):
+        """How many of these painted blocks have been written to."""
+        values = self.core.model_executor.ranks[0].values
+        return sum(any((v[block] != PAINT).any() for v in values) for block in blocks)

@@ -43,12 +43,12 @@ def test_the_sidecars_settings_shape_the_agent_and_the_engines_own_win(weightles
     with_threads = weightless.prefiller(lean).agent()
     overruled = weightless.prefiller(tuned, "two", extra={"num_threads": 2, "backends": ["UCX"]})
 
-    assert (by_default["backends"], by_default["threads"]) == (["UCX"], "4")
+    assert by_default["backends"] == overruled.agent()["backends"] == ["UCX"]
     assert with_backends["backends"] == ["UCX", "POSIX"]
-    assert with_threads["threads"] == "1"
-    assert (overruled.agent()["backends"], overruled.agent()["threads"]) == (["UCX"], "2")
+    # Settings of threads are taken, and no agent gets NIXL's thread pool.
+    assert [a["threads"] for a in (by_default, with_threads, overruled.agent())] == [None] * 3
     listed = {agent["engine_id"]: agent for agent in tuned.tool("agents")}
-    assert (listed["two"]["backends"], listed["two"]["threads"]) == (["UCX"], 2)
+    assert (listed["two"]["backends"], listed["two"]["threads"]) == (["UCX"], 0)
     assert [listed[name]["progress_delay_seconds"] for name in ("one", "two")] == [0, 0.1]
 
 

@@ -53,8 +53,8 @@ def test_the_link_is_ready_before_any_request_and_the_first_request_uses_it(
     wait_equal(lambda: node_p.metric("kvlink_lease_releases_total", cause="read"), 3)
 
 
-def test_each_of_nixls_threads_has_used_a_link_before_any_request(weightless, nodes):
-    """A thread that has not leaves its connection half made, with the prefiller's answer unread."""
+def test_a_link_is_one_connection_that_has_been_used_before_any_request(weightless, nodes):
+    """One that has not is only half made, with the prefiller's answer unread."""
     need("ss")
     node_p, node_d = nodes
     prefiller, decoder = weightless.prefiller(node_p), weightless.decoder(node_d)
@@ -68,7 +68,7 @@ def test_each_of_nixls_threads_has_used_a_link_before_any_request(weightless, no
             for line in ours
         )
 
-    wait_equal(connections_in_use, 1 + int(decoder.agent()["threads"]))
+    wait_equal(connections_in_use, 1)
 
 
 def test_with_max_links_0_many_requests_share_one_lookup(weightless):

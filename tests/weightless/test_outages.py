@@ -150,7 +150,7 @@ def test_an_engine_that_is_killed_while_its_sidecar_is_down_is_still_unloaded(we
 
 @soak
 def test_200_prefillers_come_and_go_and_leave_nothing_behind(weightless):
-    node_p = weightless.sidecar("node-p", "--agent-threads", "0")  # Such agents start sooner.
+    node_p = weightless.sidecar("node-p")
     node_d = weightless.sidecar("node-d", join=node_p)
     decoder = weightless.decoder(node_d)
     watched = [

@@ -289,18 +289,17 @@ class LinkTable:
         link = self._links.get(key)
         return link if link is not None and link.state == READY else None
 
-    def on_answer(self, link: Link, now: float) -> bool:
-        """Returns whether that completed the handshake."""
+    def on_answer(self, link: Link, now: float) -> None:
         assert link.probing_since is not None
         link.probe_seconds, link.probing_since = now - link.probing_since, None
         link.has_new_figures, link.silent_since = link.state == READY, None
         self._apply(link, On.ANSWER)
         if link.state != READY:
-            return False
+            return
         self._end_waits(link.key, "")
         if link.trigger:
             self._tally.observe(HANDSHAKE_DURATION, link.probe_seconds, "probe")
-        return self._count_handshake(link, "ok")
+        self._count_handshake(link, "ok")
 
     def on_error(self, link: Link, cause: LinkCause.ValueType, reason: str) -> None:
         link.probing_since = None
@@ -407,8 +406,7 @@ class LinkTable:
         links = self._links.values() if link.family else ()
         return [other for other in links if other.family == link.family and other is not link]
 
-    def _count_handshake(self, link: Link, result: str) -> bool:
+    def _count_handshake(self, link: Link, result: str) -> None:
         trigger, link.trigger = link.trigger, None
         if trigger:
             self._tally.count(HANDSHAKES, trigger, result)
-        return bool(trigger)

@@ -111,7 +111,7 @@ class Links:
     def paused(self) -> Iterator[None]:
         """Meanwhile the thread calls no NIXL, and none of its READs of KV is in flight."""
         with self._turn:
-            self._transport.sampler.settle()
+            self._transport.settle()
             yield
 
     def sleep(self) -> None:
@@ -152,12 +152,12 @@ class Links:
             table.find_silent(time.monotonic())
             table.expire_waits(time.monotonic())
             due = table.next_load()
-            rest = None if due and table.is_awaited(due.key) else self.pacing.rest_left()
+            rest = 0.0 if due and table.is_awaited(due.key) else self.pacing.rest_left()
             busy = table.has_waits or bool(table.to_unload())
-        if not rest:
+        if due and not rest:
             with self.pacing.working():
-                rest = self._load(due) if due else self._transport.tend()
-        waits = [] if rest is None else [rest]
+                self._load(due)
+        waits = [rest] if due else []
         if self._measurer.orders:
             waits.append(PROBE_POLL)
         if self._probes:
@@ -166,13 +166,12 @@ class Links:
             waits.append(min(max(PROBE_POLL, age / 8), SLOW_POLL))
         return min([*waits, SLOW_POLL] if busy else waits, default=None)
 
-    def _load(self, link: Link) -> float:
+    def _load(self, link: Link) -> None:
         started = time.monotonic()
         with self._failing(link, "cannot load the prefiller's agents"):
             remote = self._transport.load(link.key, link.payloads)
             with self.table(wake=False) as table:
                 table.on_loaded(link, remote, time.monotonic() - started)
-        return 0
 
     def _probe(self) -> None:
         with self._lock:
@@ -193,15 +192,13 @@ class Links:
                     with self.table(wake=False) as table:
                         if sample := self._samples.pop(link, None):
                             table.on_sampled(link, sample.result)
-                        is_new = table.on_answer(link, time.monotonic())
-                    if is_new:
-                        self._transport.warm(link.key, link.remote)
+                        table.on_answer(link, time.monotonic())
 
     def _unload(self) -> None:
         with self._lock:
             links = self._table.to_unload()  # None is ready, so none can be pinned meanwhile.
         for link in links:
-            if not self._transport.cool(link.key):
+            if not self._transport.may_unload(link.key):
                 continue
             self._abandon_probes(link)
             self._measurer.drop(link)

@@ -5,17 +5,15 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from kvlink_connector.rebinding import rebound
 from kvlink_connector.wire.fence import RemoteTable
 from kvlink_connector.wire.region import Region
 
-# NIXL gives its pool a READ of this many pieces or more, in chunks of at least as many.
-CHUNK_PIECES = 1024
+# With these, NIXL's UCX backend opens several connections to each peer.
+_MORE_CONNECTIONS = "num_threads", "num_workers"
 # LIBFABRIC can load 255 agents in a process's life. The last of these are kept for requests.
 LOADS_AHEAD = 192
 MAX_KEPT = 1024
@@ -70,9 +68,16 @@ class Agent(_NixlAgent):  # type: ignore[misc]
         """NIXL's errors share no base class."""
         return type(error) in vars(self._bindings).values()
 
-    def create_backend(self, backend: str, *arguments: Any) -> None:
+    def create_backend(self, backend: str, params: Mapping[str, str] | None = None) -> None:
+        """Keeps each READ on one connection, whatever the settings, so that an error is its end.
+
+        NIXL's thread pool splits a long READ over its connections. When one breaks, NIXL reports
+        the error and cannot cancel the rest, whose bytes then land in another request's blocks.
+        """
+        dropped = _MORE_CONNECTIONS if backend == "UCX" else ()
+        kept = {name: value for name, value in (params or {}).items() if name not in dropped}
         try:
-            super().create_backend(backend, *arguments)
+            super().create_backend(backend, kept)
         except self._bindings.nixlNotFoundError:
             raise ValueError(
                 f"NIXL cannot load its plugin for {backend!r}: with NIXL_LOG_LEVEL=INFO it names "
@@ -172,15 +177,6 @@ class Agent(_NixlAgent):  # type: ignore[misc]
         source = table.address + offset, length, table.device
         return self._read(table.agent, ([(target, length, 0)], "DRAM"), ([source], table.memory))
 
-    def read_in_pool(self, table: RemoteTable, target: int) -> "HostRead":
-        """Reads one byte through UCX. The other pieces are empty, and send nothing."""
-        local, remote = (
-            np.tile(np.array(piece, np.uint64), (CHUNK_PIECES, 1))
-            for piece in ([target, 0, 0], [table.address, 0, table.device])
-        )
-        local[0, 1] = remote[0, 1] = 1
-        return self._read(table.agent, (local, "DRAM"), (remote, table.memory), "UCX")
-
     def close(self) -> None:
         """Ends NIXL's threads, which live as long as the native agent does."""
         if self._orphans:
@@ -205,10 +201,10 @@ class Agent(_NixlAgent):  # type: ignore[misc]
         with contextlib.suppress(self._bindings.nixlNotFoundError):
             super().remove_remote_agent(agent)
 
-    def _read(self, agent: str, local: _Pieces, remote: _Pieces, *backends: str) -> "HostRead":
+    def _read(self, agent: str, local: _Pieces, remote: _Pieces) -> "HostRead":
         sides = self.get_xfer_descs(*local), self.get_xfer_descs(*remote)
         try:
-            handle = self.initialize_xfer("READ", *sides, agent, backends=[*backends])
+            handle = self.initialize_xfer("READ", *sides, agent)
             self.transfer(handle)
         except Exception as error:
             raise ConnectionError(str(error)) from error

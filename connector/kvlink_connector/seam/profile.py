@@ -12,8 +12,6 @@ from kvlink_connector.wire import WIRE_VERSION
 from kvlink_proto.v1.engine_pb2 import AgentSettings
 from kvlink_proto.v1.record_pb2 import Profile, Role
 
-VLLM_DEFAULT_THREADS = 4
-
 
 def place_of(parallel: Any) -> tuple[int, int]:
     """A worker's PP rank, and its TP rank, which counts on through prefill context parallelism."""
@@ -28,8 +26,6 @@ def with_defaults(vllm_config: Any, assigned: AgentSettings) -> Any:
     defaults: dict[str, Any] = {}
     if assigned.backends:
         defaults["backends"] = list(assigned.backends)
-    if assigned.HasField("threads"):
-        defaults["num_threads"] = assigned.threads
     vllm_config = copy.copy(vllm_config)
     transfer = vllm_config.kv_transfer_config = copy.copy(vllm_config.kv_transfer_config)
     transfer.kv_connector_extra_config = defaults | transfer.kv_connector_extra_config
@@ -38,11 +34,6 @@ def with_defaults(vllm_config: Any, assigned: AgentSettings) -> Any:
 
 def backends_of(vllm_config: Any) -> list[str]:
     return list(vllm_config.kv_transfer_config.get_from_extra_config("backends", ["UCX"]))
-
-
-def threads_of(vllm_config: Any) -> int:
-    transfer = vllm_config.kv_transfer_config
-    return int(transfer.get_from_extra_config("num_threads", VLLM_DEFAULT_THREADS))
 
 
 def profile_of(vllm_config: Any, pool: str, backend: str) -> Profile:

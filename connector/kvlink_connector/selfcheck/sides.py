@@ -23,7 +23,6 @@ from kvlink_connector.wire.region import OwnMark
 from kvlink_proto.v1.record_pb2 import Profile
 
 TIMEOUT = 90.0
-THREADS = 4  # As in vLLM.
 PROGRESS_DELAY_US = 100_000
 TOKEN = b"sixteen bytes..."
 
@@ -48,7 +47,7 @@ def pattern(device: str) -> Any:
 
 
 def _agent(role: str, backend: str) -> Agent:
-    config = nixl_agent_config(backends=[backend], num_threads=THREADS * (backend == "UCX"))
+    config = nixl_agent_config(backends=[backend])
     agent = Agent.over(nixl_agent)(f"{role}-{os.getpid()}", config, PROGRESS_DELAY_US, [backend])
     agent.require_backends([backend])
     return agent
@@ -86,7 +85,7 @@ class Decoder:
         self.fence = FenceReader(agent)
         self.said: queue.Queue[SidecarMessage] = queue.Queue()
         scratch = agent.register_tensor(torch.empty_like(self.blocks))
-        transport = Transport(self, agent, THREADS, Profile, scratch)
+        transport = Transport(self, agent, Profile, scratch)
         self.links = Links(LinkTable(TIMEOUT, Tally()), transport, self.said.put)
         self._names: dict[str, str] = {}
 

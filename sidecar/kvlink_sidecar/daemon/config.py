@@ -70,7 +70,7 @@ SETTINGS = {
         Setting("insecure", values.boolean, None, "Allow plaintext beyond loopback."),
         Setting("max_links", values.count, "N", "Remote engines linked ahead, per worker."),
         Setting("agent_backends", values.backends, "NAMES", "NIXL backends, comma-separated."),
-        Setting("agent_threads", values.count, "N", "Threads of each agent's backend."),
+        Setting("agent_threads", values.count, "N", "Only for connectors of commit bc00627."),
         Setting("agent_progress_delay", values.delay, "DURATION", "Longest sleep; 0 spins."),
         Setting("log_format", values.log_format, "FORMAT", "text or json."),
     )

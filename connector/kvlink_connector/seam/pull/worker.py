@@ -17,13 +17,7 @@ from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.nixl.sampler import SCRATCH_BYTES
 from kvlink_connector.prefill.worker import PrefillWorker
 from kvlink_connector.seam import hooks
-from kvlink_connector.seam.profile import (
-    backends_of,
-    place_of,
-    profile_of,
-    threads_of,
-    with_defaults,
-)
+from kvlink_connector.seam.profile import backends_of, place_of, profile_of, with_defaults
 from kvlink_connector.seam.pull.messages import Handshake, WorkerMetadata
 from kvlink_connector.seam.pull.transfers import Transfers
 from kvlink_connector.seam.weight_watch import watch_weights
@@ -74,12 +68,12 @@ class Worker(Transfers):
         )
         agent: Agent = self.nixl_wrapper
         agent.require_backends(self.nixl_backends)
-        threads, tally = threads_of(vllm_config), self._listing.client.tally
+        tally = self._listing.client.tally
         # These register memory before the KV cache does, so that the agent's metadata covers it.
         slots = kv_cache_config.num_blocks
         self._prefill = PrefillWorker(self.renew_own, agent, slots, self._stock, self._report)
         scratch = agent.register_tensor(self.allocate_like_kv(SCRATCH_BYTES))
-        transport = Transport(self, agent, threads, lambda: self._profile, scratch)
+        transport = Transport(self, agent, lambda: self._profile, scratch)
         self._mark, self._machine = OwnMark(agent), transport.machine
         # On LIBFABRIC each try at a silent peer locks the agent, and so the engine, for a minute.
         table = LinkTable(
@@ -93,7 +87,7 @@ class Worker(Transfers):
         hooks.around_captures(worker, self._links.paused)
         self._decode = DecodeWorker(self, agent, self._links, self._listing.client, self._report)
         built = AgentSettings(
-            backends=agent.backends, threads=threads, progress_delay_us=agent.progress_delay_us
+            backends=agent.backends, threads=0, progress_delay_us=agent.progress_delay_us
         )
         self._listing.update(agent_name=name, settings=built)
         # Under replicated prefill context parallelism, rank 0 serves the KV of all.
