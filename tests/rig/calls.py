@@ -277,3 +277,11 @@ def abandoned_reads(host):
 
 def allow_loads_ahead(host, count):
     importlib.import_module("kvlink_connector.nixl.agent").LOADS_AHEAD = count
+
+
+def use_kv_layout(host, name):
+    """The CPU's attention takes only one layout, and a weightless engine runs no attention."""
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+    from vllm.v1.kv_cache_interface import KVCacheLayout
+
+    CPUAttentionBackend.supported_kv_cache_layouts = classmethod(lambda _: (KVCacheLayout[name],))

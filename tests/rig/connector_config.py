@@ -16,6 +16,7 @@ def transfer_config(engine_id, role, socket, module="kvlink_connector", policy="
     if CANDIDATE and module:
         extra["kvlink_untested_vllm"] = True
     return {
+        "enable_permute_local_kv": extra.pop("permute", False),
         "engine_id": engine_id,
         "kv_buffer_device": "cpu",
         "kv_connector": "NixlConnector",

@@ -1,5 +1,6 @@
 """The operations on vLLM's NIXL worker that links and reads need. Its data path is only called."""
 
+import threading
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from kvlink_connector.seam import hooks
 from kvlink_connector.wire.region import Region
 
 Ranks = tuple[int, int]  # PP rank, TP rank.
+Conversion = tuple[bool, ...]
 
 hooks.divert_handshakes(base_worker)
 
@@ -43,8 +45,30 @@ class _PayloadSocket:
         return [msgspec.msgpack.encode(payload), msgspec.msgpack.encode(time.perf_counter())]
 
 
+class _Flags(threading.local):
+    """How vLLM converts KV that has landed. A handshake sets these, and the step reads them."""
+
+    conversion: Conversion = (False, False)
+
+
+def _flag(index: int) -> Any:
+    def set_one(worker: "Transfers", value: bool) -> None:
+        flags = worker._flags
+        flags.conversion = (*flags.conversion[:index], value, *flags.conversion[index + 1 :])
+
+    return property(lambda worker: worker._flags.conversion[index], set_one)
+
+
 class Transfers(NixlPullConnectorWorker):  # type: ignore[misc]
+    # vLLM has one of each for all peers, so one link that needs a conversion would have the reads
+    # of every link converted. Here each thread has its own, and each link's are kept apart.
+    enable_permute_local_kv = _flag(0)
+    enable_heterogeneous_attn_post_process = _flag(1)
+
     def __init__(self, *arguments: Any, build_agent: hooks.Method) -> None:
+        self._flags = _Flags()
+        self._conversions: dict[str, Conversion] = {}  # By engine key.
+        self._unconverted: set[str] = set()  # Good reads, within one `get_transfer_results`.
         with hooks.building_agent(base_worker, build_agent):
             super().__init__(*arguments)
         self._unposted: dict[str, Any] = {}  # By request id, vLLM's description of its read.
@@ -64,6 +88,7 @@ class Transfers(NixlPullConnectorWorker):  # type: ignore[misc]
         """
         pp_size, tp_size = (max(ranks) + 1 for ranks in zip(*payloads, strict=True))
         before = set(self.nixl_wrapper.loaded)
+        self._flags.conversion = _Flags.conversion
         socket = _PayloadSocket(payloads, engine_key, self.compat_hash if compatible else "")
         try:
             with hooks.handshaking(socket):
@@ -73,11 +98,13 @@ class Transfers(NixlPullConnectorWorker):  # type: ignore[misc]
             self.unload_remote(engine_key)
             raise
         self._remote_agents[engine_key] = agents
+        self._conversions[engine_key] = self._flags.conversion
         if clock_offset is not None:
             self._engine_clock_offset[engine_key] = clock_offset
         return agents, self.transfer_topo.dcp_consumer_count(tp_size, dcp_size)
 
     def unload_remote(self, engine_key: str) -> None:
+        self._conversions.pop(engine_key, None)
         self._cleanup_remote_engine(engine_key, log_eviction=False)
 
     def post_read(self, request_id: str) -> None:
@@ -94,6 +121,27 @@ class Transfers(NixlPullConnectorWorker):  # type: ignore[misc]
         """Returns how many bytes it moved."""
         self._unposted.pop(request_id, None)
         return sum(map(self.nixl_wrapper.moved.pop, self._posted.pop(request_id, ())))
+
+    def get_transfer_results(self) -> Any:
+        """vLLM converts all the reads of one call alike, so it gets a call for each conversion."""
+        results = super().get_transfer_results()
+        while self._unconverted:
+            more = super().get_transfer_results()
+            results.finished_sending |= more.finished_sending
+            results.finished_recving |= more.finished_recving
+            results.failed_recving |= more.failed_recving
+        return results
+
+    def take_alike(self, good: Iterable[str]) -> set[str]:
+        """Returns good reads that need one conversion, and has vLLM make it. The rest wait."""
+        reads, groups = self._recving_metadata, dict[Conversion, set[str]]()
+        # One that has waited may have been failed meanwhile.
+        for request_id in (each for each in (*self._unconverted, *good) if each in reads):
+            conversion = self._conversions[reads[request_id].remote.engine_id]
+            groups.setdefault(conversion, set()).add(request_id)
+        self._flags.conversion, alike = groups.popitem() if groups else (_Flags.conversion, set())
+        self._unconverted = set().union(*groups.values())
+        return alike
 
     def allocate_like_kv(self, size: int) -> Any:
         device = "cpu" if self.nixl_memory_type == "DRAM" else self.device_type

@@ -161,17 +161,21 @@ class Worker(Transfers):
 
     def _pop_done_transfers(self, transfers: Any) -> tuple[set[str], set[str]]:
         """A read whose data has landed is done only when the fence has passed."""
+        if self._unconverted:
+            return self.take_alike(()), set()
         done: set[str] = set()
+        proven: set[str] = set()
         failed: set[str] = set()
         while True:
             ended, newly_failed = super()._pop_done_transfers(transfers)
             failed |= newly_failed
             landed = ended - failed - self._recv_failures
             good, bad = self._decode.confirm(landed)
-            done |= (ended - landed) | good | bad
+            done |= (ended - landed) | bad
+            proven |= good
             failed |= bad
-            if not self._decode.worth_waiting(any_ended=bool(done)):
-                return done, failed
+            if not self._decode.worth_waiting(any_ended=bool(done or proven)):
+                return done | self.take_alike(proven), failed
             time.sleep(POLL)  # A tight loop would keep the progress thread from its lock.
 
     def _get_new_notifs(self) -> set[str]:
