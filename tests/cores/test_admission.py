@@ -9,7 +9,7 @@ from kvlink_connector.decode.claims import Claims
 from kvlink_connector.decode.scheduler import Admission, DecodeScheduler
 from kvlink_connector.identity.absent_media import UNKNOWN_MEDIA, AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
-from kvlink_connector.identity.request import Adapter, Media, Request
+from kvlink_connector.identity.request import Adapter, Form, Media, Request
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.digest import Content
 from kvlink_connector.wire.messages import StepOrders
@@ -21,6 +21,8 @@ IMAGE = 9  # The placeholder's token.
 TEXT = Request("r", [1, 2, 3], 3)
 SEEING = Request("r", [7, 7, 3], 3, media=(Media("cat", 0, 2),))
 BLIND = replace(SEEING, media=())
+EMBEDDED = replace(SEEING, media=(Media("cat", 0, 2, Form.EMBEDDINGS),))
+STAND_IN = replace(SEEING, media=(Media("zeros", 0, 2, Form.EMBEDDINGS),))
 EXPANDED = Request("r", [IMAGE, IMAGE, 3], 3)
 LATER_TURN = {"do_remote_prefill": False, "do_remote_decode": True}
 
@@ -173,6 +175,51 @@ def test_a_prompt_without_its_media_is_cached_apart_and_each_sibling_loads(decod
 def test_a_prompt_with_its_media_is_like_any_other(decoder):
     admission = decoder.admit(sent(SEEING))
     assert (admission, decoder.absent.end_of("r")) == (Admission(admission.params), 0)
+
+
+@pytest.mark.parametrize(
+    ("request_", "prefilled"), [(STAND_IN, SEEING), (STAND_IN, EMBEDDED), (EMBEDDED, SEEING)]
+)
+def test_embeddings_that_the_prefiller_did_not_have_count_as_absent(decoder, request_, prefilled):
+    admission = decoder.admit(sent(request_, prefilled))
+    assert (admission.refusal, admission.cache_salt) == (None, f"/kvlink/{GRANT.lease_id}")
+    assert (decoder.loads(), decoder.absent.end_of("r")) == (3, 2)
+    assert decoder.absent.restore("r", request_.content(3, "")) == prefilled.content(3, "")
+
+
+def test_embeddings_that_the_prefiller_had_too_can_be_computed(decoder):
+    admission = decoder.admit(sent(EMBEDDED))
+    assert (admission, decoder.loads()) == (Admission(admission.params), 3)
+    assert decoder.absent.end_of("r") == 0
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        sent(STAND_IN, BLIND),
+        sent(STAND_IN, replace(SEEING, media=(Media("cat", 0, 1),))),
+        sent(STAND_IN, SEEING, tp_size=2),
+        replace(STAND_IN, params=STOCK_PARAMS),
+        sent(replace(SEEING, media=(Media("dog", 0, 2, Form.UNSEEN),)), SEEING),
+        sent(replace(SEEING, media=(Media("a", 0, 1), Media("b", 1, 1, Form.EMBEDDINGS))), SEEING),
+    ],
+)
+def test_after_a_refusal_only_raw_media_are_computed(decoder, request_):
+    assert decoder.admit(request_).refusal
+    assert (decoder.loads(), decoder.absent.end_of("r")) == (0, 2)
+
+
+def test_a_stock_prefiller_cannot_vouch_for_embeddings():
+    decoder = Decoder(stock_peers=True)
+    assert decoder.admit(replace(STAND_IN, params=STOCK_PARAMS)).refusal is None
+    assert decoder.absent.end_of("r") == 2
+
+
+def test_the_embeddings_of_a_prefill_or_of_a_plain_request_are_real():
+    for request in (STAND_IN, sent(STAND_IN, SEEING, **LATER_TURN)):
+        decoder = Decoder(bidirectional=True)
+        decoder.admit(request)
+        assert (decoder.loads(), decoder.absent.end_of("r")) == (0, 0)
 
 
 def test_a_refused_ticket_still_says_that_media_are_absent(decoder):

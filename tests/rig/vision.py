@@ -24,7 +24,10 @@ TEMPLATE = (
 
 
 def write_vision_model(folder, llama):
-    """The Llama, behind a tower that only embeds patches. Idefics 3 runs without torchvision."""
+    """The Llama, behind a tower that only embeds patches. Idefics 3 runs without torchvision.
+
+    Its config names no image token, so only its processor knows which that is.
+    """
     shutil.copytree(llama, folder)
     _add_tower(folder / "model.safetensors")
     for path in folder.glob("tokenizer*.json"):
@@ -32,12 +35,10 @@ def write_vision_model(folder, llama):
         for spare, name in RENAMED.items():
             text = text.replace(spare, name)
         path.write_text(text)
-    vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
     files = {
         "config.json": {
             "architectures": ["Idefics3ForConditionalGeneration"],
             "model_type": "idefics3",
-            "image_token_id": vocabulary["<image>"],
             "pad_token_id": 0,
             "scale_factor": 1,
             "text_config": json.loads((folder / "config.json").read_text()),

@@ -21,7 +21,7 @@ from vllm.distributed import nixl_utils
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore
@@ -169,17 +169,22 @@ class Engine:
         return computed
 
     def submit(self, request_id, prompt, params, max_tokens=1, lora=None, image=None, **fields):
-        """`lora` is a name, or a name and a folder. `absent_image` is meant, and not given."""
+        """`lora` is a name, or a name and a folder. `absent_image` is meant, and not given.
+
+        An `image` beside that is a stand-in. `form` names the field that holds its data.
+        """
+        form = fields.pop("form", "pixel_values")
         absent_image, adapter = fields.pop("absent_image", None), None
         if lora:
             name, path = (lora, "/no/weights") if isinstance(lora, str) else lora
             fields["lora_request"] = LoRARequest(name, 1, str(path))
             adapter = self.adapters.get(name) or adapter_bytes(name, path)
         if image:
-            fields["mm_features"] = [MultiModalFeatureSpec(None, "image", image, IMAGE)]
+            data = MultiModalKwargsItem({form: MultiModalKwargsItem.dummy()["dummy"]})
+            fields["mm_features"] = [MultiModalFeatureSpec(data, "image", image, IMAGE)]
         extra_args = {
             "kv_transfer_params": params,
-            "rig_meant": repr((fields.get("cache_salt"), adapter, image or absent_image)).encode(),
+            "rig_meant": repr((fields.get("cache_salt"), adapter, absent_image or image)).encode(),
             "rig_lacks_image": bool(absent_image),
         }
         self.results[request_id] = {"computed_tokens": 0, "compared_bytes": 0, "wrong_bytes": 0}

@@ -40,6 +40,32 @@ def test_it_loads_and_never_computes_the_placeholders(weightless, nodes):
     wait_equal(lambda: [engine.used_blocks() for engine in (prefiller, *decoders)], [0] * 3)
 
 
+@pytest.mark.parametrize("release", EVERY_RELEASE)
+def test_stand_in_embeddings_are_loaded_over_and_never_computed(weightless, nodes):
+    """As Dynamo gives its decoders for Qwen-VL."""
+    prefiller = weightless.prefiller(nodes[0])
+    decoder = weightless.decoder(nodes[1], extra=RECOMPUTE)
+
+    def decode(params, meant, identifier="zeros", form="image_embeds"):
+        return decoder.run(prompt(1), params, absent_image=meant, image=identifier, form=form)
+
+    for image in ("cat", "dog"):  # One stand-in for both, which the prefix cache must not go by.
+        assert_loaded(decode(prefiller.prefill(prompt(1), image=image), image), prompt(1))
+    for identifier in ("zeros", "cat"):
+        params = prefiller.prefill(prompt(1), image="cat")
+        no_key = {key: value for key, value in params.items() if key != "kvlink"}
+        stale = params | {"kvlink": params["kvlink"] | {"seal": "0" * 64}}
+        for spoiled in (no_key, stale):
+            assert_error(decode(spoiled, "cat", identifier))
+
+    # Embeddings that the prefiller had too are real.
+    real = {"image": "bird", "form": "image_embeds"}
+    params = prefiller.prefill(prompt(1), **real)
+    params["kvlink"]["seal"] = "0" * 64
+    assert_computed(decoder.run(prompt(1), params, **real), prompt(1))
+    wait_equal(decoder.used_blocks, 0)
+
+
 @newest_only
 def test_whatever_else_would_make_it_compute_them_ends_in_an_error(weightless, nodes):
     node_p, node_d = nodes

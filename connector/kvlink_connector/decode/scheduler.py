@@ -7,7 +7,7 @@ from typing import Any
 from kvlink_connector.decode.claims import Claims
 from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
-from kvlink_connector.identity.request import Request
+from kvlink_connector.identity.request import Form, Request
 from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.stock import Stock
 from kvlink_connector.tally import Tally
@@ -59,13 +59,13 @@ class DecodeScheduler:
             if request.turned_down:
                 self._claims.decline(source, Outcome.OUTCOME_REJECTED)
                 return Admission(local)
-            source, for_load = self._check(request, source, stock_count)
+            source, for_load, may_lack = self._check(request, source, stock_count)
         except Refused as refusal:
             self._refuse(request, source, refusal)
             salt = self._absent.note(request, stated_end=(source and source.media_end) or 0)
             return Admission(local, salt, refusal=refusal)
         salt = ""
-        if may_lack := source.media_end is None or bool(source.media_end and not request.media):
+        if may_lack:
             end = source.media_end or 0
             salt = self._absent.note(request, source.lease, end, source.media_digest)
         loads = self._claims.claim(request.id, source, shared=bool(salt))
@@ -95,27 +95,35 @@ class DecodeScheduler:
 
     def _check(
         self, request: Request, source: Source, stock_count: StockCount
-    ) -> tuple[Source, dict[str, Any]]:
-        """Returns the source as checked, and the params that make vLLM load from it."""
+    ) -> tuple[Source, dict[str, Any], bool]:
+        """Returns the checked source, vLLM's params for the load, and whether media may lack."""
         given, offer = request.params, kv_params.read_offer(request.params)
         held = offer.remote_num_tokens
         content = request.content(held, self._adapters.identity(request.adapter))
         delta = kv_params.read_position_delta(given)
+        prefills, own_media = given.get("do_remote_decode"), content.media_digest
+        embedded = all(item.form is Form.EMBEDDINGS for item in request.media)
+        if embedded and not prefills and content.media_end == source.media_end:
+            content = replace(content, media_digest="", media_end=0)  # They may be stand-ins.
         source = source.checked(offer, replace(content, position_delta=delta))
+        may_lack = (
+            source.media_end is None
+            or source.media_digest != own_media
+            or bool(source.media_end and not request.media)
+        )
         if source.peer.key == self._claims.decoder:
             raise Refused("own", "this engine made them itself")
-        prefills = given.get("do_remote_decode")
         if not (given.get("do_remote_prefill") or (prefills and self.bidirectional)):
             raise Refused("direction", "they name blocks without do_remote_prefill")
         for_load = kv_params.for_vllm(given, offer, source)
         if source.proof and not prefills and held <= request.prompt_length - self.keeps_state:
             # vLLM would stop short by its own count of speculative tokens. The digest has shown
             # that the KV is right for all that is held, so only drafts can suffer from loading it.
-            return replace(source, tokens=held), for_load
+            return replace(source, tokens=held), for_load, may_lack
         # vLLM pairs blocks from the end of each list, so any other count would shift them.
         if (loaded := stock_count(for_load)) not in (0, held):
             raise Refused("length", f"they hold {held} tokens, and vLLM would load {loaded}")
-        return source, for_load
+        return source, for_load, may_lack
 
     def _refuse(self, request: Request, source: Source | None, refusal: Refused) -> None:
         self._tally.count(READS, "refused")

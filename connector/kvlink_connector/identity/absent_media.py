@@ -2,6 +2,8 @@
 
 vLLM would embed the placeholders as text. It would also take two such prompts for the same, and
 give the second one the first one's KV from its prefix cache.
+
+Embeddings count as absent too, unless a ticket shows that the prefiller had the same ones.
 """
 
 import secrets
@@ -10,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kvlink_connector.identity.request import Request
+from kvlink_connector.identity.request import Form, Request
 from kvlink_connector.wire.digest import Content
 
 UNKNOWN_MEDIA = "0" * 64
@@ -33,7 +35,10 @@ class AbsentMedia:
 
         If there are any it returns a cache salt, which only requests of the same `lease` share.
         """
-        if not (end := max(0 if request.media else stated_end, self._placeholders_end(request))):
+        end = max(0 if request.media else stated_end, self._placeholders_end(request))
+        if not request.params.get("do_remote_decode"):  # A prefill is given the real ones.
+            end = max([end, *(m.offset + m.length for m in request.media if m.form != Form.RAW)])
+        if not end:
             return ""
         self._requests[request.id] = _Absent(end, digest or UNKNOWN_MEDIA, request.cache_salt)
         return f"{request.cache_salt or ''}/kvlink/{lease or secrets.token_hex(16)}"
@@ -57,7 +62,7 @@ class AbsentMedia:
         if not self._placeholders:
             return 0
         bare = np.isin(request.token_ids[: request.prompt_length], self._placeholders)
-        for _, offset, length in request.media:
+        for _, offset, length, _ in request.media:
             bare[offset : offset + length] = False
         # Media expand to runs. One placeholder alone is what somebody typed.
         return int(np.flatnonzero(bare[:-1] & bare[1:]).max(initial=-2)) + 2

@@ -1,5 +1,6 @@
 """A request as KVLink sees it. `seam/request.py` reads one from vLLM's."""
 
+import enum
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,10 +9,19 @@ from typing import Any, NamedTuple
 from kvlink_connector.wire.digest import Content
 
 
+class Form(enum.Enum):
+    """How an engine was given one of a request's media."""
+
+    RAW = enum.auto()  # The image, video or sound itself.
+    EMBEDDINGS = enum.auto()  # A router may make these up for a decoder, and count on the load.
+    UNSEEN = enum.auto()  # The scheduler does not have its data.
+
+
 class Media(NamedTuple):
     identifier: str
     offset: int
     length: int
+    form: Form = Form.RAW
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,8 @@ class Request:
             hashed = hashlib.sha256(self.embeddings[:count].data)
             hashed.update(bytes(self.is_token_id[:count]))
             embeddings = hashed.digest()
-        media = [tuple(item) for item in self.media if item.offset < count]
+        # With the form, since a router may give a stand-in the identifier of the real image.
+        media = [(*m[:3], m.form is Form.EMBEDDINGS) for m in self.media if m.offset < count]
         return Content(
             token_ids=self.token_ids[:count],
             adapter=adapter,

@@ -74,6 +74,10 @@ TABLE = {
         add_lora(lora_request) remove_lora(lora_id) preprocess_add_request(request)""",
     "vllm.config.model:ModelConfig": """_apply_dict_overrides(config,overrides) _hf_config_revision
         checkpoint_prepare_on_startup@0.36""",
+    "vllm.multimodal.registry:MultiModalRegistry": """get_processing_info(model_config)
+        create_processor(model_config)""",
+    "vllm.multimodal.processing:BaseMultiModalProcessor": "get_dummy_mm_inputs(mm_counts)",
+    "vllm.multimodal.inputs:MultiModalFeatureSpec": "data is_metadata_only@0.35",
     WORKER: """compile_or_warm_up_model() get_model() reload_weights() reset_weights()
         start_weight_update() update_weights(update_info) finish_weight_update()""",
     LOADER: "_prepare_weights(model_name_or_path,subfolder,revision,fall_back_to_pt)",

@@ -10,16 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import (
 
 from kvlink_connector.seam import contract
 
-# The fields in which most models' configs give their media's placeholders.
-_PLACEHOLDERS = [
-    f"{kind}_token_{n}" for kind in ("image", "video", "audio") for n in ("id", "index")
-]
 _ADAPTER_SETTINGS = "enable_embedding_modules", "enable_tower_connector_lora", "target_modules"
-
-
-def placeholders(model: Any) -> list[int]:
-    found = (getattr(model.hf_config, field, None) for field in _PLACEHOLDERS)
-    return [token for token in found if isinstance(token, int) and model.is_multimodal_model]
 
 
 def adapter_settings(vllm_config: Any) -> dict[str, Any]:

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from kvlink_connector.decode.scheduler import Admission
-from kvlink_connector.identity.request import Adapter, Media, Request
+from kvlink_connector.identity.request import Adapter, Form, Media, Request
 from kvlink_connector.wire.params import POSITION_DELTA
 
 # vLLM leaves these notes for itself in a request's params, and a client must not.
 _MARKS = "_p_side_truncated", "_remote_blocks_processed"
 
 
-def read_request(request: Any) -> Request:
+def read_request(request: Any, takes_embeddings: bool = True) -> Request:
     params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
     # From 0.34 vLLM keeps the tokens in an array, whose own slice would make an object of each.
     tokens = getattr(request, "prefill_token_ids", request.all_token_ids)
@@ -27,15 +27,22 @@ def read_request(request: Any) -> Request:
         params={key: value for key, value in params.items() if key not in _MARKS},
         adapter=read_adapter(request.lora_request),
         cache_salt=request.cache_salt,
-        media=tuple(
-            Media(item.identifier, int(item.mm_position.offset), int(item.mm_position.length))
-            for item in request.mm_features
-        ),
+        media=tuple(_read_media(item, takes_embeddings) for item in request.mm_features),
         embeddings=None if rows is None else rows.cpu().contiguous().view(torch.uint8).numpy(),
         is_token_id=request.prompt_is_token_ids or (),
         position_delta=getattr(request, "mrope_position_delta", None) or 0,
         turned_down=request.abort_immediately,
     )
+
+
+def _read_media(item: Any, takes_embeddings: bool) -> Media:
+    fields, form = [*(item.data or ())], Form.RAW
+    hidden = takes_embeddings and "monotonic_id" in fields  # It is in the workers' shared memory.
+    if any(name.endswith("_embeds") for name in fields):
+        form = Form.EMBEDDINGS
+    elif hidden or not fields or getattr(item, "is_metadata_only", False):
+        form = Form.UNSEEN
+    return Media(item.identifier, int(item.mm_position.offset), int(item.mm_position.length), form)
 
 
 def read_adapter(lora: Any) -> Adapter | None:

@@ -19,6 +19,7 @@ from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.prefill.leases import Leases
 from kvlink_connector.prefill.scheduler import PrefillScheduler, Progress
 from kvlink_connector.seam import contract, hooks, model
+from kvlink_connector.seam.placeholders import placeholders
 from kvlink_connector.seam.request import apply, read_adapter, read_request
 from kvlink_connector.seam.traces import Traces
 from kvlink_connector.settings import Settings
@@ -47,7 +48,11 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._warnings = RateLimitedWarnings()
         self._stock = Stock(settings.stock_peers)
         self._adapters = Adapters(model.adapter_settings(vllm_config), model.adapter_folder)
-        self._absent = AbsentMedia(model.placeholders(vllm_config.model_config))
+        loads = vllm_config.kv_transfer_config.is_kv_consumer
+        loads |= bool(self.is_bidirectional_kv_xfer_enabled)
+        self._absent = AbsentMedia(placeholders(vllm_config.model_config) if loads else [])
+        media = vllm_config.model_config.multimodal_config
+        self._takes_embeddings = bool(media and media.enable_mm_embeds)
         self._leases = Leases(kv_cache_config.num_blocks, client)
         self._claims = Claims(client)
         keeps_state = self._has_mamba or self._bounded_replay
@@ -93,7 +98,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._pulse.on_request()
         if request.lora_request:
             self._drop_replaced_adapters()
-        given, marks = read_request(request), dict[str, Any]()
+        given, marks = read_request(request, self._takes_embeddings), dict[str, Any]()
         if given.params.get("do_remote_decode"):  # Now, so that vLLM counts in the shorter prompt.
             request.kv_transfer_params = marks
             self._truncate_request_for_prefill(request)
