@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from rig import calls
-from rig.engines import HostError
+from rig.engines import CPU_BUILD, HostError
 from rig.marks import newest_only
 from rig.model import prompt
 from rig.waiting import wait_equal, wait_for
@@ -75,6 +75,13 @@ def test_sleep_mode_is_named_as_why_another_backend_is_missing(weightless):
     (host := weightless.host()).call(calls.allow_sleep_mode)
     with pytest.raises(HostError, match="with sleep mode vLLM makes only the backend UCX, and not"):
         weightless.prefiller(node, host=host, enable_sleep_mode=True)
+
+
+@pytest.mark.parametrize("release", [CPU_BUILD])
+def test_sleep_mode_is_refused_where_vllm_would_not_say_that_it_sleeps(weightless):
+    (host := weightless.host()).call(calls.allow_sleep_mode)
+    with pytest.raises(HostError, match=r"0\.32.*start without --enable-sleep-mode"):
+        weightless.prefiller(weightless.sidecar("node"), host=host, enable_sleep_mode=True)
 
 
 def test_an_engine_with_no_sidecar_names_the_socket_and_leaves_no_thread(weightless):

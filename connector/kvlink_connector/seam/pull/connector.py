@@ -58,6 +58,12 @@ def _refuse_unsupported(vllm_config: Any) -> None:
             "KVLink does not support process checkpoints: "
             "start without --checkpoint-prepare-on-startup, or use vLLM's own connector"
         )
+    # Peers would go on reading memory that the engine has given up, with keys that look good.
+    if vllm_config.model_config.enable_sleep_mode and not contract.is_from("0.33"):
+        raise ValueError(
+            f"vLLM {vllm.__version__} does not tell a connector when it sleeps: "
+            "start without --enable-sleep-mode, or use vLLM 0.33 or later"
+        )
     # Older releases start such an engine, and then no decoder can read from it.
     if vllm_config.parallel_config.pipeline_parallel_size > 1 and not contract.is_from("0.35"):
         raise ValueError(
