@@ -55,9 +55,9 @@ def main(first: str, second: str) -> None:
     old, new = sources_in(first), sources_in(second)
     changed = [name for name in old | new if old.get(name) != new.get(name)]
     for name in changed:
-        sides = (side.get(name, "").splitlines(keepends=True) for side in (old, new))
-        labels = (f"{name} in {Path(folder).name}" for folder in (first, second))
-        sys.stdout.writelines(difflib.unified_diff(next(sides), next(sides), *labels))
+        before, after = (side.get(name, "").splitlines(keepends=True) for side in (old, new))
+        labels = f"{name} in {Path(first).name}", f"{name} in {Path(second).name}"
+        sys.stdout.writelines(difflib.unified_diff(before, after, *labels))
     print(f"\n{len(changed)} of {len(old | new)} differ:", *changed, sep="\n  ")
 
 
