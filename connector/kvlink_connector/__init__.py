@@ -16,10 +16,13 @@ def __getattr__(name: str) -> object:
 
         raise ValueError(PULL_ONLY)
     if name in ("NixlConnector", "NixlPullConnector"):
-        from kvlink_connector.seam.hooks import refuse_untested_release
+        from kvlink_connector.seam.hooks import config_being_built, refuse_untested_release
 
         refuse_untested_release()
+        from kvlink_connector.seam.checkpoint import note_start
         from kvlink_connector.seam.pull.connector import NixlConnector
 
+        if vllm_config := config_being_built():
+            note_start(vllm_config)
         return NixlConnector
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

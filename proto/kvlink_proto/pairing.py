@@ -1,11 +1,14 @@
 """Which engines may pair. Sidecars plan links by this, and workers check it before each load."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterator, Sequence
 
 from kvlink_proto.v1.record_pb2 import Profile
 
 # Weights that nothing vouches for. They equal no others, not even other unknown ones.
 UNKNOWN_WEIGHTS = "unknown"
+IN_MEMORY = "memory:"  # Before the checksum of weights that have no other name.
+RANKS_DIFFER = "its ranks have different weights"
 DEFAULT = "the default"
 
 _Field = tuple[str, str, str]  # How it differs, in words; the reader's value; the source's.
@@ -21,10 +24,29 @@ def meant_to_pair(reader: Profile, source: Profile) -> bool:
 
 
 def same_weights(one: Profile, other: Profile) -> bool:
-    """Where one side has only a name for its weights, the other's name is compared with that."""
+    """Where one side has only a checksum of its weights, that is compared with the other's."""
     if {one.weights, other.weights} & {"", UNKNOWN_WEIGHTS}:
         return False
     return one.weights in (other.weights, other.weights_name) or other.weights == one.weights_name
+
+
+def as_one_engine(ranks: Sequence[Profile]) -> Sequence[Profile]:
+    """Takes the profiles of an engine's ranks in order, and gives each the weights of the whole."""
+    checksums = [rank.weights_name for rank in ranks]
+    checksum = checksums[0] if all(checksums) else ""
+    if checksum and len(ranks) > 1:
+        checksum = IN_MEMORY + hashlib.sha256(" ".join(checksums).encode()).hexdigest()[:32]
+    stated = {checksum if rank.weights == rank.weights_name else rank.weights for rank in ranks}
+    error = next((rank.weights_error for rank in ranks if rank.weights_error), "")
+    if checksum and checksum in stated:  # A write may have reached only some of the ranks.
+        weights = checksum
+    elif len(stated) == 1:
+        (weights,) = stated
+    else:
+        weights, checksum, error = UNKNOWN_WEIGHTS, "", error or RANKS_DIFFER
+    for rank in ranks:
+        rank.weights, rank.weights_name, rank.weights_error = weights, checksum, error
+    return ranks
 
 
 def obstacle(reader: Profile, source: Profile) -> str | None:
@@ -66,9 +88,8 @@ def _how_weights_differ(reader: Profile, source: Profile) -> str:
         return "weights cannot be compared"
     if reader.model != source.model:
         return "model differs, and so do the weights"
-    names = {reader.weights_name, source.weights_name}
-    if "" not in names and len({name.partition("@")[2] for name in names}) > 1:
-        return "revision differs, and so do the weights"
+    if any(side.weights.startswith(IN_MEMORY) for side in (reader, source)):
+        return "weights differ, or the layouts in which they were compared"
     return "weights differ"
 
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from kvlink_connector.identity.adapters import CONFIG, Adapters
+from kvlink_connector.identity.adapters import CONFIG, Adapters, digest_handed
+from kvlink_connector.identity.files import digest_files
 from kvlink_connector.identity.request import Adapter
 from rig.checkpoints import write_adapter
 
@@ -55,13 +56,78 @@ def test_all_that_decides_its_kv_tells_it_apart(adapters, tuned, tmp_path):
         engine = Adapters({"target_modules": modules}, lambda path: str(tmp_path / path))
         found.append(identity(engine, tuned))
     assert len(set(found)) == len(found)
-    assert all(each.startswith("sampled:") for each in found)
+    assert all(each.startswith("hash:") for each in found)
 
 
-def test_one_that_cannot_be_read_is_known_by_its_name(adapters, caplog):
-    assert identity(adapters, Adapter(1, "missing", "nowhere")) == "name:missing"
+def test_one_byte_anywhere_tells_it_apart(adapters, tuned, tmp_path):
+    path, found = tmp_path / "tuned/adapter_model.safetensors", set()
+    data = path.read_bytes()
+    for at in -1, -1100, -3000, -7000:
+        path.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[len(data) + at + 1 :])
+        found.add(identity(adapters, replace(tuned, in_place=True)))
+    assert len(found) == 4
+
+
+def test_one_that_cannot_be_read_is_like_no_other(adapters, caplog):
+    missing = Adapter(1, "missing", "nowhere", in_place=True)
+    assert adapters.identity(missing) != adapters.identity(missing)  # It has not met it yet.
+    with adapters.loading(missing):
+        pass
+    first = adapters.identity(missing)
     (message,) = caplog.messages
-    assert "adapter 'missing' by its name alone: FileNotFoundError" in message
+    assert "adapter 'missing', which it cannot read: FileNotFoundError" in message
+    assert identity(Adapters({}, str), missing) != first == identity(adapters, missing)
+    assert adapters.take_replaced() == set()
+
+
+def test_one_whose_tensors_are_missing_is_like_no_other(adapters, tuned, tmp_path, caplog):
+    first = identity(adapters, tuned)
+    (tmp_path / "tuned/adapter_model.safetensors").unlink()
+    assert first != identity(adapters, replace(tuned, in_place=True))
+    assert "FileNotFoundError" in caplog.text
+
+
+def test_two_adapters_replace_nothing_even_under_one_number(adapters, tuned, tmp_path):
+    write_adapter(tmp_path / "other", "B")
+    first = identity(adapters, tuned)
+    adapters.notice(Adapter(1, "other", "other"))
+    assert (adapters.identity(tuned), adapters.take_replaced()) == (first, set())
+
+
+def test_files_that_change_while_vllm_loads_them_make_it_like_no_other(adapters, tuned, tmp_path):
+    with adapters.loading(tuned):
+        (tmp_path / "tuned" / CONFIG).chmod(0o660)
+    assert (adapters.identity(tuned)[:5], adapters.take_replaced()) == ("hash:", set())
+    with adapters.loading(again := replace(tuned, in_place=True)):
+        write_adapter(tmp_path / "tuned", "B")
+    assert (identity(adapters, tuned)[:8], adapters.take_replaced()) == ("unknown:", {"tuned"})
+    with adapters.loading(again):
+        pass
+    assert (identity(adapters, tuned)[:5], adapters.take_replaced()) == ("hash:", {"tuned"})
+
+
+def test_one_that_is_handed_over_is_known_if_all_ranks_have_it(adapters, tuned, caplog):
+    handed = Adapter(2, "handed", "nowhere")
+    adapters.on_handed([{1: "hash:a", 2: "hash:b"}] * 2)
+    assert (identity(adapters, handed), caplog.messages) == ("hash:b", [])
+    assert identity(adapters, tuned).startswith("unknown:")  # It has files as well.
+    adapters.on_handed([{2: "hash:b"}] * 2)
+    assert adapters.take_replaced() == {"tuned"}
+    for other in {}, {2: "hash:c"}:
+        adapters.on_handed([{2: "hash:b"}, other])
+        assert identity(adapters, handed).startswith("unknown:")
+        assert adapters.take_replaced() == {"handed"}
+
+
+def test_tensors_have_the_identity_of_their_files(adapters, tuned, tmp_path, monkeypatch, caplog):
+    digests = digest_files([tmp_path / "tuned/adapter_model.safetensors"])
+    config = json.loads((tmp_path / "tuned" / CONFIG).read_text())
+    config["target_modules"] = set(config["target_modules"])
+    monkeypatch.setattr("kvlink_connector.identity.adapters.digest_tensor", bytes)
+    settings = {"target_modules": None}
+    assert digest_handed(digests, config, settings, False) == identity(adapters, tuned)
+    assert digest_handed(digests, None, settings, False).startswith("unknown:")
+    assert "whose tensors it cannot read: TypeError" in caplog.text
 
 
 def test_files_that_change_under_a_loaded_adapter_make_it_like_no_other(
@@ -93,7 +159,7 @@ def test_loading_other_files_under_one_name_replaces_it(adapters, tuned, tmp_pat
     if not in_place:
         adapters.forget(tuned.number)
     second = identity(adapters, replace(tuned, in_place=in_place))
-    assert (second[:8], second != first, adapters.identity(bystander)) == ("sampled:", True, first)
+    assert (second[:5], second != first, adapters.identity(bystander)) == ("hash:", True, first)
     assert (adapters.take_replaced(), adapters.take_replaced()) == ({"tuned"}, set())
 
 

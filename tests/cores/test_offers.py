@@ -1,11 +1,11 @@
 """What a prefiller's scheduler offers. tests/weightless has it on vLLM's scheduler."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from kvlink_connector.identity.absent_media import AbsentMedia
-from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.identity.request import Adapter, Media, Request
 from kvlink_connector.prefill.leases import Leases
 from kvlink_connector.prefill.scheduler import PrefillScheduler, Progress
@@ -19,7 +19,8 @@ REQUEST = Request("r", [1, 2, 3, 4], 3, adapter=Adapter(1, "tuned", "/"))
 class Prefiller(PrefillScheduler):
     def __init__(self, **traits):
         self.leases, self.absent = Leases(1, Outlet()), AbsentMedia([])
-        super().__init__(self.leases, Adapters({}, str), self.absent, **traits)
+        adapters = SimpleNamespace(identity=lambda adapter: f"hash of {adapter.name}")
+        super().__init__(self.leases, adapters, self.absent, **traits)
         self.leases.fill(StepOrders(), ["r", "no slot"])
         self.grant = self.leases.grant_of("r")
 
@@ -53,7 +54,7 @@ def test_blocks_that_no_fence_covers_are_not_offered():
 def test_an_offer_holds_a_lease_and_seals_the_tokens_that_are_held():
     prefiller = Prefiller()
     params = prefiller.offer()
-    source = checked(params, REQUEST.content(3, "name:tuned"))
+    source = checked(params, REQUEST.content(3, "hash of tuned"))
     assert source.proof.seal == seal(prefiller.grant.token, source.proof.digest)
     assert (source.peer.key, params["kvlink"]["node"]) == (PREFILLER, "node")
     assert [(x.lease_id, x.request_id) for x in prefiller.leases.held()] == [(source.lease, "r")]
@@ -68,7 +69,7 @@ def test_kv_from_before_a_change_of_weights_gets_a_seal_that_no_fence_passes():
 
 
 def test_an_engine_without_the_media_offers_what_one_with_them_would():
-    seeing = replace(REQUEST, media=(Media("cat", 0, 2),)).content(3, "name:tuned")
+    seeing = replace(REQUEST, media=(Media("cat", 0, 2),)).content(3, "hash of tuned")
     prefiller = Prefiller()
     salt = prefiller.absent.note(REQUEST, "lease", seeing.media_end, seeing.media_digest)
     source = checked(prefiller.offer(replace(REQUEST, cache_salt=salt)), seeing)

@@ -1,9 +1,9 @@
 import pytest
 
-from kvlink_proto.pairing import meant_to_pair, obstacle
+from kvlink_proto.pairing import as_one_engine, meant_to_pair, obstacle
 from rig.records import CONSUMER, profile
 
-KNOWN = {"weights": "sampled:a", "weights_name": "name:m@1", "layout_hash": "layout"}
+KNOWN = {"weights": "hash:a", "weights_name": "memory:1", "layout_hash": "layout"}
 
 
 def verdict(reader=None, source=None):
@@ -12,22 +12,22 @@ def verdict(reader=None, source=None):
     return (obstacle(*pair) or "ready").split(":")[0] if meant_to_pair(*pair) else "apart"
 
 
-RENAMED = {"model": "other", "weights_name": "name:other"}
+RENAMED = {"model": "other", "weights_name": "memory:other"}
 
 
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
         (RENAMED, "ready"),
-        (RENAMED | {"weights": "sampled:b"}, "apart"),
+        (RENAMED | {"weights": "hash:b"}, "apart"),
         (RENAMED | {"pool": "other"}, "apart"),
-        ({"weights": "sampled:b"}, "weights differ"),
-        ({"weights": "sampled:b", "weights_name": ""}, "weights differ"),
-        ({"weights_name": "name:m@2"}, "ready"),
-        ({"weights": "name:m@1"}, "ready"),
+        ({"weights": "hash:b"}, "weights differ"),
+        ({"weights": "hash:b", "weights_name": ""}, "weights differ"),
+        ({"weights_name": "memory:2"}, "ready"),
+        ({"weights": "memory:1"}, "ready"),
         (
-            dict.fromkeys(["weights", "weights_name"], "name:m@2"),
-            "revision differs, and so do the weights",
+            dict.fromkeys(["weights", "weights_name"], "memory:2"),
+            "weights differ, or the layouts in which they were compared",
         ),
         ({"layout_hash": "other"}, "compatibility_hash differs"),
         ({"wire_version": 1}, "ready"),
@@ -75,6 +75,31 @@ def test_a_reason_says_what_stands_for_a_value_that_one_side_lacks():
 
 
 def test_leniency_lifts_weights_and_settings_but_not_the_pool():
-    other = {"weights": "sampled:b", "settings": {"a": "1"}, "layout_hash": "other"}
+    other = {"weights": "hash:b", "settings": {"a": "1"}, "layout_hash": "other"}
     assert verdict({"lenient": True, "settings": {"a": "2"}}, other) == "ready"
     assert verdict({"lenient": True}, {"pool": "other"}) == "apart"
+
+
+def whole(*ranks):
+    """Each rank is its weights, its checksum and its error."""
+    fields = "weights", "weights_name", "weights_error"
+    profiles = as_one_engine([profile(**dict(zip(fields, rank, strict=False))) for rank in ranks])
+    (stated,) = {tuple(getattr(each, field) for field in fields) for each in profiles}
+    return stated
+
+
+def test_an_engines_checksum_is_that_of_all_its_ranks_in_order():
+    one, two = ("memory:1", "memory:1"), ("memory:2", "memory:2")
+    both = "memory:666b201efa9f41b91f8a61df59c83615"
+    assert whole(one) == (*one, "")
+    assert whole(one, two) == whole(("hash:a", "memory:1"), two) == (both, both, "")
+    assert whole(("hash:a", "memory:1"), ("hash:a", "memory:2")) == ("hash:a", both, "")
+    assert whole(two, one)[0] != both
+    assert whole(("mine", ""), ("mine", "")) == ("mine", "", "")
+
+
+def test_ranks_that_disagree_make_the_engine_unknown():
+    differ = "unknown", "", "its ranks have different weights"
+    assert whole(("hash:a", "memory:1"), ("hash:b", "memory:2")) == differ
+    assert whole(("memory:1", "memory:1"), ("mine", "")) == differ
+    assert whole(("hash:a", "memory:1"), ("unknown", "", "why")) == ("unknown", "", "why")

@@ -149,7 +149,7 @@ def test_a_feeds_report_is_advice_and_then_a_fault_as_is_the_last_feeds_end():
 
 def test_a_connectors_warnings_last_as_long_as_it_does():
     host = Host()
-    host.start("D", CONSUMER, now=5, warnings=["a key is ignored"])
+    host.start("D", CONSUMER, now=5, warnings=["an earlier one"])
     host.attach_scheduler("D", CONSUMER, now=500, warnings=["a key is ignored"])
     assert said(host, 605) == [("settings", False, "engine 'D': a key is ignored")]
     assert faults(host, 606) == ["unpaired"]

@@ -93,7 +93,7 @@ def test_sidecars_of_adjacent_releases_answer_for_each_other(fleet, stack, previ
     apis = [stack.enter_context(health_endpoint()).address for _ in range(2)]
     attach(stack, nodes[seed], "P", records.PRODUCER, apis[0])
     attach(stack, nodes[joiner], "D", records.CONSUMER, apis[1])
-    attach(stack, nodes[joiner], "other", records.CONSUMER, weights="sampled:other")
+    attach(stack, nodes[joiner], "other", records.CONSUMER, weights="hash:other")
     start_feed(fleet, nodes[seed], "llm-d", fleet.folder / "endpoints")
     for node in nodes.values():
         # The joiner learns of the offers by the same question that a drain asks of the seed.

@@ -120,6 +120,25 @@ def after_loading_weights(host, function, *arguments):
     Rank.load_model = lambda rank: (load_model(rank), function(*arguments))
 
 
+def fail_to_read_configs(_):
+    from vllm.transformers_utils import config
+
+    def get_config(*arguments, **options):
+        raise RuntimeError("the model's own code failed")
+
+    config.get_config = get_config
+
+
+def count_checksums(host):
+    """How many the host's ranks have taken since the first of these calls."""
+    from kvlink_connector.seam import weight_watch
+
+    if not hasattr(host, "checksums"):
+        host.checksums, take = [], weight_watch.checksums
+        weight_watch.checksums = lambda *about: host.checksums.append(1) or take(*about)
+    return len(host.checksums)
+
+
 def claim_quantization(host, method):
     """Only in the config, once the layers are built: quantised layers need a GPU."""
     from rig.rank import Rank

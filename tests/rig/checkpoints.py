@@ -1,6 +1,9 @@
 """Small seeded checkpoints and adapters, as files."""
 
+import contextlib
 import json
+import os
+import tempfile
 import zlib
 
 import numpy as np
@@ -10,7 +13,6 @@ from rig import model
 
 
 def arrays(seed):
-    """One tensor is smaller than the samples that a fingerprint takes, and the rest are larger."""
     random = np.random.default_rng(zlib.crc32(repr(seed).encode()))
     shapes = {"embed": (300, 64), "layers.0.k": (64, 64), "layers.1.k": (64, 64), "norm": (64,)}
     return {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
@@ -23,6 +25,29 @@ def write_checkpoint(folder, seed, shards=1, **config):
     written = json.loads((model.write_config(folder) / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(written | config))
     return folder
+
+
+def overwrite(folder):
+    write_checkpoint(folder, "B")
+
+
+def rename_another_into_place(folder):
+    """The folder `next` beside it, whose files keep their times."""
+    folder.rename(folder.with_name("former"))
+    folder.with_name("next").rename(folder)
+
+
+def cut_short(folder):
+    os.truncate(path := folder / "model.safetensors", path.stat().st_size - 1)
+
+
+def ensure_weights(folder):
+    """Gives a folder that has only a config the usual weights. Hosts may do so side by side."""
+    if folder.is_dir() and not any(folder.glob("*model*.[sb]*")):
+        with tempfile.TemporaryDirectory(dir=folder) as aside:
+            save_file(arrays("usual"), whole := f"{aside}/whole")
+            with contextlib.suppress(FileExistsError):
+                os.link(whole, folder / "model.safetensors")
 
 
 def write_shards(folder, tensors, shards, save):

@@ -54,7 +54,7 @@ class Fleet:
 
     @property
     def model_dir(self):
-        """Of its weightless engines: a config, and no weights."""
+        """Of its weightless engines: a config, and a few small tensors."""
         return self._fork_server.model_dir
 
     def __enter__(self):

@@ -115,6 +115,8 @@ class Rank(ReplacesWeights, WorkerBase):
         self.connector.unregister_kv_caches()
         for values in self.values:
             values[:] = PAINT
+        if level == 2:
+            self.model.write([(name, p * 0) for name, p in self.model.named_parameters()])
 
     def wake_up(self, tags):
         self.connector.restore_kv_caches()
@@ -128,6 +130,9 @@ class Rank(ReplacesWeights, WorkerBase):
         return True
 
     remove_lora = add_lora
+
+    def list_loras(self):
+        return set()
 
     def step(self, scheduler_output, work):
         return self.runner.step(scheduler_output, [partial(self.forward, *job) for job in work])

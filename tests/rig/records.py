@@ -24,7 +24,7 @@ BOTH = {"role": ROLE_KV_BOTH, "reads": True, "serves": True}
 GREETING = {"protocol_version": 1, "takes_more": True, "answers_roll_calls": True}
 LARGE_MODEL = {
     "model": "meta-llama/Llama-3.3-70B-Instruct",
-    "weights": f"sampled:{'0' * 32}",
+    "weights": f"hash:{'0' * 32}",
     "weights_name": f"name:meta-llama/Llama-3.3-70B-Instruct@{'0' * 40}",
     "layout_hash": "0" * 64,
     "traits": {f"a_trait_of_kv_{number}": "its value" for number in range(10)},
@@ -34,7 +34,7 @@ LARGE_MODEL = {
 def profile(role=PRODUCER, **fields):
     """Unless weights are given, each model's name has its own."""
     given = {"pool": "default", "model": "m", "layout_hash": "h"} | role | fields
-    return Profile(**{"weights": f"sampled:{given['model']}"} | given)
+    return Profile(**{"weights": f"hash:{given['model']}"} | given)
 
 
 def worker(payload_hash, engine_id="P", name="", state=AGENT_STATE_PUBLISHED):

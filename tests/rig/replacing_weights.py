@@ -5,44 +5,69 @@ makes the same calls to the model and the connector.
 """
 
 import zlib
-from pathlib import Path
 
 import numpy as np
 import torch
 from vllm.model_executor.model_loader import get_model_loader
 
+from rig.checkpoints import arrays
+
 
 class Model(torch.nn.Module):
+    """Each rank has every tensor whole, as a parameter."""
+
     def __init__(self):
         super().__init__()
-        self.checksums = {}
-
-    @property
-    def seed(self):
-        """Follows from every byte of the weights, and goes into every byte of KV."""
-        return np.uint32(zlib.crc32(repr(sorted(self.checksums.items())).encode()))
+        self.seed = np.uint32(0)  # Follows from every byte of the weights, and goes into all KV.
 
     def load_weights(self, weights):
-        self.write(weights)
+        return self.write(weights)
 
     def write(self, weights):
-        for name, tensor in weights:
-            self.checksums[name] = zlib.crc32(tensor.contiguous().numpy().tobytes())
+        written = {name.replace(".", "_"): tensor for name, tensor in weights}
+        for name, tensor in written.items():
+            self.register_parameter(name, torch.nn.Parameter(tensor.clone(), requires_grad=False))
+        sums = sorted((name, zlib.crc32(p.numpy())) for name, p in self.named_parameters())
+        self.seed = np.uint32(zlib.crc32(repr(sums).encode()))
+        return set(written)
 
 
 def tensors(arrays):
     return [(name, torch.from_numpy(array)) for name, array in arrays.items()]
 
 
-class ReplacesWeights:
+class Extension:
+    """What RL frameworks add to vLLM's worker."""
+
+    def extension_that_loads(self, arrays, then_writes=None):
+        self.model.load_weights(weights=iter(tensors(arrays)))
+        self.model.write(tensors(then_writes or {}))
+
+    def extension_that_writes(self, arrays, only_rank=None, fails=False):
+        if only_rank in (None, self.rank):
+            self.model.write(tensors(arrays))
+        if fails:
+            raise RuntimeError("the trainer has gone")
+
+    def extension_that_hands_over(self, name, arrays, config):
+        from vllm.lora.request import _TensorLoRARequest
+
+        self.remove_lora(1)
+        handed = {"_lora_tensors": dict(tensors(arrays)), "_peft_config": config}
+        self.add_lora(_TensorLoRARequest(name, 1, "/no/weights", **handed))
+
+
+class ReplacesWeights(Extension):
     lends_kv_cache = False  # As the extensible KV cache does, when memory is short.
 
     def load_model(self):
         self.model = Model()
-        source = self.vllm_config.model_config.model
-        has_files = not Path(source).exists() or any(Path(source).glob("*model*"))
-        if has_files and self.vllm_config.load_config.load_format == "auto":
-            self._load_files()
+        self.vllm_config.parallel_config.worker_extension_cls = f"{__name__}.Extension"
+        loading = self.vllm_config.load_config
+        if loading.load_format == "dummy":
+            self.model.write(tensors(arrays("dummy")))
+        else:  # vLLM's default loader also stands in for those whose files KVLink cannot read.
+            self.model.write(self._read_files(type(loading)()))
 
     def get_model(self):
         return self.model
@@ -53,7 +78,7 @@ class ReplacesWeights:
             if weights_iterator is None:
                 model_config = self.vllm_config.model_config
                 model_config.model = weights_path or model_config.model
-                self._load_files()
+                self.model.load_weights(self._read_files(self.vllm_config.load_config))
             elif is_checkpoint_format:
                 self.model.load_weights(tensors(weights_iterator))
             else:
@@ -71,16 +96,9 @@ class ReplacesWeights:
     def finish_weight_update(self):
         self._take_back()
 
-    def extension_that_loads(self, arrays):
-        """As the worker extensions of RL frameworks do."""
-        self.model.load_weights(weights=iter(tensors(arrays)))
-
-    def extension_that_writes(self, arrays):
-        self.model.write(tensors(arrays))
-
-    def _load_files(self):
-        loader = get_model_loader(self.vllm_config.load_config)
-        self.model.load_weights(loader.get_all_weights(self.vllm_config.model_config, self.model))
+    def _read_files(self, load_config):
+        loader = get_model_loader(load_config)
+        return loader.get_all_weights(self.vllm_config.model_config, self.model)
 
     def _lend(self):
         if self.lends_kv_cache:

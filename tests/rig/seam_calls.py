@@ -125,4 +125,4 @@ def steps(host):
 def change_weights_unannounced(host, name):
     worker = host.engines[name].workers[0]
     worker._profile.weights_name = ""
-    worker._profile.weights = worker._weights.identity = "other"
+    worker._profile.weights = "other"

@@ -9,12 +9,14 @@ This module is imported only in a host process (see host.py), never by pytest.
 
 import importlib
 import inspect
+import json
 import time
 from concurrent.futures import Future
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+from safetensors.numpy import load_file
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed import nixl_utils
@@ -29,6 +31,7 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import ModelRunnerOutput
 
 from rig.architectures import import_classes
+from rig.checkpoints import ensure_weights
 from rig.connector_config import transfer_config
 from rig.rank import PAINT, Rank
 
@@ -139,6 +142,7 @@ class Engine:
         """`gate` is a file that the ranks wait for, between building the agent and publishing."""
         self.results, self.adapters = {}, {}
         self.paused = False
+        ensure_weights(Path(model_dir))
         config = build_config(model_dir, transfer, **options)
         self.core = EngineCore(
             config, lambda config: self.Executor(config, self, rank_sockets, gate), False
@@ -235,6 +239,13 @@ class Engine:
         self.adapters[name] = adapter_bytes(name, path)
         self.core.add_lora(LoRARequest(name, 1, str(path), load_inplace=in_place))
 
+    def hand_over_adapter(self, name, folder):
+        """As a trainer does. Requests then give its name alone."""
+        self.adapters[name] = adapter_bytes(name, folder)
+        config = json.loads((folder / "adapter_config.json").read_text())
+        arrays = load_file(folder / "adapter_model.safetensors")
+        self.rpc("extension_that_hands_over", name=name, arrays=arrays, config=config)
+
     def rpc(self, method, **options):
         self.core.collective_rpc(method, kwargs=options)
 
@@ -257,8 +268,8 @@ class Engine:
         for rank in self.core.model_executor.ranks:
             rank.lends_kv_cache = True
 
-    def sleep(self, **options):
-        self.core.sleep(level=1, **options)
+    def sleep(self, level=1, **options):
+        self.core.sleep(level=level, **options)
 
     def wake_up(self):
         self.core.wake_up()

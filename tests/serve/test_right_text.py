@@ -88,7 +88,7 @@ def test_a_hub_name_and_its_local_copy_are_linked_ahead(job):
         assert side.node.links() == [(policy, "P", "ready")]
     engines = job.node_p.rows("engines")
     (weights,) = {row["weights"] for row in engines}
-    assert (len({row["model"] for row in engines}), weights[:8]) == (2, "sampled:")
+    assert (len({row["model"] for row in engines}), weights[:5]) == (2, "hash:")
 
 
 @pytest.mark.parametrize("second", [JAPAN, LONG_JAPAN], ids=["same length", "longer"])

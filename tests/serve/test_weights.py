@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from urllib.error import HTTPError
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from rig.checkpoints import write_adapter, write_shards
@@ -31,9 +32,10 @@ def job(tiny_model):
         def serve(name, role, *flags):
             transfer = transfer_config(name, role, node.socket, kv_lease_duration=3600)
             flags = ("--enable-lora", "--max-model-len", 512, *flags)
+            flags += ("--worker-extension-cls", "rig.trainer.Extension")
             return fleet.serve(name, path, transfer, flags=flags, env=ADMIN).wait_healthy()
 
-        prefiller = serve("P", "kv_producer")
+        prefiller = serve("P", "kv_producer", "-tp", 2)
         write_model(path, seed=1)
         decoder = serve("D", "kv_consumer", "-tp", 2, "--no-enable-prefix-caching")
         yield SimpleNamespace(folder=fleet.folder, node=node, prefiller=prefiller, decoder=decoder)
@@ -49,7 +51,6 @@ def reload(engine, **options):
 
 
 def first_token(engine, params=None, **options):
-    """Later tokens would show the rounding of one rank against two."""
     return engine.complete(prompt(1), params, max_tokens=1, **options)["choices"][0]["token_ids"]
 
 
@@ -81,6 +82,28 @@ def test_no_kv_crosses_until_both_have_the_same_weights(job, tiny_model):
     check_apart(job)
     reload(job.prefiller, weights_path=str(tiny_model))
     assert check_loads(job) != second
+
+
+def test_one_byte_of_the_embedding_keeps_them_apart(job, tiny_model):
+    edited = shutil.copytree(tiny_model, job.folder / "edited")
+    tensors = load_file(tiny_model / "model.safetensors")
+    tensors["model.embed_tokens.weight"].view(torch.uint8)[prompt(1)[0], 1] ^= 128
+    save_file(tensors, edited / "model.safetensors")
+    reload(job.prefiller, weights_path=str(tiny_model))
+    reload(job.decoder, weights_path=str(edited))
+    check_apart(job)
+
+
+def test_a_direct_write_keeps_them_apart_until_both_have_had_it(job, tiny_model):
+    engines = job.prefiller, job.decoder
+    for engine in engines:
+        reload(engine, weights_path=str(tiny_model))
+        call(engine, "/collective_rpc", method="get_model_inspection")  # It writes nothing.
+    first = check_loads(job)
+    call(job.prefiller, "/collective_rpc", method="negate_embeddings")
+    check_apart(job)
+    call(job.decoder, "/collective_rpc", method="negate_embeddings")
+    assert check_loads(job) != first
 
 
 def test_adapters_are_known_by_their_files(job, tiny_model):

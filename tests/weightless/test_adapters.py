@@ -56,3 +56,21 @@ def test_an_adapter_that_is_replaced_under_its_name_and_path(weightless, nodes):
         assert (opened["in a step"], bool(opened["between steps"])) == ([], True)
     shutil.rmtree(lora[1])
     assert_loaded(send(), prompt(1))
+
+
+@newest_only
+def test_an_adapter_without_files_pairs_by_its_tensors_and_never_by_its_name(weightless, nodes):
+    prefiller = weightless.prefiller(nodes[0])
+    decoder = weightless.decoder(nodes[1], tp=2, enable_prefix_caching=False)
+    one, other = (write_adapter(weightless.folder / seed, seed) for seed in "AB")
+
+    def send(lora="tuned"):  # One prompt, which the prefiller has cached under this name.
+        return decoder.run(prompt(1), prefiller.prefill(prompt(1), lora="tuned"), lora=lora)
+
+    assert_computed(send(), prompt(1))
+    prefiller.hand_over_adapter("tuned", one)
+    assert_loaded(send(("from files", one)), prompt(1))
+    decoder.hand_over_adapter("tuned", other)
+    assert_computed(send(), prompt(1))
+    prefiller.hand_over_adapter("tuned", other)
+    assert_loaded(send(), prompt(1))

@@ -6,6 +6,7 @@ from kvlink_connector.wire import params as kv_params
 from kvlink_connector.wire.digest import Content
 from kvlink_connector.wire.fence import Grant
 from rig import calls
+from rig.checkpoints import write_adapter
 from rig.connector_config import PREFILL
 from rig.engines import assert_computed, assert_failed_load, assert_loaded
 from rig.model import prompt
@@ -126,11 +127,14 @@ def test_no_read_fails_with_every_block_leased(weightless, nodes):
 def test_params_are_bound_to_more_than_the_tokens(weightless, nodes, what):
     node_p, node_d = nodes
     prefiller, decoder = weightless.prefiller(node_p), weightless.decoder(node_d)
-    for other in ({what: "theirs"}, *([{}] if what != "image" else [])):  # See test_images.py.
-        params = prefiller.prefill(prompt(1), **{what: "ours"})
+    ours, theirs = "ours", "theirs"
+    if what == "lora":
+        ours, theirs = ((name, write_adapter(weightless.folder / name, name)) for name in "AB")
+    for other in ({what: theirs}, *([{}] if what != "image" else [])):  # See test_images.py.
+        params = prefiller.prefill(prompt(1), **{what: ours})
         assert_computed(decoder.run(prompt(1), params, **other), prompt(1))
-    params = prefiller.prefill(prompt(2), **{what: "ours"})
-    assert_loaded(decoder.run(prompt(2), params, **{what: "ours"}), prompt(2))
+    params = prefiller.prefill(prompt(2), **{what: ours})
+    assert_loaded(decoder.run(prompt(2), params, **{what: ours}), prompt(2))
     wait_equal(prefiller.used_blocks, 0)
 
 

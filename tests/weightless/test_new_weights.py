@@ -6,8 +6,8 @@ import pytest
 
 from rig import calls
 from rig.checkpoints import arrays, write_checkpoint
-from rig.connector_config import PREFILL
-from rig.engines import EVERY_RELEASE, HostError, assert_loaded
+from rig.connector_config import PREFILL, transfer_config
+from rig.engines import EVERY_RELEASE, Engine, HostError, assert_loaded
 from rig.marks import newest_only
 from rig.model import prompt
 from rig.waiting import wait_equal, wait_for
@@ -106,8 +106,9 @@ def test_tensors_from_a_trainer_pair_with_their_checkpoint(weightless):
 
 @newest_only
 @pytest.mark.parametrize("way", ["patches", "load plan", "kernel format"])
-def test_weights_that_cannot_be_sampled_are_unknown_until_they_are_named(weightless, way):
-    pair = start_pair(weightless, backend="sparse_nccl" if way == "patches" else "nccl")
+def test_weights_that_were_not_hashed_pair_across_layouts_once_they_are_named(weightless, way):
+    backend = "sparse_nccl" if way == "patches" else "nccl"
+    pair = start_pair(weightless, backend=backend, decoder={"tp": 2})
     for seed, version in (("B", "step 1"), ("C", "step 2")):
         for engine in (pair.prefiller, pair.decoder):
             if way == "kernel format":
@@ -122,14 +123,99 @@ def test_weights_that_cannot_be_sampled_are_unknown_until_they_are_named(weightl
         check_linked(pair)
 
 
+def one_value(value):
+    embed = arrays("A")["embed"]
+    embed[50, 7] = value
+    return {"embed": embed}
+
+
 @newest_only
-def test_a_version_tells_of_a_change_that_nothing_else_shows(weightless):
-    pair = start_pair(weightless)
+def test_a_direct_write_parts_engines_until_both_have_had_it(weightless):
+    pair = start_pair(weightless, prefiller={"tp": 2}, decoder={"tp": 2})
     check_linked(pair)
-    for engine, check in ((pair.prefiller, check_apart), (pair.decoder, check_linked)):
-        engine.rpc("extension_that_writes", arrays=arrays("B"))
-        engine.set_weight_version("step 1")
-        check(pair)
+
+    def write_and_fail(engine):
+        with pytest.raises(HostError, match="the trainer has gone"):
+            engine.rpc("extension_that_writes", arrays=one_value(3), only_rank=0, fails=True)
+
+    ways = [
+        lambda engine: engine.rpc("extension_that_writes", arrays=one_value(1)),
+        lambda engine: engine.rpc("extension_that_writes", arrays=one_value(2), only_rank=1),
+        write_and_fail,
+        lambda engine: engine.rpc(
+            "extension_that_loads", arrays=arrays("B"), then_writes={"norm": arrays("C")["norm"]}
+        ),
+    ]
+    engines = [pair.prefiller, pair.decoder]
+    for write in ways:
+        for engine in engines:
+            engine.reload(pair.paths["A"])
+        for engine, check in zip(engines, (check_apart, check_linked), strict=True):
+            write(engine)
+            check(pair)
+        assert {row["weights"][:7] for row in pair.node_d.tool("engines")} == {"memory:"}
+        engines.reverse()
+
+
+@newest_only
+def test_checksums_are_taken_only_after_a_call_and_never_of_sleeping_weights(weightless):
+    pair = start_pair(weightless, decoder={"tp": 2})
+    prefiller = pair.prefiller
+
+    def taken():
+        return prefiller.host.call(calls.count_checksums)
+
+    taken()
+    check_linked(pair)
+    assert taken() == 0
+    held = prefiller.prefill(prompt(2))
+    prefiller.rpc("synchronize_device")
+    assert taken() == 1
+    assert_loaded(pair.decoder.run(prompt(2), held), prompt(2))
+
+    prefiller.sleep(level=2)
+    before = taken()
+    prefiller.rpc("synchronize_device")
+    assert taken() == before
+    prefiller.wake_up()
+    check_apart(pair)
+    prefiller.rpc("extension_that_loads", arrays=arrays("A"))
+    check_linked(pair)
+
+
+@pytest.mark.parametrize("release", EVERY_RELEASE)
+def test_old_kv_from_a_connector_beside_ours_is_never_offered(weightless):
+    node, host = weightless.sidecar("node"), weightless.host()
+    paths = {seed: write_checkpoint(weightless.folder / seed, seed) for seed in "AB"}
+    ours = transfer_config("P", "kv_producer", node.socket)
+    tier = {"kv_connector": "OffloadingConnector", "kv_connector_module_path": "rig.offloading"}
+    multi = {"kv_connector": "MultiConnector", "kv_role": "kv_producer"}
+    multi["engine_id"] = ours.pop("engine_id")
+    multi["kv_connector_extra_config"] = {"connectors": [ours, tier | {"kv_role": "kv_both"}]}
+    host.call(calls.start_engine, "P", paths["A"], multi, enable_prefix_caching=False)
+    prefiller = Engine(host, "P")
+    decoder = weightless.decoder(node, model_dir=paths["B"])
+
+    prefiller.run(prompt(1), PREFILL)
+    again = prefiller.run(prompt(1), PREFILL)
+    assert (again["computed_tokens"], again["wrong_bytes"]) == (12, 0)
+    prefiller.reload(paths["B"])
+    assert_loaded(decoder.run(prompt(1), prefiller.prefill(prompt(1))), prompt(1))
+    wait_for(lambda: "OffloadingConnector may hold the KV of former" in str(node.tool("doctor")))
+
+
+@newest_only
+def test_what_a_request_from_before_a_change_caches_after_it_is_not_found(weightless):
+    pair = start_pair(weightless, prefiller={"max_num_batched_tokens": 64})
+    prefiller = pair.prefiller
+    prefiller.pause()
+    prefiller.send(prompt(1), None)
+    assert prefiller.step()
+    for engine in (prefiller, pair.decoder):
+        engine.reload(pair.paths["B"])
+    prefiller.pause(False)
+    prefiller.run(prompt(1)[:65], None)  # It mends the start of the chain of cached blocks.
+    assert prefiller.run(prompt(1), PREFILL)["computed_tokens"] == len(prompt(1)) - 64
 
 
 @newest_only
@@ -147,13 +233,18 @@ def test_a_reload_of_the_same_weights_changes_nothing_and_a_failed_one_is_mended
 
 
 @pytest.mark.parametrize("changed", ["prefiller", "decoder"])
-@pytest.mark.parametrize("call", ["rpc", "behind_the_cores_back"])
+@pytest.mark.parametrize(
+    ("call", "method"),
+    [("rpc", "extension_that_loads"), ("behind_the_cores_back", "extension_that_writes")],
+)
 @newest_only
-def test_no_kv_crosses_on_an_old_link_while_the_sidecars_are_away(weightless, changed, call):
+def test_no_kv_crosses_on_an_old_link_while_the_sidecars_are_away(
+    weightless, changed, call, method
+):
     pair = start_pair(weightless, decoder={"extra": {"kvlink_lookup_timeout": 0.5}})
     pair.node_p.process.kill()
     pair.node_d.process.kill()
-    getattr(getattr(pair, changed), call)("extension_that_loads", arrays=arrays("B"))
+    getattr(getattr(pair, changed), call)(method, arrays=arrays("B"))
     result = send(pair)
     assert (result["finish"], result["wrong_bytes"]) == ("error", 0)
 

@@ -3,6 +3,7 @@
 import pytest
 
 from rig import calls
+from rig.checkpoints import write_checkpoint
 from rig.connector_config import transfer_config
 from rig.engines import (
     CPU_BUILD,
@@ -176,12 +177,11 @@ def test_a_sleep_that_no_sidecar_saw_still_replaces_the_link(weightless, nodes):
 def test_engines_pair_only_within_a_pool_and_when_compatible(weightless, nodes, fork_servers):
     node_p, node_d = nodes
     host, model_dir = weightless.host(), fork_servers(RELEASES[-1]).model_dir
-    (weightless.folder / "config.json").write_bytes((model_dir / "config.json").read_bytes())
+    write_checkpoint(weightless.folder, "another model")
     strangers = [
         weightless.prefiller(node_p, "pool", host=host, extra={"kvlink_pool": "other"}),
         weightless.prefiller(node_p, "model", host=host, model_dir=weightless.folder),
         weightless.prefiller(node_p, "dtype", host=host, dtype="float16"),
-        weightless.prefiller(node_p, "revision", host=host, revision="newer"),
         weightless.prefiller(node_p, "block_size", host=host, block_size=64),
     ]
     with Fleet(fork_servers(CPU_BUILD)) as older:
@@ -189,9 +189,7 @@ def test_engines_pair_only_within_a_pool_and_when_compatible(weightless, nodes, 
         decoder = weightless.decoder(node_d)
 
         fields = {row["prefiller"]: row["reason"].split()[0] for row in node_d.tool("links")}
-        assert fields == {
-            name: name for name in ("dtype", "revision", "block_size", "vllm_version")
-        }
+        assert fields == {name: name for name in ("dtype", "block_size", "vllm_version")}
         assert {state for *_, state in node_d.links()} == {"incompatible"}
         for stranger in strangers:
             assert decoder.run(prompt(1), stranger.prefill(prompt(1)))["finish"] == "error"

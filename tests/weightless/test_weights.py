@@ -1,11 +1,11 @@
 """Engines pair by what they have loaded. Every byte of a weightless engine's KV follows from it."""
 
+import os
 import shutil
 
 import pytest
 
-from kvlink_connector.identity.fingerprint import sample_files, sample_tensor
-from rig import calls
+from rig import calls, checkpoints
 from rig.architectures import import_classes
 from rig.checkpoints import write_checkpoint
 from rig.engines import CPU_BUILD, RELEASES, assert_failed_load, assert_loaded
@@ -17,6 +17,7 @@ from rig.waiting import wait_equal
 
 # A request that waited for a lookup to run out would not end within a test.
 PATIENT = {"kvlink_lookup_timeout": 3600}
+BY_CHECKSUM = "weights differ, or the layouts in which they were compared"
 
 
 def verdicts(node, decoder="D"):
@@ -74,11 +75,11 @@ def test_the_same_tensors_link_ahead_from_any_path_files_and_ranks(weightless, n
     assert node_d.metric("kvlink_handshakes_total", trigger="request") == 0
     listed = weights(node_d)
     assert {listed[name] for name in folders} == {listed["D"]} != {listed["other"]}
-    assert listed["D"].startswith("sampled:")
+    assert listed["D"].startswith("hash:")
 
 
 @newest_only
-def test_an_operators_id_and_a_name_stand_in_for_the_fingerprint(weightless, nodes):
+def test_an_operators_id_or_a_checksum_stands_in_for_the_fingerprint(weightless, nodes):
     node_p, node_d = nodes
     one, other = (write_checkpoint(weightless.folder / seed, seed) for seed in "AB")
     host = weightless.host()
@@ -90,28 +91,55 @@ def test_an_operators_id_and_a_name_stand_in_for_the_fingerprint(weightless, nod
     start(weightless.prefiller, node_p, "same id", other, "release 7")
     start(weightless.prefiller, node_p, "other id", one, 8)
     start(weightless.prefiller, node_p, "dummy", one, load_format="dummy")
-    start(weightless.prefiller, node_p, "no files", one, load_format="sharded_state")
     start(weightless.decoder, node_d, "named", one, "release 7")
     start(weightless.decoder, node_d, "D", one)
+    no_files = start(weightless.prefiller, node_p, "no files", one, load_format="sharded_state")
+    start(weightless.prefiller, node_p, "in shards", one, load_format="sharded_state", tp=2)
+    write_checkpoint(one, "C")
+    start(weightless.prefiller, node_p, "same path", one, load_format="sharded_state")
+    wide = start(weightless.decoder, node_d, "wide", write_checkpoint(one, "A"), tp=2)
 
-    differ = dict.fromkeys(["other id", "dummy", "no files"], "weights differ")
-    assert verdicts(node_d, "named") == differ | {"same id": "ready"}
-    assert verdicts(node_d) == differ | {"no files": "ready"}
+    differ = {"other id": "weights differ"}
+    differ |= dict.fromkeys(["dummy", "no files", "in shards", "same path"], BY_CHECKSUM)
+    wait_equal(lambda: verdicts(node_d, "named"), differ | {"same id": "ready"})
+    wait_equal(lambda: verdicts(node_d), differ | {"no files": "ready"})
+    wait_equal(lambda: verdicts(node_d, "wide"), differ | {"in shards": "ready"})
+    assert wide.run(prompt(1), no_files.prefill(prompt(1)))["finish"] == "error"
     listed = weights(node_d)
-    assert (listed["no files"], listed["other id"]) == (f"name:{one}", "8")
+    assert (listed["no files"][:7], listed["other id"]) == ("memory:", "8")
 
 
 @newest_only
-def test_a_checkpoint_that_is_replaced_during_the_start_is_unknown(weightless, nodes):
-    node_p, node_d = nodes
-    path, host = write_checkpoint(weightless.folder / "model", "A"), weightless.host()
-    host.call(calls.after_loading_weights, write_checkpoint, path, "B")
-    prefiller = weightless.prefiller(node_p, host=host, model_dir=path)
-    decoder = weightless.decoder(node_d, model_dir=path, extra=PATIENT)
+@pytest.mark.parametrize(
+    ("mishap", "cause"),
+    [
+        (checkpoints.overwrite, "was replaced while vLLM was loading it"),
+        (checkpoints.rename_another_into_place, "was replaced while vLLM was loading it"),
+        (checkpoints.cut_short, "ends before its tensor"),
+        (calls.fail_to_read_configs, "the model's own code failed"),
+    ],
+)
+def test_a_mishap_between_vllms_reading_and_ours_is_unknown(weightless, mishap, cause):
+    node, host = weightless.sidecar("node"), weightless.host()
+    path = write_checkpoint(weightless.folder / "model", "A")
+    write_checkpoint(weightless.folder / "next", "B")
+    host.call(calls.after_loading_weights, mishap, path)
+    prefiller = weightless.prefiller(node, host=host, model_dir=path)
+    decoder = weightless.decoder(node, model_dir=write_checkpoint(path, "B"), extra=PATIENT)
     assert decoder.run(prompt(1), prefiller.prefill(prompt(1)))["finish"] == "error"
-    assert verdicts(node_d) == {"P": "weights cannot be compared"}
-    assert "its weights are unknown" in node_p.faults()["weights"]
-    assert "was replaced while vLLM was loading it" in weightless.engine_log
+    assert verdicts(node) == {"P": "weights cannot be compared"}
+    assert cause in node.faults()["weights"]
+    assert cause in weightless.engine_log
+
+
+@newest_only
+def test_a_change_of_mode_during_the_start_is_no_mishap(weightless):
+    """As when Kubernetes mounts the volume for another pod."""
+    node, host = weightless.sidecar("node"), weightless.host()
+    path = write_checkpoint(weightless.folder / "model", "A")
+    host.call(calls.after_loading_weights, os.chmod, path / "model.safetensors", 0o660)
+    weightless.prefiller(node, host=host, model_dir=path)
+    assert weights(node)["P"].startswith("hash:")
 
 
 def test_ranks_with_different_checkpoints_serve_nobody(weightless, nodes):
@@ -147,14 +175,13 @@ def test_commits_of_one_hub_model(tmp_path, monkeypatch):
             decoder = start(fleet.decoder, "D", extra=PATIENT)
 
             assert decoder.run(prompt(1), old.prefill(prompt(1)))["finish"] == "error"
-            moved = "revision differs, and so do the weights"
             assert verdicts(node) == {
-                **dict.fromkeys(["old main", "old, no files"], moved),
+                "old main": "weights differ",
+                "old, no files": BY_CHECKSUM,
                 **dict.fromkeys(["pinned", "pinned, no files", "local copy"], "ready"),
             }
             check_loads(pinned, decoder, 2)
             check_loads(local, decoder, 3)
-            assert weights(node)["old, no files"] == f"name:{REPOSITORY}@{first}"
 
 
 PLAIN = {"rope_type": "default", "rope_theta": 1e4}
@@ -230,16 +257,3 @@ def test_a_pair_that_quantises_one_side_at_load_time_links_with_advice(weightles
     check_loads(prefiller, decoder, 1)
     for findings in (node_d.tool("doctor"), node_p.tool("doctor", "D", "P")):
         assert [(row["severity"], row["check"]) for row in findings] == [("advice", "quantization")]
-
-
-def test_a_tensor_in_memory_has_the_digest_that_it_has_in_a_file(tmp_path):
-    import torch
-    from safetensors.torch import save_file
-
-    values = torch.randn(90, 70, generator=torch.Generator().manual_seed(0))
-    types = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int32, torch.uint8, torch.bool
-    tensors = {str(dtype): values.to(dtype) for dtype in types}
-    tensors |= {"scalar": values[0, 0].clone(), "empty": torch.empty(0), "view": values.T}
-    save_file({n: t.contiguous() for n, t in tensors.items()}, tmp_path / "model.safetensors")
-    in_memory = {name: sample_tensor(name, tensor) for name, tensor in tensors.items()}
-    assert in_memory == sample_files([tmp_path / "model.safetensors"])

@@ -1,28 +1,23 @@
-"""A checkpoint's fingerprint: each tensor's name, type and shape, with samples of its bytes.
+"""A checkpoint's fingerprint: a hash of each tensor's name, type, shape and every byte.
 
 A tensor gives the same digest in any file and in memory, so the fingerprint does not depend on the
-path, the sharding or the way in which the tensors reached the engine. Engines of different releases
-compare fingerprints, so the samples and the hash must stay as they are.
+path, the sharding or the way in which the tensors reached the engine. Engines compare fingerprints,
+so a change to the hash or to `CHUNK` needs a new wire version.
 """
 
+import ctypes
 import hashlib
-import math
 import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import msgspec
+from xxhash import xxh3_128, xxh3_128_digest
 
-SAMPLES = 4
-SAMPLE_BYTES = 1024
-# A mixture of experts has tens of thousands of these, so each gets one sample.
-_EXPERT = re.compile(r"\bexperts\.\d+\.")
-# On a network file system each read is a round trip.
-THREADS = 16
-MAX_HEADER_BYTES = 100_000_000  # As in safetensors itself.
+# A tensor's digest is that of its chunks' hashes, so that threads can share one tensor.
+CHUNK = 16 << 20
+THREADS = min(16, len(os.sched_getaffinity(0)))
 
 Digests = dict[str, bytes]  # By the tensor's name.
 
@@ -38,15 +33,8 @@ _STORED_TYPES = {
 }
 
 
-class _Stored(msgspec.Struct):
-    dtype: str
-    shape: list[int]
-    data_offsets: tuple[int, int]
-
-
 def fingerprint(digests: Mapping[str, bytes]) -> str:
-    hashed = hashlib.sha256(msgspec.msgpack.encode(sorted(digests.items())))
-    return f"sampled:{hashed.hexdigest()[:24]}"
+    return f"hash:{xxh3_128(msgspec.msgpack.encode(sorted(digests.items()))).hexdigest()}"
 
 
 def short_text(text: str, limit: int) -> str:
@@ -56,65 +44,32 @@ def short_text(text: str, limit: int) -> str:
     return f"{text[: limit - 20]}... {hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 
-def sample_files(paths: Iterable[Path]) -> Digests:
-    digests: Digests = {}
-    with ThreadPoolExecutor(THREADS, "kvlink-sample") as pool:
-        for path in sorted(paths):
-            is_safe = path.suffix == ".safetensors"
-            digests |= _sample_safetensors(path, pool) if is_safe else _sample_pickle(path)
-    return digests
+def digest(dtype: str, shape: Sequence[int], chunk_hashes: bytes) -> bytes:
+    return xxh3_128_digest(msgspec.msgpack.encode((dtype, tuple(shape), chunk_hashes)))
 
 
-def sample_tensor(name: str, tensor: Any) -> bytes:
-    import torch
+def digest_tensor(tensor: Any) -> bytes:
+    """The digest that the tensor has in a file. A tensor on a device is copied to the host."""
+    data = bytes_of(tensor)
 
-    data = tensor.detach().contiguous().reshape(-1).view(torch.uint8)
-    samples = torch.cat([data[start : start + size] for start, size in _windows(name, len(data))])
+    def hash_chunk(start: int) -> bytes:
+        chunk = data[start : start + CHUNK].cpu()
+        # Not by `numpy`, after which torch refuses to resize the parameter's storage.
+        view = (ctypes.c_char * len(chunk)).from_address(chunk.data_ptr())
+        return xxh3_128_digest(memoryview(view))
+
+    if len(starts := range(0, len(data), CHUNK)) <= 1:
+        hashes = list(map(hash_chunk, starts))
+    else:
+        data[:1].cpu()  # Waits for this thread's stream, which the other threads' copies do not.
+        with ThreadPoolExecutor(THREADS, "kvlink-hash") as pool:
+            hashes = list(pool.map(hash_chunk, starts))
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return _digest(_STORED_TYPES.get(dtype, dtype), tensor.shape, samples.cpu().numpy().tobytes())
+    return digest(_STORED_TYPES.get(dtype, dtype), tensor.shape, b"".join(hashes))
 
 
-def _sample_safetensors(path: Path, pool: ThreadPoolExecutor) -> Digests:
-    """By offset, since the library maps the file, and the kernel would then read far ahead."""
-    with path.open("rb", buffering=0) as file:
-        descriptor = file.fileno()
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-        header_size = int.from_bytes(os.pread(descriptor, 8, 0), "little")
-        if header_size > MAX_HEADER_BYTES:
-            raise ValueError(f"{str(path)!r} is not a safetensors file")
-        header = msgspec.json.decode(os.pread(descriptor, header_size, 8), type=dict[str, Any])
-        header.pop("__metadata__", None)
-        tensors = list(msgspec.convert(header, dict[str, _Stored]).items())
-
-        def sample(name: str, stored: _Stored) -> bytes:
-            begin, end = (8 + header_size + offset for offset in stored.data_offsets)
-            reads = (
-                os.pread(descriptor, size, begin + at) for at, size in _windows(name, end - begin)
-            )
-            return _digest(stored.dtype, stored.shape, b"".join(reads))
-
-        # A task for each tensor would cost a mixture of experts more than its reads do.
-        size = math.ceil(len(tensors) / THREADS) or 1
-        shares = [tensors[start : start + size] for start in range(0, len(tensors), size)]
-        sampled = pool.map(lambda share: [(name, sample(name, at)) for name, at in share], shares)
-        return dict(pair for share in sampled for pair in share)
-
-
-def _sample_pickle(path: Path) -> Digests:
+def bytes_of(tensor: Any) -> Any:
     import torch
 
-    state = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
-    return {name: sample_tensor(name, tensor) for name, tensor in state.items()}
-
-
-def _windows(name: str, size: int) -> list[tuple[int, int]]:
-    """Offsets and lengths, spread evenly from the first byte to the last."""
-    if size <= SAMPLES * SAMPLE_BYTES:
-        return [(0, size)]
-    if _EXPERT.search(name):
-        return [((size - SAMPLE_BYTES) // 2, SAMPLE_BYTES)]
-    return [((size - SAMPLE_BYTES) * n // (SAMPLES - 1), SAMPLE_BYTES) for n in range(SAMPLES)]
-
-
-def _digest(dtype: str, shape: Sequence[int], samples: bytes) -> bytes:
-    return hashlib.sha256(msgspec.msgpack.encode((dtype, list(shape), samples))).digest()
+    flat = tensor.detach().contiguous().reshape(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # One value may have any stride.

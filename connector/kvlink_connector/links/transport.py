@@ -13,7 +13,7 @@ from kvlink_connector.nixl.sampler import Sampler
 from kvlink_connector.wire.fence import TOKEN_BYTES, RemoteTable, Transfer
 from kvlink_connector.wire.messages import Payload
 from kvlink_connector.wire.region import Region
-from kvlink_proto.pairing import obstacle
+from kvlink_proto.pairing import as_one_engine, obstacle
 from kvlink_proto.v1.engine_pb2 import LinkCause
 from kvlink_proto.v1.record_pb2 import Profile
 
@@ -62,8 +62,9 @@ class Transport:
         first = ranks[0, 0]
         # The sidecar's verdict is not enough, as it may predate this worker's present weights.
         checked = bool(first.profile)
-        for payload in ranks.values() if checked else ():
-            if reason := obstacle(self._profile(), Profile.FromString(payload.profile)):
+        profiles = [Profile.FromString(ranks[rank].profile) for rank in sorted(ranks)]
+        for profile in as_one_engine(profiles) if checked else ():
+            if reason := obstacle(self._profile(), profile):
                 raise LinkError(LinkCause.LINK_CAUSE_PROFILE, reason)
         for_vllm = {rank: payload.vllm for rank, payload in ranks.items()}
         try:

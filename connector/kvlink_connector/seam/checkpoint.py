@@ -1,33 +1,57 @@
-"""Finds and samples the files that vLLM has loaded a model from."""
+"""Finds and hashes the files that vLLM has loaded a model from."""
 
+import contextlib
 import os
 import time
-from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from kvlink_connector.identity.fingerprint import Digests, sample_files
-from kvlink_connector.logs import log
+import psutil
+from vllm import envs
+
+from kvlink_connector.identity.files import Cache, digest_files
+from kvlink_connector.identity.fingerprint import Digests
+from kvlink_connector.identity.replacement import replaced, survey
 from kvlink_connector.seam import model as model_seam
-from kvlink_connector.seam.contract import UnsupportedVllm
+
+_MACHINE = Path("/proc/sys/kernel/random/boot_id")
 
 
 class ChangedWhileLoading(Exception):
     pass
 
 
-def name_of(model_config: Any) -> str:
-    """What stands in for a fingerprint. A branch's name would not do, since branches move."""
-    revision = getattr(model_config.revision, "resolved", None) or (
-        getattr(model_config.hf_config, "_commit_hash", None) or model_config.revision
-    )
-    name = model_config.model_weights or model_config.model
-    return f"name:{name}@{revision}" if revision else f"name:{name}"
+@dataclass(frozen=True)
+class Load:
+    """How things stood before vLLM read a checkpoint."""
+
+    run: str  # Equal among the engine's ranks.
+    since: float
+    survey: str | None = None
 
 
-def sample(model_config: Any, load_config: Any, model: Any = None, since: float = 0) -> Digests:
-    """Empty if there are no files to sample. vLLM began to read them at the time `since`."""
+def note_start(vllm_config: Any) -> None:
+    """For the process that builds the config. Workers inherit the note with its environment."""
+    if (model := vllm_config.model_config) and (found := _survey(model.model)):
+        os.environ.setdefault(_note_name(vllm_config), found)
+
+
+def start_of(vllm_config: Any) -> Load:
+    # vLLM's id for an instance is the time at which it was configured, in nanoseconds.
+    instance = vllm_config.instance_id
+    timed = instance.isdigit() and len(instance) > 18
+    since = int(instance) / 1e9 if timed else psutil.Process().create_time()
+    return Load(instance, since, os.environ.get(_note_name(vllm_config)))
+
+
+def before_reload(run: str, path: str) -> Load:
+    return Load(run, time.time(), _survey(path))
+
+
+def digests_of(model_config: Any, load_config: Any, load: Load, model: Any = None) -> Digests:
+    """Empty if the loader reads no files that we can. Raises if it does, and we could not."""
     primary = SimpleNamespace(
         model_or_path=model_config.model,
         revision=model_config.revision,
@@ -35,34 +59,37 @@ def sample(model_config: Any, load_config: Any, model: Any = None, since: float 
         prefix="",
         allow_patterns_overrides=getattr(model, "allow_patterns_overrides", None),
     )
-    digests: Digests = {}
-    try:
-        for source in (primary, *getattr(model, "secondary_weights", ())):
-            sampled = _sample_source(source, load_config, since)
-            digests |= {source.prefix + name: digest for name, digest in sampled.items()}
-    except (ChangedWhileLoading, UnsupportedVllm):
-        raise
-    except Exception as error:  # Of any loader or file format. It must not keep an engine down.
-        log.warning(
-            "KVLink: knowing %r by name, as it has no files to sample: %r",
-            model_config.model,
-            error,
-        )
+    # With object storage, `model` is a local folder that holds only the config.
+    if model_config.model_weights or not (loader := model_seam.file_loader(load_config)):
         return {}
+    cache, digests = Cache(Path(envs.VLLM_CACHE_ROOT, "kvlink"), load.run), Digests()
+    for source in (primary, *getattr(model, "secondary_weights", ())):
+        folder, is_local = source.model_or_path, os.path.isdir(source.model_or_path)
+        if not is_local:
+            if envs.VLLM_USE_MODELSCOPE:  # Only another download would say where its files are.
+                return {}
+            folder = _snapshot(folder, source.revision, load_config.download_dir)
+        files = model_seam.weight_files(
+            loader, folder, source.subfolder, source.allow_patterns_overrides
+        )
+        digests |= {source.prefix + n: each for n, each in digest_files(files, cache).items()}
+        before = load.survey if source.model_or_path == model_config.model else None
+        # A hub's snapshot never changes, and vLLM may just have fetched it.
+        if is_local and replaced(Path(folder), files, before, load.since):
+            raise ChangedWhileLoading(f"{folder!r} was replaced while vLLM was loading it")
     return digests
 
 
-def _sample_source(source: Any, load_config: Any, since: float) -> Digests:
-    folder, is_local = source.model_or_path, os.path.isdir(source.model_or_path)
-    if not is_local:
-        folder = _snapshot(folder, source.revision, load_config.download_dir)
-    files = model_seam.weight_files(
-        load_config, folder, source.subfolder, source.allow_patterns_overrides
-    )
-    digests = sample_files(files or ())
-    if is_local and since:  # A hub's snapshot never changes, and vLLM may just have fetched it.
-        _check_unchanged(files or (), since)
-    return digests
+def _survey(path: str) -> str | None:
+    with contextlib.suppress(OSError):  # Such as for a model on a hub.
+        return survey(Path(path))
+    return None
+
+
+def _note_name(vllm_config: Any) -> str:
+    """Ray may copy the environment to other machines, whose files have other inodes."""
+    machine = _MACHINE.read_text()[:8] if _MACHINE.exists() else ""
+    return f"KVLINK_CHECKPOINT_{machine}_{vllm_config.instance_id}"
 
 
 def _snapshot(repository: str, revision: str | None, cache: str | None) -> str:
@@ -74,13 +101,3 @@ def _snapshot(repository: str, revision: str | None, cache: str | None) -> str:
             repository, revision=commit, cache_dir=cache, local_files_only=True, allow_patterns=[]
         )
     )
-
-
-def _check_unchanged(files: Iterable[Path], since: float) -> None:
-    """Minutes can pass between vLLM's reading and ours, and rollouts write under the same path."""
-    now = time.time()
-    for file in files:
-        links = [path for path in (file, *file.absolute().parents) if path.is_symlink()]
-        times = [file.stat().st_mtime, *(link.lstat().st_mtime for link in links)]
-        if any(since < written <= now for written in times):  # A later time is another clock's.
-            raise ChangedWhileLoading(f"{str(file)!r} was replaced while vLLM was loading it")

@@ -63,6 +63,7 @@ TABLE = {
         num_computed_tokens num_in_flight_tokens prefill_token_ids@0.34 prompt_embeds
         prompt_is_token_ids trace_headers update_block_hashes() ~skip_reading_external_kv""",
     "vllm.v1.core.sched.scheduler:Scheduler": """encoder_cache_mismatch_reqs prefix_replay_tokens
+        connector
         requests get_num_unfinished_requests() ~schedule ~update_from_output ~_connector_finished
         ~_handle_failed_recving ~_handle_invalid_blocks ~_update_waiting_for_remote_kv
         ~_update_from_kv_xfer_finished""",
@@ -72,14 +73,26 @@ TABLE = {
         get_block_ids_for_computed_tokens(request_id,num_computed_tokens)""",
     "vllm.v1.engine.core:EngineCore": """collective_rpc(method) set_weight_version(weight_version)
         add_lora(lora_request) remove_lora(lora_id) preprocess_add_request(request)""",
+    "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector": """_connectors
+        ~get_num_new_matched_tokens ~update_state_after_alloc""",
+    "vllm.config.vllm:VllmConfig": "__post_init__() instance_id offload_config",
+    "vllm.config.parallel:ParallelConfig": "enable_eplb worker_extension_cls",
+    "vllm.config.offload:PrefetchOffloadConfig": "offload_group_size",
+    "vllm.envs": "VLLM_CACHE_ROOT VLLM_USE_MODELSCOPE",
+    "vllm.lora.request": "_TensorLoRARequest@0.35",
+    "vllm.lora.worker_manager:LRUCacheWorkerLoRAManager": "~add_adapter ~_load_adapter",
+    "vllm.model_executor.parameter:SharedWeightParameter": "~__init__",
+    "vllm.v1.worker.worker_base:WorkerBase": "apply_model(fn)",
     "vllm.config.model:ModelConfig": """_apply_dict_overrides(config,overrides) _hf_config_revision
+        is_moe model_weights
         checkpoint_prepare_on_startup@0.36""",
     "vllm.multimodal.registry:MultiModalRegistry": """get_processing_info(model_config)
         create_processor(model_config)""",
     "vllm.multimodal.processing:BaseMultiModalProcessor": "get_dummy_mm_inputs(mm_counts)",
     "vllm.multimodal.inputs:MultiModalFeatureSpec": "data is_metadata_only@0.35",
     WORKER: """compile_or_warm_up_model() get_model() reload_weights() reset_weights()
-        start_weight_update() update_weights(update_info) finish_weight_update()""",
+        start_weight_update() update_weights(update_info) finish_weight_update() sleep(level)
+        discard(tags) wake_up(tags) add_lora(lora_request) remove_lora(lora_id) list_loras()""",
     LOADER: "_prepare_weights(model_name_or_path,subfolder,revision,fall_back_to_pt)",
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": "~reload_weights",
     "vllm.v1.worker.gpu.kv_connector:ActiveKVConnector": "~pre_forward ~post_forward ~poll",

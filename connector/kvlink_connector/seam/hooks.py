@@ -7,6 +7,7 @@ are wrapped on that one object, and each wrapper calls the method that it replac
 
 import functools
 import inspect
+import pkgutil
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -19,7 +20,7 @@ from kvlink_connector.settings import read_settings
 
 Method = Callable[..., Any]
 
-_ASK = "kvlink_publication"  # A method that each worker is given, for the scheduler to call.
+_ASK = "kvlink_ask"  # A method that each worker is given, for the scheduler to call.
 _handshaking = threading.local()
 
 
@@ -47,6 +48,18 @@ def refuse_untested_release() -> None:
         )
 
 
+def config_being_built() -> Any:
+    """vLLM's config, if its constructor is among the callers. No weights have been read then."""
+    from vllm.config import VllmConfig
+
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is inspect.unwrap(VllmConfig.__post_init__).__code__:
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
 def wrap(target: object, name: str, around: Method) -> None:
     """`around` gets the method, and then its arguments."""
     if (method := getattr(target, name, None)) is None:
@@ -67,6 +80,29 @@ def after_core_calls(core: Any, listeners: Mapping[str, Callable[[Any], None]]) 
         wrap(core, name, functools.partial(around, listener))
 
 
+def around_core_calls(
+    core: Any, guards: Mapping[str, Callable[[Any], AbstractContextManager[None]]]
+) -> None:
+    """Each guard gets the call's first argument, and is held while the call runs."""
+
+    def around(guard: Method, method: Method, *arguments: Any, **options: Any) -> Any:
+        with guard((*arguments, *options.values())[0]):
+            return method(*arguments, **options)
+
+    for name, guard in guards.items():
+        wrap(core, name, functools.partial(around, guard))
+
+
+def ignore_hits(connector: Any, applies: Callable[[Any], bool]) -> None:
+    """The connector is still asked, as when `MultiConnector` prefers another child's answer."""
+
+    def around(match: Method, request: Any, *arguments: Any, **options: Any) -> Any:
+        answer = match(request, *arguments, **options)
+        return (0, False) if applies(request) else answer
+
+    wrap(connector, "get_num_new_matched_tokens", around)
+
+
 def guard_first_token(cache: Any, may_compute: Callable[[Any, int], bool]) -> None:
     """Keeps a request out of a step, unless it may be computed after that many newly found tokens.
 
@@ -84,7 +120,7 @@ def guard_first_token(cache: Any, may_compute: Callable[[Any, int], bool]) -> No
     wrap(cache, "allocate_slots", around)
 
 
-def watch_worker(worker: Any, watch: Any, names: tuple[str, ...], on_asked: Method) -> None:
+def watch_worker(worker: Any, watch: Any, names: tuple[str, ...]) -> None:
     """Wraps the model's `load_weights`, and the worker's methods, in those of `watch`."""
     wrap(worker.get_model(), "load_weights", watch.load_weights)
     # A plugin's worker that is not built on one of vLLM's may have no way to replace weights.
@@ -92,12 +128,20 @@ def watch_worker(worker: Any, watch: Any, names: tuple[str, ...], on_asked: Meth
         contract.check(contract.WORKER, worker)
     for name in (name for name in names if hasattr(worker, name)):
         wrap(worker, name, getattr(watch, name))
-    setattr(worker, _ASK, on_asked)
+    wrap(worker, "apply_model", watch.foreign_call)
+    if path := worker.vllm_config.parallel_config.worker_extension_cls:
+        for name, _ in inspect.getmembers(pkgutil.resolve_name(path), inspect.isfunction):
+            if not name.startswith("_"):
+                wrap(worker, name, watch.foreign_call)
 
 
-def ask_workers(core: Any, *arguments: object) -> list[Any]:
-    """Calls each worker's `on_asked`."""
-    return list(core.model_executor.collective_rpc(_ASK, args=arguments))
+def answer_scheduler(worker: Any, **answers: Method) -> None:
+    setattr(worker, _ASK, lambda question, *arguments: answers[question](*arguments))
+
+
+def ask_workers(core: Any, question: str, *arguments: object) -> list[Any]:
+    """Calls the method that each worker has given to `answer_scheduler` under that name."""
+    return list(core.model_executor.collective_rpc(_ASK, args=(question, *arguments)))
 
 
 def around_captures(worker: Any, guard: Callable[[], AbstractContextManager[None]]) -> None:

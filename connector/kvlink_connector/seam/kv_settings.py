@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from kvlink_connector.identity.fingerprint import fingerprint, short_text
-from kvlink_connector.logs import log
 from kvlink_connector.seam import checkpoint
 from kvlink_connector.seam import model as model_seam
 
@@ -61,22 +61,19 @@ def of_engine(vllm_config: Any) -> dict[str, str]:
     settings |= _decided_by_length(model)
     speculative = vllm_config.speculative_config
     if speculative and (draft := speculative.draft_model_config) and draft.model != model.model:
-        digests = checkpoint.sample(draft, speculative.draft_load_config or vllm_config.load_config)
-        settings["draft_weights"] = fingerprint(digests) if digests else checkpoint.name_of(draft)
+        loading = speculative.draft_load_config or vllm_config.load_config
+        start = replace(checkpoint.start_of(vllm_config), survey=None)
+        # A draft changes no text, so one that has no files need not be compared.
+        if digests := checkpoint.digests_of(draft, loading, start):
+            settings["draft_weights"] = fingerprint(digests)
     return {name: _text(value) for name, value in settings.items()}
 
 
 def of_model(model: Any) -> dict[str, str]:
     """Defaults are left out, so that a field added by a newer transformers does no harm."""
-    try:
-        config = model_seam.config_as_given(model)
-        fields = dict(_flatten(config.to_dict()))
-        plain = {} if config.has_no_defaults_at_init else dict(_flatten(type(config)().to_dict()))
-    except Exception as error:  # A model's own code may run here.
-        log.warning(
-            "KVLink: cannot compare the config of %r with its peers': %r", model.model, error
-        )
-        return {}
+    config = model_seam.config_as_given(model)
+    fields = dict(_flatten(config.to_dict()))
+    plain = {} if config.has_no_defaults_at_init else dict(_flatten(type(config)().to_dict()))
     kinds = [text for name, text in fields.items() if name.endswith("rope_type")]
     length_matters = any(kind not in _LENGTH_FREE_ROPE for kind in kinds)
     return {

@@ -23,6 +23,14 @@ def adapter_folder(path: str) -> str:
     return str(get_adapter_absolute_path(path))
 
 
+def handed_adapter(lora: Any) -> tuple[Any, Any] | None:
+    """The tensors and the config in a `_TensorLoRARequest`, or in a trainer's own such class."""
+    for prefix in "_", "":
+        if tensors := getattr(lora, f"{prefix}lora_tensors", None):
+            return tensors, getattr(lora, f"{prefix}peft_config", None)
+    return None
+
+
 def layout_hash(vllm_config: Any, backend: str) -> str:
     """vLLM's compatibility hash, as if neither the model nor its draft had a name."""
     config = copy.copy(vllm_config)
@@ -33,10 +41,8 @@ def layout_hash(vllm_config: Any, backend: str) -> str:
     return str(compute_nixl_compatibility_hash(config, backend))
 
 
-def weight_files(
-    load_config: Any, folder: str, subfolder: str | None, patterns: list[str] | None
-) -> list[Path] | None:
-    """The files that vLLM picks from a local folder. None if its loader reads none in that way."""
+def file_loader(load_config: Any) -> Any:
+    """vLLM's loader of checkpoints in files. None if the engine loads in another way."""
     from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader
 
     if load_config.load_format == "runai_streamer":  # It reads the same files, faster.
@@ -44,6 +50,12 @@ def weight_files(
     if not isinstance(loader := get_model_loader(load_config), DefaultModelLoader):
         return None
     contract.check(contract.LOADER, loader)
+    return loader
+
+
+def weight_files(
+    loader: Any, folder: str, subfolder: str | None, patterns: list[str] | None
+) -> list[Path]:
     _, files, *_ = loader._prepare_weights(folder, subfolder, None, True, patterns)
     return [Path(file) for file in files]
 

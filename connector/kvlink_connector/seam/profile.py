@@ -6,8 +6,11 @@ from typing import Any
 import vllm
 from vllm.distributed import parallel_state
 
+from kvlink_connector.identity.fingerprint import short_text
+from kvlink_connector.identity.weights import MAX_ERROR_LENGTH
 from kvlink_connector.seam import kv_settings
 from kvlink_connector.seam import model as model_seam
+from kvlink_connector.seam.contract import UnsupportedVllm
 from kvlink_connector.wire import WIRE_VERSION
 from kvlink_proto.v1.engine_pb2 import AgentSettings
 from kvlink_proto.v1.record_pb2 import Profile, Role
@@ -19,6 +22,24 @@ def place_of(parallel: Any) -> tuple[int, int]:
     if parallel.prefill_context_parallel_size > 1:
         tp_rank += parallel_state.get_pcp_group().rank_in_group * parallel.tensor_parallel_size
     return parallel_state.get_pp_group().rank_in_group, tp_rank
+
+
+def shard_of(vllm_config: Any) -> str | None:
+    """Says which part of the model this rank holds. None if its parameters do not show that."""
+    parallel = vllm_config.parallel_config
+    # The experts of other data-parallel engines compute part of this one's KV.
+    spans_engines = vllm_config.model_config.is_moe and parallel.data_parallel_size > 1
+    if spans_engines or steps_move_weights(vllm_config):
+        return None
+    sizes = parallel.pipeline_parallel_size, parallel.tensor_parallel_size
+    experts = parallel.enable_expert_parallel, parallel.expert_placement_strategy
+    return repr((place_of(parallel), sizes, parallel.prefill_context_parallel_size, experts))
+
+
+def steps_move_weights(vllm_config: Any) -> bool:
+    """EPLB moves experts between ranks, and prefetching passes layers through shared buffers."""
+    prefetches = vllm_config.offload_config.prefetch.offload_group_size > 0
+    return bool(vllm_config.parallel_config.enable_eplb or prefetches)
 
 
 def with_defaults(vllm_config: Any, assigned: AgentSettings) -> Any:
@@ -37,7 +58,7 @@ def backends_of(vllm_config: Any) -> list[str]:
 
 
 def profile_of(vllm_config: Any, pool: str, backend: str) -> Profile:
-    """All of it but the weights, which can change."""
+    """All of it but the weights, which can change. `weights_error` says what could not be read."""
     transfer, model = vllm_config.kv_transfer_config, vllm_config.model_config
     both_ways = bool(transfer.get_from_extra_config("bidirectional_kv_xfer", False))
     traits = {
@@ -52,7 +73,7 @@ def profile_of(vllm_config: Any, pool: str, backend: str) -> Profile:
         # vLLM would pair two block sizes here, and the text would be wrong.
         traits["block_size"] = str(vllm_config.cache_config.block_size)
         layout_hash += f"/{traits['block_size']}"
-    return Profile(
+    profile = Profile(
         pool=pool,
         role=Role.Value(f"ROLE_{transfer.kv_role.upper()}"),
         reads=transfer.is_kv_consumer or both_ways,
@@ -63,7 +84,14 @@ def profile_of(vllm_config: Any, pool: str, backend: str) -> Profile:
         load_failure_policy=transfer.kv_load_failure_policy,
         layout_hash=layout_hash,
         wire_version=WIRE_VERSION,
-        settings=kv_settings.of_engine(vllm_config),
-        config=kv_settings.of_model(model),
         quantization=model.quantization or "",
     )
+    try:
+        profile.settings.update(kv_settings.of_engine(vllm_config))
+        profile.config.update(kv_settings.of_model(model))
+    except UnsupportedVllm:
+        raise
+    except Exception as error:  # A model's own code may run here. It must not keep an engine down.
+        cause = f"reading the model's config or its draft failed: {error!r}"
+        profile.weights_error = short_text(cause, MAX_ERROR_LENGTH)
+    return profile

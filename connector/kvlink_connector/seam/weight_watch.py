@@ -1,90 +1,135 @@
 """Tells `Weights` of each way in which vLLM's worker replaces them.
 
-Tensors in checkpoint form all pass through the model's `load_weights`, whether they come from a
-file, from a trainer or from a worker extension, and are sampled there. After any other way the
-weights are unknown, until the operator names them by vLLM's weight version.
+Files are hashed once vLLM has read them. A trainer's tensors pass through the model's
+`load_weights`, and are hashed there. Any other write shows in the parameters' checksums, which are
+taken after each call that could make one.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from kvlink_connector.identity.fingerprint import sample_tensor
+from kvlink_connector.identity.adapters import digest_handed
+from kvlink_connector.identity.checksum import checksums, plain_name
+from kvlink_connector.identity.fingerprint import digest_tensor
 from kvlink_connector.identity.weights import Weights
 from kvlink_connector.logs import log
-from kvlink_connector.seam import checkpoint, hooks
+from kvlink_connector.seam import checkpoint, hooks, profile
+from kvlink_connector.seam import model as model_seam
+from kvlink_connector.seam.contract import UnsupportedVllm
 from kvlink_connector.seam.hooks import Method
 
 # The backends of weight transfer that send whole tensors. The others send shards or patches.
-WHOLE_TENSORS = ("ipc", "nccl")
+WHOLE_TENSORS = ("inproc", "ipc", "nccl")
+# Each is wrapped in the method of `Watch` that has its name.
 WORKER_METHODS = (
-    "reload_weights",
-    "reset_weights",
-    "start_weight_update",
-    "update_weights",
-    "finish_weight_update",
+    *("reload_weights", "reset_weights"),
+    *("start_weight_update", "update_weights", "finish_weight_update"),
+    *("sleep", "discard", "wake_up", "add_lora", "remove_lora"),
 )
+# Calls of vLLM's own that write no weights, or that their wrappers account for.
+_ACCOUNTED_FOR = {
+    *WORKER_METHODS,
+    *("compute_weight_checksums", "flush_aux_output", "has_incomplete_weight_update"),
+    *("notify_kv_cache_ready", "update_max_model_len"),
+}
 _RELOAD_PARAMETERS = ("weights_iterator", "weights_path", "is_checkpoint_format")
 
 Tensors = Iterable[tuple[str, Any]]
 
 
-def watch_weights(
-    worker: Any, vllm_config: Any, given_id: str | int | None, on_asked: Callable[[], object]
-) -> Weights:
-    given_id = "" if given_id is None else str(given_id).strip()
-    watch = _Watch(vllm_config, worker.get_model(), given_id)
-
-    def ask(version: str | None, disagree: bool) -> object:
-        if disagree:
-            watch.weights.on_unseen()
-        if version is not None:
-            watch.weights.on_version(version)
-        return on_asked()
-
-    hooks.watch_worker(worker, watch, WORKER_METHODS, ask)
-    return watch.weights
+def could_write(method: object) -> bool:
+    """Whether a `collective_rpc` of this name or function needs a checksum."""
+    return not (isinstance(method, str) and method in _ACCOUNTED_FOR)
 
 
-class _Watch:
-    def __init__(self, vllm_config: Any, model: Any, given_id: str) -> None:
-        self._config, self._model = vllm_config, model
+class Watch:
+    def __init__(self, worker: Any, vllm_config: Any, given_id: str | int | None) -> None:
+        self._worker, self._config, self._model = worker, vllm_config, worker.get_model()
+        self.weights = Weights(profile.shard_of(vllm_config))
+        self.adapters: dict[int, str] = {}  # Those handed over as tensors, by vLLM's number.
+        self.steps_write = profile.steps_move_weights(vllm_config)
+        self._suspect = False  # A call may have written since the last checksums.
+        self._asleep = False  # The parameters' memory is unmapped: to touch it is fatal.
         self._in_update = False  # Of the model itself. Its draft's weights change no text.
-        name = checkpoint.name_of(vllm_config.model_config)
-        if vllm_config.load_config.load_format == "dummy":
-            name += " (dummy)"
-        try:
-            self.weights = Weights(name, self._sample(_start_time(vllm_config)), given_id)
-        except checkpoint.ChangedWhileLoading as error:
-            self.weights = Weights(name, {}, given_id)
-            if not given_id:
-                self._lose(f"{error}. Reload them, or restart the engine")
+        self._in_reload = self._from_files = self._loaded = False
+        self._reloads = 0
+        self._start, began = checkpoint.start_of(vllm_config), time.monotonic()
+        if vllm_config.load_config.load_format != "dummy":
+            self._hash_files(self._start)
+        self._check(expected=True)
+        self.weights.on_started("" if given_id is None else str(given_id).strip())
+        log.info("KVLink: identifying the weights took %.2f s", time.monotonic() - began)
+        hooks.watch_worker(worker, self, WORKER_METHODS)
+
+    def before_call(self) -> None:
+        if self.steps_write:
+            self._check(expected=not self._suspect)
+
+    def suspect(self) -> None:
+        self._suspect = True
+
+    def settle(self) -> None:
+        """Takes the checksums, if a call may have written since the last ones."""
+        if self._suspect and self._in_update and not self._loaded:
+            self.weights.on_unseen()  # The update's own writes will hide what this call did.
+        if self._suspect:
+            self._check()
+            self._suspect = False
+        self._loaded = False
+
+    # The wrappers.
+
+    def foreign_call(self, method: Method, *arguments: Any, **options: Any) -> Any:
+        """Of a worker extension or of `apply_model`, which need not come by the engine core."""
+        self._suspect = True
+        return method(*arguments, **options)
 
     def load_weights(self, method: Method, weights: Tensors, *more: Any, **options: Any) -> Any:
-        sampled = self._sampling(weights)
+        if self._from_files:
+            return method(weights, *more, **options)
+        if not self._loaded:
+            self._check_before_own_write()
+        self._loaded = True
+        hashed = self._hashing(weights)
         with self._losing_on_error():
-            return method(list(sampled) if isinstance(weights, list) else sampled, *more, **options)
+            names = method(list(hashed) if isinstance(weights, list) else hashed, *more, **options)
+        if not isinstance(names, set):
+            self._check(expected=True)
+        elif self._can_look:  # Only those that it names, since a trainer may send one at a time.
+            with self._blind_on_error():
+                self.weights.expect(checksums(self._model, set(map(plain_name, names))))
+        return names
 
     def reload_weights(self, method: Method, *arguments: Any, **options: Any) -> Any:
         given = dict(zip(_RELOAD_PARAMETERS, arguments, strict=False)) | options
+        self._check_before_own_write()
+        self._reloads += 1
+        path = given.get("weights_path") or self._config.model_config.model
+        load = checkpoint.before_reload(f"{self._start.run}/{self._reloads}", path)
         from_files = given.get("weights_iterator") is None
-        if from_files:
-            self.weights.begin_checkpoint()
-        with self._losing_on_error():
-            result = method(*arguments, **options)
-        if from_files:  # A loader may skip what this rank does not need.
-            self.weights.fill_in(self._sample())
-        elif not given.get("is_checkpoint_format", True):
-            self._lose("they came in kernel format")
+        self._in_reload, self._from_files = True, from_files
+        try:
+            with self._losing_on_error():
+                result = method(*arguments, **options)
+        finally:
+            self._in_reload = self._from_files = False
+        if not given.get("is_checkpoint_format", True):
+            self.weights.on_unseen()
+        elif from_files:
+            self._hash_files(load)
+        self._check(expected=True)
         return result
 
     def reset_weights(self, method: Method) -> Any:
-        self._lose("they were reset")
+        self.weights.on_error("they were reset")
         return method()
 
     def start_weight_update(self, method: Method, *arguments: Any, **options: Any) -> Any:
+        self._check_before_own_write()
         result = method(*arguments, **options)
         self._in_update = True
         self.weights.begin_update()
@@ -101,38 +146,95 @@ class _Watch:
         result = method(*arguments, **options)
         if in_update:
             self.weights.finish_update()
-            backend = getattr(self._config.weight_transfer_config, "backend", None)
-            if backend not in WHOLE_TENSORS:
-                self._lose(f"the backend {backend!r} does not send whole tensors")
+            if getattr(self._config.weight_transfer_config, "backend", None) not in WHOLE_TENSORS:
+                self.weights.on_unseen()
+        # An update of the draft also writes to the parameters that it shares with the model.
+        self._check(expected=in_update)
         return result
 
-    def _sample(self, since: float = 0) -> dict[str, bytes]:
-        config = self._config
-        return checkpoint.sample(config.model_config, config.load_config, self._model, since)
+    def sleep(self, method: Method, *arguments: Any, **options: Any) -> Any:
+        self._check_before_own_write()
+        self._asleep = True
+        return method(*arguments, **options)
 
-    def _sampling(self, tensors: Tensors) -> Iterator[tuple[str, Any]]:
+    def discard(self, method: Method, tags: tuple[str, ...]) -> Any:
+        self._asleep |= "weights" in tags
+        return method(tags)
+
+    def wake_up(self, method: Method, tags: list[str] | None = None) -> Any:
+        result = method(tags)
+        if self._asleep and (tags is None or "weights" in tags):
+            self._asleep = False
+            self._check()  # A deep sleep discards them.
+        return result
+
+    def add_lora(self, method: Method, lora_request: Any) -> Any:
+        number, handed = lora_request.lora_int_id, model_seam.handed_adapter(lora_request)
+        if not (handed or number in self.adapters):
+            return method(lora_request)
+        kept = number in self._worker.list_loras() and not lora_request.load_inplace
+        result = method(lora_request)
+        if not kept:
+            self.adapters.pop(number, None)
+            if handed:
+                settings = model_seam.adapter_settings(self._config)
+                is_3d = lora_request.is_3d_lora_weight
+                self.adapters[number] = digest_handed(*handed, settings, is_3d)
+        return result
+
+    def remove_lora(self, method: Method, lora_id: int) -> Any:
+        self.adapters.pop(lora_id, None)
+        return method(lora_id)
+
+    @property
+    def _can_look(self) -> bool:
+        """While vLLM replaces them, it takes the parameters apart layer by layer."""
+        return not (self._asleep or self._in_update or self._in_reload)
+
+    def _check_before_own_write(self) -> None:
+        self._check(expected=self.steps_write and not self._suspect)
+
+    def _check(self, expected: bool = False) -> None:
+        if self._can_look:
+            with self._blind_on_error():
+                self.weights.on_checksums(checksums(self._model), expected)
+
+    def _hash_files(self, load: checkpoint.Load) -> None:
+        config = self._config
+        try:
+            digests = checkpoint.digests_of(
+                config.model_config, config.load_config, load, self._model
+            )
+        except UnsupportedVllm:
+            raise
+        except Exception as error:  # Of any loader or file format. It must not keep an engine down.
+            self.weights.on_error(f"reading the checkpoint failed: {error!r}")
+            return
+        if digests:
+            self.weights.on_checkpoint(digests)
+        else:
+            self.weights.on_unseen()
+
+    def _hashing(self, tensors: Tensors) -> Iterator[tuple[str, Any]]:
         for name, tensor in tensors:
             plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)  # Not a shard or a trace.
             if plain and tensor.layout == torch.strided and not tensor.is_meta:
-                self.weights.on_tensor(name, sample_tensor(name, tensor))
+                self.weights.on_tensor(name, digest_tensor(tensor))
             else:
                 self.weights.on_unseen([name])
             yield name, tensor
 
     @contextlib.contextmanager
+    def _blind_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Of any kind of tensor, or for want of memory.
+            self.weights.on_blind(f"taking their checksum failed: {error!r}")
+
+    @contextlib.contextmanager
     def _losing_on_error(self) -> Iterator[None]:
         try:
             yield
-        except BaseException:
-            self._lose("replacing them failed")
+        except BaseException as error:
+            self.weights.on_error(f"replacing them failed: {error!r}")
             raise
-
-    def _lose(self, why: str) -> None:
-        log.warning("KVLink: no KV will cross until the weights are known again: %s", why)
-        self.weights.on_unseen()
-
-
-def _start_time(vllm_config: Any) -> float:
-    """vLLM's id for an instance is the time at which it was configured, in nanoseconds."""
-    instance = vllm_config.instance_id
-    return int(instance) / 1e9 if instance.isdigit() and len(instance) > 18 else 0

@@ -8,7 +8,7 @@ from kvlink_connector.logs import log
 from kvlink_connector.settings import Settings
 from kvlink_connector.sidecar.client import SidecarClient
 from kvlink_connector.wire.messages import Published
-from kvlink_proto.pairing import UNKNOWN_WEIGHTS
+from kvlink_proto.pairing import RANKS_DIFFER, as_one_engine
 from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, Lease, SchedulerState
 from kvlink_proto.v1.record_pb2 import EngineEntry, Profile, Rank
 
@@ -31,15 +31,20 @@ class EngineListing:
         self.ranks: ByRanks = {}
         self._client = client
         self._timeout = settings.startup_timeout
-        self._warnings = *settings.warnings, *warnings
-        for warning in self._warnings:
-            log.warning("KVLink: %s", warning)
+        self._warnings: list[str] = []
+        for warning in *settings.warnings, *warnings:
+            self.warn(warning)
         self._draining = False
         self._started = threading.Event()
 
     @property
     def weights_differ(self) -> bool:
         return len({Profile.FromString(rank.profile).weights for rank in self.ranks.values()}) > 1
+
+    def warn(self, warning: str) -> None:
+        """In the log, and in `kvlink doctor` once the state has been sent."""
+        log.warning("KVLink: %s", warning)
+        self._warnings.append(warning)
 
     def next_entry(self, by_ranks: ByRanks) -> EngineEntry | None:
         """None if the payloads are as listed."""
@@ -52,10 +57,10 @@ class EngineListing:
             return None
         former = [self.entry.incarnation, *self.entry.replaces] if self.ranks else []
         self.ranks = by_ranks
-        profile = Profile.FromString(by_ranks[0, 0].profile)
-        if self.weights_differ:
-            log.warning("KVLink: no KV will cross, as this engine's ranks have different weights")
-            profile.weights, profile.weights_name = UNKNOWN_WEIGHTS, ""
+        profiles = [Profile.FromString(by_ranks[rank].profile) for rank in sorted(by_ranks)]
+        profile = as_one_engine(profiles)[0]
+        if profile.weights_error == RANKS_DIFFER:
+            log.warning("KVLink: no KV will cross while the weights are unknown: %s", RANKS_DIFFER)
         entry = EngineEntry(
             incarnation=incarnation, profile=profile, ranks=ranks, replaces=former[:FORMER_LISTED]
         )

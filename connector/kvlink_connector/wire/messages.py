@@ -78,6 +78,7 @@ class Published:
     profile: bytes
     stock_payload: bytes
     ranks: tuple[int, int]  # vLLM's key for it: the PP rank and the TP rank.
+    adapters: dict[int, str] = field(default_factory=dict)  # Those that it was handed as tensors.
 
 
 class Payload(msgspec.Struct, frozen=True):

@@ -330,6 +330,7 @@ class Profile(google.protobuf.message.Message):
     CONFIG_FIELD_NUMBER: builtins.int
     QUANTIZATION_FIELD_NUMBER: builtins.int
     WIRE_VERSION_FIELD_NUMBER: builtins.int
+    WEIGHTS_ERROR_FIELD_NUMBER: builtins.int
     pool: builtins.str
     role: global___Role.ValueType
     reads: builtins.bool
@@ -346,7 +347,9 @@ class Profile(google.protobuf.message.Message):
     engine that states none pairs with no other.
     """
     weights_name: builtins.str
-    """The model's name and commit. Empty once the weights have been replaced or named otherwise."""
+    """A second name for the weights, if they have one: the checksum of the parameters in memory,
+    which only engines of one layout share. Under wire version 1, the model's name and commit.
+    """
     layout_hash: builtins.str
     """vLLM's compatibility hash, with the names of the model and its draft left out. From wire
     version 2 on it also covers `wire_version`.
@@ -355,6 +358,8 @@ class Profile(google.protobuf.message.Message):
     """The method that the weights are quantised with, if any."""
     wire_version: builtins.int
     """The version of what passes between two engines. Only equal versions pair. 0 means 1."""
+    weights_error: builtins.str
+    """Why `weights` is `unknown`."""
     @property
     def traits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Readable fields that must be equal on both sides, such as dtype."""
@@ -385,7 +390,8 @@ class Profile(google.protobuf.message.Message):
         config: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         quantization: builtins.str = ...,
         wire_version: builtins.int = ...,
+        weights_error: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["config", b"config", "layout_hash", b"layout_hash", "lenient", b"lenient", "load_failure_policy", b"load_failure_policy", "model", b"model", "pool", b"pool", "quantization", b"quantization", "reads", b"reads", "role", b"role", "serves", b"serves", "settings", b"settings", "traits", b"traits", "weights", b"weights", "weights_name", b"weights_name", "wire_version", b"wire_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config", b"config", "layout_hash", b"layout_hash", "lenient", b"lenient", "load_failure_policy", b"load_failure_policy", "model", b"model", "pool", b"pool", "quantization", b"quantization", "reads", b"reads", "role", b"role", "serves", b"serves", "settings", b"settings", "traits", b"traits", "weights", b"weights", "weights_error", b"weights_error", "weights_name", b"weights_name", "wire_version", b"wire_version"]) -> None: ...
 
 global___Profile = Profile

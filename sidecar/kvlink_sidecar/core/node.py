@@ -26,7 +26,7 @@ SLOW_PULSE = 10  # Plans between two pulses of an engine that no feed serves.
 
 @dataclass(frozen=True)
 class Arrival:
-    """When a scheduler attached to this sidecar, and what it warned of."""
+    """When a scheduler attached to this sidecar, and what it warns of."""
 
     at: float
     warnings: Sequence[str]
@@ -224,7 +224,8 @@ class Node:
         incarnation = state.engine.incarnation
         previous = self.agents.schedulers.get(session, state.engine).incarnation
         self.agents.on_scheduler(session, state.engine, now)
-        self.arrivals.setdefault(session, Arrival(now, list(state.warnings)))
+        at = self.arrivals[session].at if session in self.arrivals else now
+        self.arrivals[session] = Arrival(at, list(state.warnings))  # It may have more by now.
         if previous != incarnation:
             self.ledger.on_replay(previous, [], now)
         self.ledger.on_replay(incarnation, state.leases, now)

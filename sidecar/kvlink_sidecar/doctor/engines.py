@@ -52,9 +52,10 @@ def of_engine(engine: Engine) -> Iterator[Finding]:
     if entry.profile.weights == UNKNOWN_WEIGHTS:
         yield fault(
             "weights",
-            f"engine {entry.engine_id!r} pairs with no other, as its weights are unknown",
-            "finish its weight update, and name the result by POST /update_weight_version; "
-            "its log has the cause",
+            f"engine {entry.engine_id!r} pairs with no other, as its weights are unknown: "
+            f"{entry.profile.weights_error or 'its log has the cause'}",
+            "mend that, and reload the weights or restart the engine; or name the weights, by "
+            "POST /update_weight_version or kvlink_weights_id",
         )
     if entry.profile.reads and entry.profile.load_failure_policy == "fail":
         yield advice(

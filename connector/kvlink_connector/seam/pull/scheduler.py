@@ -1,6 +1,8 @@
 """What vLLM's scheduler calls. Each call goes to the prefill half, the decode half or both."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import vllm
@@ -18,10 +20,12 @@ from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.prefill.leases import Leases
 from kvlink_connector.prefill.scheduler import PrefillScheduler, Progress
-from kvlink_connector.seam import contract, hooks, model
+from kvlink_connector.seam import contract, hooks, model, profile
+from kvlink_connector.seam.old_kv import OldKv
 from kvlink_connector.seam.placeholders import placeholders
 from kvlink_connector.seam.request import apply, read_adapter, read_request
 from kvlink_connector.seam.traces import Traces
+from kvlink_connector.seam.weight_watch import could_write
 from kvlink_connector.settings import Settings
 from kvlink_connector.sidecar.client import SidecarClient
 from kvlink_connector.sidecar.engine import ByRanks, EngineListing
@@ -43,6 +47,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             cause = f"kvlink_untested_vllm lets it run on vLLM {vllm.__version__}"
             warnings.append(f"{cause}, which may give wrong text. {contract.tested_on()}")
         self._listing = EngineListing(engine_id, served_model, client, settings, *warnings)
+        self._old_kv = OldKv(self._scheduler, self, self._warn)
+        self._steps_write = profile.steps_move_weights(vllm_config)
         self._pulse = Pulse()
         self._traces = Traces(vllm_config)
         self._warnings = RateLimitedWarnings()
@@ -83,14 +89,14 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             )
         if not self._listing.ranks:
             # All are called between steps, but the last, which runs on vLLM's input thread.
-            listeners = {
-                "collective_rpc": lambda _: self._follow_ranks(),
-                "set_weight_version": self._follow_ranks,
-                "add_lora": self._on_adapter_added,
-                "remove_lora": self._adapters.forget,
+            listeners: dict[str, hooks.Method] = {
+                "set_weight_version": self._on_version,
+                "remove_lora": self._on_adapter_removed,
                 "preprocess_add_request": self._on_adapter_used,
             }
             hooks.after_core_calls(self._core, listeners)
+            guards = {"collective_rpc": self._calling_ranks, "add_lora": self._adding_adapter}
+            hooks.around_core_calls(self._core, guards)
         self._begin_incarnation(metadata)
         self._listing.attach()
 
@@ -249,19 +255,36 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
 
     # What a change of weights or adapters sets off.
 
-    def _follow_ranks(self, version: str | None = None) -> None:
+    @contextmanager
+    def _calling_ranks(self, method: object) -> Iterator[None]:
+        if self._steps_write and could_write(method):
+            hooks.ask_workers(self._core, "before")
+        try:
+            yield
+        finally:  # A call that fails may have written too.
+            self._follow_ranks(could_write(method))
+
+    def _follow_ranks(self, may_have_written: bool = False, version: str | None = None) -> None:
         """Lists what the ranks have published anew. It does not wait for the new links."""
-        disagree = version is not None and self._listing.weights_differ
-        answers = hooks.ask_workers(self._core, version, disagree)
+        differ = version is not None and self._listing.weights_differ
+        answers = hooks.ask_workers(self._core, "after", may_have_written, version, differ)
         if fresh := {answer.ranks: answer for answer in answers if isinstance(answer, Published)}:
             self._begin_incarnation({**self._listing.ranks, **fresh})
             self._client.resend_state()
+
+    def _on_version(self, version: str) -> None:
+        """Where steps move weights, checksums differ with no write."""
+        self._follow_ranks(not self._steps_write, version)
 
     def _begin_incarnation(self, by_ranks: ByRanks) -> None:
         if (entry := self._listing.next_entry(by_ranks)) is None:
             return
         if entry.profile.weights != self._listing.entry.profile.weights:
-            self._evict_prefix_cache()
+            self._drop_old_kv()
+        self._adapters.on_handed([rank.adapters for rank in by_ranks.values()])
+        self._drop_replaced_adapters()
+        own = entry.profile
+        hooks.ask_workers(self._core, "listed", own.weights, own.weights_name, own.weights_error)
         self._listing.entry, self._claims.decoder = entry, entry.incarnation
         self._leases.void()
         if not self._stock.allowed:  # No fence would stop a stock decoder's read.
@@ -273,17 +296,29 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
     def _on_adapter_used(self, request: Any) -> None:
         self._adapters.notice(read_adapter(request.lora_request))
 
-    def _on_adapter_added(self, lora: Any) -> None:
-        self._adapters.notice(read_adapter(lora))
+    @contextmanager
+    def _adding_adapter(self, lora: Any) -> Iterator[None]:
+        adapter = read_adapter(lora)
+        assert adapter is not None
+        with self._adapters.loading(adapter):
+            yield
+        self._follow_ranks()  # It may have taken the place of one that was handed over as tensors.
         self._drop_replaced_adapters()
+
+    def _on_adapter_removed(self, number: int) -> None:
+        self._adapters.forget(number)
+        self._follow_ranks()
 
     def _drop_replaced_adapters(self) -> None:
         if names := self._adapters.take_replaced():
-            self._evict_prefix_cache()
+            self._drop_old_kv(names)
             users = (r for r in self._scheduler.requests.values() if r.lora_request)
             self._leases.void(r.request_id for r in users if r.lora_request.name in names)
 
-    def _evict_prefix_cache(self) -> None:
-        """vLLM leaves that to the operator, and we would offer old KV under the new identity."""
+    def _drop_old_kv(self, adapters: set[str] | None = None) -> None:
         if self._listing.entry.profile.serves:
-            self._cache.evict_blocks(set(range(self._cache.block_pool.num_gpu_blocks)))
+            self._old_kv.drop(self._cache, adapters)
+
+    def _warn(self, warning: str) -> None:
+        self._listing.warn(warning)
+        self._client.resend_state()

@@ -9,6 +9,7 @@ from vllm.distributed import nixl_utils
 from vllm.v1.worker.worker_base import WorkerBase
 
 from kvlink_connector.decode.worker import DecodeWorker
+from kvlink_connector.identity.weights import Identity
 from kvlink_connector.links.table import LinkTable, LookUp, SidecarMessage
 from kvlink_connector.links.thread import Links
 from kvlink_connector.links.transport import Transport
@@ -20,13 +21,14 @@ from kvlink_connector.seam import hooks
 from kvlink_connector.seam.profile import backends_of, place_of, profile_of, with_defaults
 from kvlink_connector.seam.pull.messages import Handshake, WorkerMetadata
 from kvlink_connector.seam.pull.transfers import Transfers
-from kvlink_connector.seam.weight_watch import watch_weights
+from kvlink_connector.seam.weight_watch import Watch
 from kvlink_connector.settings import Settings
 from kvlink_connector.sidecar.rank import RankListing
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.messages import Payload, StepOrders, StepReport
 from kvlink_connector.wire.region import GRACE, OwnMark
 from kvlink_proto import payload_hash
+from kvlink_proto.pairing import UNKNOWN_WEIGHTS
 from kvlink_proto.v1.engine_pb2 import AgentSettings, WorkerState
 
 POLL = 0.00005
@@ -58,7 +60,10 @@ class Worker(Transfers):
     def _build(self, vllm_config: Any, engine_id: str, kv_cache_config: Any) -> None:
         assignment = self._listing.attach(self._settings.startup_timeout)
         worker, given_id = hooks.on_stack(WorkerBase), self._settings.weights_id
-        self._weights = watch_weights(worker, vllm_config, given_id, self._on_asked)
+        self._watch = Watch(worker, vllm_config, given_id)
+        hooks.answer_scheduler(
+            worker, before=self._watch.before_call, after=self._on_asked, listed=self._on_listed
+        )
         name, delay = assignment.agent_name, assignment.settings.progress_delay_us
         vllm_config = with_defaults(vllm_config, assignment.settings)
         backends, kind = backends_of(vllm_config), Agent.over(nixl_utils.NixlWrapper)
@@ -97,7 +102,9 @@ class Worker(Transfers):
 
     def register_kv_caches(self, kv_caches: Any) -> None:
         super().register_kv_caches(kv_caches)
-        self._profile = profile_of(self.vllm_config, self._settings.pool, self.backend_name)
+        if not self._registrations:  # Later, the files may be another model's, or gone.
+            self._profile = profile_of(self.vllm_config, self._settings.pool, self.backend_name)
+            self._config_error = self._profile.weights_error
         if not self._is_replica:
             self._publish()
 
@@ -115,6 +122,7 @@ class Worker(Transfers):
             self._publish()
 
     def hand_over(self) -> Handshake:
+        self._follow_weights()
         self._listed = bool(self._state.payload)
         return self.published
 
@@ -193,16 +201,42 @@ class Worker(Transfers):
 
     # An incarnation's life.
 
-    def _on_asked(self) -> Handshake | None:
+    def _on_asked(self, may_have_written: bool, version: str | None, differ: bool) -> Any:
         """The scheduler asks after each call that may have replaced the weights."""
+        if may_have_written:
+            self._watch.suspect()
+        self._watch.settle()
+        if differ:
+            self._watch.weights.on_unseen()
+        if version is not None:
+            self._watch.weights.on_version(version)
         self._follow_weights()
         return self.hand_over() if self._state.payload and not self._listed else None
 
+    def _on_listed(self, *identity: str) -> None:
+        """What all ranks have together. This one's links go by that, and its payload stays."""
+        if self._listed and Identity(*identity) != self._stated():
+            self._state_weights(Identity(*identity))
+            self._listing.update(profile=self._profile)
+
     def _follow_weights(self) -> None:
-        if self._weights.identity != self._profile.weights and self._state.payload:
-            log.info("KVLink: the weights are now %r", self._weights.identity)
+        self._watch.settle()
+        if self._state.payload and (self._identity(), self._watch.adapters) != self._in_payload:
             self._withdraw()
             self._publish()
+
+    def _identity(self) -> Identity:
+        if self._config_error:
+            return Identity(UNKNOWN_WEIGHTS, error=self._config_error)
+        return self._watch.weights.identity
+
+    def _stated(self) -> Identity:
+        profile = self._profile
+        return Identity(profile.weights, profile.weights_name, profile.weights_error)
+
+    def _state_weights(self, identity: Identity) -> None:
+        profile = self._profile
+        profile.weights, profile.weights_name, profile.weights_error = identity
 
     def _withdraw(self) -> None:
         self._listed = False
@@ -213,8 +247,14 @@ class Worker(Transfers):
 
     def _publish(self) -> None:
         self._registrations += 1
-        self._profile.weights = self._weights.identity
-        self._profile.weights_name = self._weights.name
+        self._in_payload = identity, adapters = self._identity(), dict(self._watch.adapters)
+        if identity.error:
+            log.warning(
+                "KVLink: no KV will cross while the weights are unknown: %s", identity.error
+            )
+        elif identity.weights != self._profile.weights:
+            log.info("KVLink: the weights are now %r", identity.weights)
+        self._state_weights(identity)
         payload = Payload(
             vllm=msgspec.msgpack.encode(self.xfer_handshake_metadata),
             dcp_size=self.dcp_size,
@@ -228,7 +268,9 @@ class Worker(Transfers):
             machine=self._machine,
         )
         encoded, ranks = msgspec.msgpack.encode(payload), (self._state.pp_rank, self._state.tp_rank)
-        self.published = Handshake(payload_hash(encoded), payload.profile, payload.vllm, ranks)
+        self.published = Handshake(
+            payload_hash(encoded), payload.profile, payload.vllm, ranks, adapters
+        )
         with self._links.table() as table:
             table.asleep = False
         self._listing.update(payload=encoded, profile=self._profile)
