@@ -111,7 +111,7 @@ def test_one_that_is_handed_over_is_known_if_all_ranks_have_it(adapters, tuned, 
     adapters.on_handed([{1: "hash:a", 2: "hash:b"}] * 2)
     assert (identity(adapters, handed), caplog.messages) == ("hash:b", [])
     assert identity(adapters, tuned).startswith("unknown:")  # It has files as well.
-    adapters.on_handed([{2: "hash:b"}] * 2)
+    adapters.on_handed([{2: "hash:b"}])
     assert adapters.take_replaced() == {"tuned"}
     for other in {}, {2: "hash:c"}:
         adapters.on_handed([{2: "hash:b"}, other])
