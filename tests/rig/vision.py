@@ -45,8 +45,9 @@ def write_vision_model(folder, llama):
             "vision_config": {
                 "hidden_size": WIDTH,
                 "image_size": SIDE,
+                "intermediate_size": WIDTH,
                 "num_attention_heads": 1,
-                "num_hidden_layers": 0,
+                "num_hidden_layers": 1,
                 "patch_size": PATCH,
             },
         },
@@ -85,6 +86,12 @@ def _add_tower(path):
         "vision_model.post_layernorm.bias": torch.zeros(WIDTH),
         "connector.modality_projection.proj.weight": projection,
     }
+    # vLLM 0.36 needs a layer. With all its weights zero, it passes its input on.
+    attention = [f"self_attn.{name}_proj" for name in ("q", "k", "v", "out")]
+    for part in "layer_norm1", "layer_norm2", "mlp.fc1", "mlp.fc2", *attention:
+        shape = (WIDTH,) if "norm" in part else (WIDTH, WIDTH)
+        tower[f"vision_model.encoder.layers.0.{part}.weight"] = torch.zeros(shape)
+        tower[f"vision_model.encoder.layers.0.{part}.bias"] = torch.zeros(WIDTH)
     weights |= {f"model.{name}": weight.bfloat16() for name, weight in tower.items()}
     save_file(weights, path)
 
