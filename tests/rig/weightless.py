@@ -17,6 +17,7 @@ from unittest.mock import patch
 
 import numpy as np
 from safetensors.numpy import load_file
+from tqdm import tqdm
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed import nixl_utils
@@ -61,6 +62,7 @@ def build_config(model_dir, transfer=None, tp=1, pp=1, **options):
 
 def warm_up(model_dir):
     """Pays once, before the fork, for what each process's first engine would."""
+    tqdm.monitor_interval = 0  # Or vLLM's loader starts a thread, which tests would take for ours.
     import_classes(None, "LlamaForCausalLM")
     build_config(model_dir)
     KVConnectorFactory.get_connector_class(KVTransferConfig(**transfer_config("", "kv_both", "")))
