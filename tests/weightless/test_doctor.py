@@ -6,7 +6,8 @@ import signal
 import pytest
 
 from rig import calls
-from rig.engines import RELEASES, assert_computed, assert_loaded
+from rig.checkpoints import write_checkpoint
+from rig.engines import assert_computed, assert_loaded
 from rig.marks import newest_only
 from rig.model import prompt
 from rig.namespace import namespace
@@ -17,11 +18,10 @@ pytestmark = newest_only
 RECOMPUTE = {"policy": "recompute"}
 
 
-def test_a_healthy_fleet_with_two_models_gets_no_complaint(weightless, nodes, fork_servers):
+def test_a_healthy_fleet_with_two_models_gets_no_complaint(weightless, nodes):
     node_p, node_d = nodes
-    config = (fork_servers(RELEASES[-1]).model_dir / "config.json").read_bytes()
-    (weightless.folder / "config.json").write_bytes(config)
-    for suffix, model in (("", {}), ("2", {"model_dir": weightless.folder})):
+    other = write_checkpoint(weightless.folder / "other", "B")
+    for suffix, model in (("", {}), ("2", {"model_dir": other})):
         prefiller = weightless.prefiller(node_p, f"P{suffix}", **model)
         decoder = weightless.decoder(node_d, f"D{suffix}", extra=RECOMPUTE, **model)
         assert_loaded(decoder.run(prompt(1), prefiller.prefill(prompt(1))), prompt(1))
