@@ -172,6 +172,17 @@ def test_a_prompt_without_its_media_is_cached_apart_and_each_sibling_loads(decod
     )
 
 
+def test_media_that_lie_past_the_held_tokens_are_absent_too(decoder):
+    longer = Request("r", [1, 2, 3, 7, 7], 5)
+    admission = decoder.admit(sent(longer, replace(longer, media=(Media("cat", 3, 2),))))
+    assert (admission.refusal, decoder.absent.end_of("r")) == (None, 5)
+
+
+def test_the_digest_of_media_changes_only_with_the_wire_version():
+    digest = "a3ca124a83aa9b27d088d8cde0a89992e98bb47b478ef97517767ec3ae35da69"
+    assert SEEING.content(3, "").media_digest == digest
+
+
 def test_a_prompt_with_its_media_is_like_any_other(decoder):
     admission = decoder.admit(sent(SEEING))
     assert (admission, decoder.absent.end_of("r")) == (Admission(admission.params), 0)
