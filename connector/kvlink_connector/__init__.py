@@ -20,9 +20,10 @@ def __getattr__(name: str) -> object:
 
         refuse_untested_release()
         from kvlink_connector.seam.checkpoint import note_start
+        from kvlink_connector.seam.kv_settings import config_is_stale
         from kvlink_connector.seam.pull.connector import NixlConnector
 
         if vllm_config := config_being_built():
-            note_start(vllm_config)
+            note_start(vllm_config, config_is_stale)
         return NixlConnector
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -250,8 +250,13 @@ def test_where_no_ticket_speaks_of_media_their_placeholders_do(params):
     assert Decoder(stock_peers=True).admit(replace(TEXT, params=params)).cache_salt == ""
 
 
-def test_placeholders_are_text_to_an_engine_that_also_prefills_or_that_has_the_media():
-    assert Decoder(only_decodes=False).admit(EXPANDED) == Admission({})
+def test_an_engine_that_also_prefills_computes_no_placeholders_either():
+    decoder = Decoder(only_decodes=False)
+    assert decoder.admit(EXPANDED).cache_salt
+    assert decoder.absent.end_of("r") == 2
+
+
+def test_placeholders_are_computed_by_an_engine_that_has_the_media():
     assert Decoder().admit(replace(EXPANDED, media=(Media("cat", 2, 1),))) == Admission({})
 
 

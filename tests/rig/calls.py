@@ -120,6 +120,13 @@ def after_loading_weights(host, function, *arguments):
     Rank.load_model = lambda rank: (load_model(rank), function(*arguments))
 
 
+def after_reading_the_config(host, function, *arguments):
+    from vllm.engine.arg_utils import EngineArgs
+
+    read = EngineArgs.create_model_config
+    EngineArgs.create_model_config = lambda given: (read(given), function(*arguments))[0]
+
+
 def fail_to_read_configs(_):
     from vllm.transformers_utils import config
 

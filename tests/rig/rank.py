@@ -135,6 +135,7 @@ class Rank(ReplacesWeights, WorkerBase):
         return set()
 
     def step(self, scheduler_output, work):
+        self.model.scratch += 1
         return self.runner.step(scheduler_output, [partial(self.forward, *job) for job in work])
 
     @staticmethod

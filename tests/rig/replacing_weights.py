@@ -19,6 +19,8 @@ class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.seed = np.uint32(0)  # Follows from every byte of the weights, and goes into all KV.
+        self.register_buffer("scale", torch.ones(1))
+        self.register_buffer("scratch", torch.zeros(1))  # No KV follows from it.
 
     def load_weights(self, weights):
         return self.write(weights)
@@ -28,7 +30,7 @@ class Model(torch.nn.Module):
         for name, tensor in written.items():
             self.register_parameter(name, torch.nn.Parameter(tensor.clone(), requires_grad=False))
         sums = sorted((name, zlib.crc32(p.numpy())) for name, p in self.named_parameters())
-        self.seed = np.uint32(zlib.crc32(repr(sums).encode()))
+        self.seed = np.uint32(zlib.crc32(repr((sums, self.scale.item())).encode()))
         return set(written)
 
 
@@ -48,6 +50,10 @@ class Extension:
             self.model.write(tensors(arrays))
         if fails:
             raise RuntimeError("the trainer has gone")
+
+    def extension_that_scales(self, scale):
+        self.model.scale.fill_(scale)
+        self.model.write([])
 
     def extension_that_hands_over(self, name, arrays, config):
         from vllm.lora.request import _TensorLoRARequest

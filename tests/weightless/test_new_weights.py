@@ -158,6 +158,30 @@ def test_a_direct_write_parts_engines_until_both_have_had_it(weightless):
 
 
 @newest_only
+def test_a_write_to_a_buffer_counts_unless_a_step_made_it(weightless):
+    pair = start_pair(weightless)
+    check_linked(pair)
+    pair.prefiller.rpc("extension_that_scales", scale=1)
+    check_linked(pair)
+    pair.prefiller.rpc("extension_that_scales", scale=2)
+    check_apart(pair)
+    pair.prefiller.reload(pair.paths["A"])  # No checkpoint puts it back.
+    check_apart(pair)
+    pair.decoder.behind_the_cores_back("extension_that_scales", scale=2)
+    send(pair)  # It looks in its next step.
+    check_linked(pair)
+
+
+@newest_only
+def test_a_decoder_does_not_go_on_from_a_prefix_of_its_former_weights(weightless):
+    pair = start_pair(weightless, decoder={"enable_prefix_caching": True})
+    check_linked(pair)
+    for engine in (pair.prefiller, pair.decoder):
+        engine.reload(pair.paths["B"])
+    check_linked(pair)
+
+
+@newest_only
 def test_checksums_are_taken_only_after_a_call_and_never_of_sleeping_weights(weightless):
     pair = start_pair(weightless, decoder={"tp": 2})
     prefiller = pair.prefiller

@@ -133,6 +133,18 @@ def test_a_mishap_between_vllms_reading_and_ours_is_unknown(weightless, mishap, 
 
 
 @newest_only
+@pytest.mark.parametrize(("config", "known"), [({"rms_norm_eps": 0.1}, False), ({}, True)])
+def test_a_folder_that_comes_after_vllm_has_read_only_the_config(weightless, config, known):
+    node, host = weightless.sidecar("node"), weightless.host()
+    path = write_checkpoint(weightless.folder / "model", "A")
+    write_checkpoint(weightless.folder / "next", "B", **config)
+    host.call(calls.after_reading_the_config, checkpoints.rename_another_into_place, path)
+    weightless.prefiller(node, host=host, model_dir=path)
+    weightless.decoder(node, model_dir=path)
+    assert verdicts(node) == {"P": "ready" if known else "weights cannot be compared"}
+
+
+@newest_only
 def test_a_change_of_mode_during_the_start_is_no_mishap(weightless):
     """As when Kubernetes mounts the volume for another pod."""
     node, host = weightless.sidecar("node"), weightless.host()

@@ -47,10 +47,9 @@ class DecodeScheduler:
     def admit(self, request: Request, stock_count: StockCount) -> Admission:
         local = kv_params.without_load(request.params)
         if not kv_params.wants_load(request.params):
-            if not self.only_decodes:
-                return Admission(local)
+            if self.only_decodes:
+                self._tally.count(WITHOUT_PARAMS)
             # Params can be lost on the way: vLLM's beam search, for one, passes none on.
-            self._tally.count(WITHOUT_PARAMS)
             return Admission(local, "" if request.media else self._absent.note(request))
         source = None
         try:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kvlink_connector.identity.fingerprint import Digests, bytes_of, digest, digest_tensor
-from kvlink_connector.identity.weights import HIDDEN
+from kvlink_connector.identity.weights import BUFFER, HIDDEN
 
 ROW = 1 << 16  # In words of 4 bytes.
 ROWS_AT_ONCE = 128  # Their products take 64 MiB of the device's memory.
@@ -32,6 +32,46 @@ def checksums(model: Any, only: Container[str] | None = None) -> Digests:
             # A kernel has packed it out of sight, as on CPUs. Packing anew makes a new parameter.
             found[HIDDEN + name] = vars(parameter).setdefault("kvlink_mark", secrets.token_bytes())
     return found
+
+
+class WrittenBuffers:
+    """A model's buffers, such as its KV scales, change its KV too.
+
+    Steps may use them as scratch space, so only those that have changed within a call count.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._written: set[str] = set()
+        self._before: Digests | None = None  # None between calls.
+
+    @property
+    def in_call(self) -> bool:
+        return self._before is not None
+
+    def begin_call(self) -> None:
+        self._before = self._take()
+
+    def end_call(self) -> None:
+        before, self._before = self._before, None
+        if before is not None:
+            self._written.update(name for name, _ in self._take().items() - before.items())
+
+    def checksums(self, expected: bool) -> Digests:
+        """An `expected` change is part of a load that has been accounted for."""
+        if self.in_call:
+            if not expected:
+                self.end_call()
+            self.begin_call()
+        now = self._take() if self._written else {}
+        return {BUFFER + name: now[name] for name in self._written & now.keys()}
+
+    def _take(self) -> Digests:
+        return {
+            plain_name(name): _checksum(buffer)
+            for name, buffer in self._model.named_buffers()
+            if not buffer.is_meta and buffer.untyped_storage().nbytes()
+        }
 
 
 def fold(data: Any) -> bytes:

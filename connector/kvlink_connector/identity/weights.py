@@ -9,6 +9,7 @@ from kvlink_proto.pairing import IN_MEMORY, UNKNOWN_WEIGHTS
 
 NO_VERSION = "default"  # vLLM's weight version, until somebody sets one.
 HIDDEN = "hidden "  # Before the name of a parameter whose checksum does not cover its bytes.
+BUFFER = "buffer "  # Before the name of a buffer that was written to. No checkpoint describes it.
 MAX_ERROR_LENGTH = 300
 _REST = ""  # Among unseen tensors: those whose names we do not know.
 
@@ -122,7 +123,8 @@ class Weights:
         return Identity(UNKNOWN_WEIGHTS, error=error)
 
     def _fingerprint(self) -> str:
-        known = self._digests and not (self._unseen or self._blind)
+        written = any(name.startswith(BUFFER) for name in self._sums)
+        known = self._digests and not (self._unseen or self._blind or written)
         return fingerprint(self._digests) if known else ""
 
     def _checksum(self) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -32,10 +33,15 @@ class Load:
     survey: str | None = None
 
 
-def note_start(vllm_config: Any) -> None:
+def note_start(vllm_config: Any, config_is_stale: Callable[[Any], bool]) -> None:
     """For the process that builds the config. Workers inherit the note with its environment."""
-    if (model := vllm_config.model_config) and (found := _survey(model.model)):
-        os.environ.setdefault(_note_name(vllm_config), found)
+    name, model = _note_name(vllm_config), vllm_config.model_config
+    if name in os.environ or not model or not (found := _survey(model.model)):
+        return
+    # vLLM read the model's config some seconds ago, and nothing tells when.
+    folder, began = Path(model.model), psutil.Process().create_time()
+    swapped = replaced(folder, folder.glob("config.json"), None, began) and config_is_stale(model)
+    os.environ[name] = "another folder" if swapped else found
 
 
 def start_of(vllm_config: Any) -> Load:

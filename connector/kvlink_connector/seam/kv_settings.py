@@ -32,6 +32,7 @@ _NO_EFFECT_ON_KV = frozenset(
 )
 # The kinds of RoPE whose angles do not depend on the longest position.
 _LENGTH_FREE_ROPE = ("default", "linear", "llama3", "yarn", "deepseek_yarn")
+_SET_BY_VLLM = ("is_causal", "sliding_window", "tie_word_embeddings")
 _MEDIA = ("media_io_kwargs", "mm_processor_kwargs", "video_pruning_method", "video_pruning_rate")
 
 
@@ -82,6 +83,15 @@ def of_model(model: Any) -> dict[str, str]:
         if name == "model_type" or text != plain.get(name, _text(None))
         if length_matters or not name.endswith("max_position_embeddings")
     }
+
+
+def config_is_stale(model: Any) -> bool:
+    """Whether the files give another config than vLLM has read. Only before a model is built."""
+    held = dict(_flatten(model.hf_config.to_dict()))
+    return any(
+        held.get(name) != text and not name.endswith(_SET_BY_VLLM)
+        for name, text in _flatten(model_seam.config_as_given(model).to_dict())
+    )
 
 
 def _decided_by_length(model: Any) -> dict[str, object]:

@@ -1,6 +1,7 @@
-"""Keeps the KV of former weights or adapters out of what a prefiller offers.
+"""Keeps the KV of former weights or adapters out of new requests.
 
-vLLM leaves that to the operator, and we would seal old KV under the new identity.
+vLLM leaves that to the operator. A prefiller would seal old KV under the new identity, and a
+decoder would load only the rest of a prompt whose start it has cached.
 """
 
 import secrets

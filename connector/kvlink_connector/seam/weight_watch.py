@@ -7,13 +7,13 @@ taken after each call that could make one.
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from kvlink_connector.identity.adapters import digest_handed
-from kvlink_connector.identity.checksum import checksums, plain_name
+from kvlink_connector.identity.checksum import WrittenBuffers, checksums, plain_name
 from kvlink_connector.identity.fingerprint import digest_tensor
 from kvlink_connector.identity.weights import Weights
 from kvlink_connector.logs import log
@@ -52,6 +52,7 @@ class Watch:
         self.weights = Weights(profile.shard_of(vllm_config))
         self.adapters: dict[int, str] = {}  # Those handed over as tensors, by vLLM's number.
         self.steps_write = profile.steps_move_weights(vllm_config)
+        self._buffers = WrittenBuffers(self._model)
         self._suspect = False  # A call may have written since the last checksums.
         self._asleep = False  # The parameters' memory is unmapped: to touch it is fatal.
         self._in_update = False  # Of the model itself. Its draft's weights change no text.
@@ -68,12 +69,15 @@ class Watch:
     def before_call(self) -> None:
         if self.steps_write:
             self._check(expected=not self._suspect)
+        self._look(self._buffers.begin_call)
 
     def suspect(self) -> None:
         self._suspect = True
 
     def settle(self) -> None:
         """Takes the checksums, if a call may have written since the last ones."""
+        if self._buffers.in_call:
+            self._look(self._buffers.end_call)
         if self._suspect and self._in_update and not self._loaded:
             self.weights.on_unseen()  # The update's own writes will hide what this call did.
         if self._suspect:
@@ -86,7 +90,13 @@ class Watch:
     def foreign_call(self, method: Method, *arguments: Any, **options: Any) -> Any:
         """Of a worker extension or of `apply_model`, which need not come by the engine core."""
         self._suspect = True
-        return method(*arguments, **options)
+        if self._buffers.in_call:
+            return method(*arguments, **options)
+        self._look(self._buffers.begin_call)
+        try:
+            return method(*arguments, **options)
+        finally:  # Before the next step, which may write to them too.
+            self._look(self._buffers.end_call)
 
     def load_weights(self, method: Method, weights: Tensors, *more: Any, **options: Any) -> Any:
         if self._from_files:
@@ -99,9 +109,9 @@ class Watch:
             names = method(list(hashed) if isinstance(weights, list) else hashed, *more, **options)
         if not isinstance(names, set):
             self._check(expected=True)
-        elif self._can_look:  # Only those that it names, since a trainer may send one at a time.
-            with self._blind_on_error():
-                self.weights.expect(checksums(self._model, set(map(plain_name, names))))
+        else:  # Only those that it names, since a trainer may send one at a time.
+            named = set(map(plain_name, names))
+            self._look(lambda: self.weights.expect(checksums(self._model, named)))
         return names
 
     def reload_weights(self, method: Method, *arguments: Any, **options: Any) -> Any:
@@ -186,18 +196,24 @@ class Watch:
         self.adapters.pop(lora_id, None)
         return method(lora_id)
 
-    @property
-    def _can_look(self) -> bool:
-        """While vLLM replaces them, it takes the parameters apart layer by layer."""
-        return not (self._asleep or self._in_update or self._in_reload)
-
     def _check_before_own_write(self) -> None:
         self._check(expected=self.steps_write and not self._suspect)
 
     def _check(self, expected: bool = False) -> None:
-        if self._can_look:
-            with self._blind_on_error():
-                self.weights.on_checksums(checksums(self._model), expected)
+        def compare() -> None:
+            sums = checksums(self._model) | self._buffers.checksums(expected)
+            self.weights.on_checksums(sums, expected)
+
+        self._look(compare)
+
+    def _look(self, at_tensors: Callable[[], None]) -> None:
+        """While vLLM replaces them, it takes the parameters apart layer by layer."""
+        if self._asleep or self._in_update or self._in_reload:
+            return
+        try:
+            at_tensors()
+        except Exception as error:  # Of any kind of tensor, or for want of memory.
+            self.weights.on_blind(f"taking their checksum failed: {error!r}")
 
     def _hash_files(self, load: checkpoint.Load) -> None:
         config = self._config
@@ -223,13 +239,6 @@ class Watch:
             else:
                 self.weights.on_unseen([name])
             yield name, tensor
-
-    @contextlib.contextmanager
-    def _blind_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Of any kind of tensor, or for want of memory.
-            self.weights.on_blind(f"taking their checksum failed: {error!r}")
 
     @contextlib.contextmanager
     def _losing_on_error(self) -> Iterator[None]:

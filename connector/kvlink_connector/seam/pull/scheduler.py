@@ -257,7 +257,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
 
     @contextmanager
     def _calling_ranks(self, method: object) -> Iterator[None]:
-        if self._steps_write and could_write(method):
+        if could_write(method):
             hooks.ask_workers(self._core, "before")
         try:
             yield
@@ -316,7 +316,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             self._leases.void(r.request_id for r in users if r.lora_request.name in names)
 
     def _drop_old_kv(self, adapters: set[str] | None = None) -> None:
-        if self._listing.entry.profile.serves:
+        if self._listing.entry.incarnation:  # Before the first, nothing is cached.
             self._old_kv.drop(self._cache, adapters)
 
     def _warn(self, warning: str) -> None:
