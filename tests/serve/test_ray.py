@@ -2,11 +2,10 @@
 
 import os
 import secrets
-import sys
 
 import pytest
 
-from rig import ray_platform
+from rig import forking_vllm, ray_platform
 from rig.connector_config import transfer_config
 from rig.fleet import Fleet
 from rig.namespace import namespace
@@ -19,6 +18,7 @@ HOSTS = ["10.0.0.1", "10.0.0.2"]
 
 
 def test_a_prefiller_under_ray_spans_two_nodes(tiny_model):
+    forking_vllm.context()  # Later tests fork from it too, so it starts outside this network.
     # Ray listens on every address that it finds, so it gets a network of its own.
     with namespace() as network, network.entered(), Fleet() as fleet:
         head = fleet.sidecar("scheduler")
@@ -61,8 +61,8 @@ def test_a_prefiller_under_ray_spans_two_nodes(tiny_model):
             plain=True,
         )
         transfer = transfer_config("D", "kv_consumer", node_d.socket, policy="recompute")
-        # Its own interpreter, since a forked one would not be in this network.
-        decoder = fleet.serve("D", tiny_model, transfer, flags=EXACT, python=sys.executable)
+        inside = {"RIG_NETWORK": network.name}
+        decoder = fleet.serve("D", tiny_model, transfer, flags=EXACT, env=inside)
         decoder.wait_healthy()
         prefiller.wait_healthy()
 

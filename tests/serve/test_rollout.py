@@ -70,13 +70,13 @@ def test_routers_that_began_empty_serve_with_no_handshake(fed):
 
 
 def test_no_engine_leaves_for_want_of_sidecars_or_of_one_feed(fed):
-    before = changes(fed)
+    before, removals = changes(fed), fed.routers[0].process.log.count("Remove")
     with fed.loaded() as loads:
         fed.lose_sidecars()
         assert changes(fed) == before
         fed.lose_feeds()
     assert_none_failed(loads)
-    assert "Remove" not in fed.routers[0].process.log
+    assert fed.routers[0].process.log.count("Remove") == removals > 0  # Those of the upgrade.
     assert fed.routers[1].engines() == fed.listed(*ROLES)
 
 
