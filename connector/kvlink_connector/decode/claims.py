@@ -36,7 +36,7 @@ class Claims:
         self._tally = sidecar.tally
         self._numbers = itertools.count()
         self._claims: dict[str, _Claim] = {}  # By request id.
-        self._siblings: dict[str, str] = {}  # Each one's lease id. The next three go by that.
+        self._siblings: dict[str, str] = {}  # Request id to lease id. The next three are by lease.
         self._claimed: Counter[str] = Counter()
         self._lingering: dict[str, tuple[Attempt, float | None]] = {}
         self._spent: OrderedDict[str, None] = OrderedDict()
@@ -83,7 +83,7 @@ class Claims:
         if self._claims and now >= self._renewal_due:
             due, self._renewal_due = list(self._claims.values()), now + RENEW_EVERY
         for attempt in (claim.attempt for claim in due if not claim.reported):
-            if attempt.source.proof:  # vLLM renews the others, since it judges their expiry.
+            if attempt.source.proof:  # vLLM's own heartbeats renew a stock prefiller's leases.
                 renewal = orders.renewals.setdefault(attempt.source.peer.key, Renew([], []))
                 renewal.lease_ids.append(attempt.source.lease)
                 renewal.claimants.append((attempt.decoder, attempt.number))

@@ -26,7 +26,7 @@ StockCount = Callable[[dict[str, Any]], int]
 class Admission:
     params: dict[str, Any]  # For vLLM. Without the keys for a load, it computes the prompt.
     cache_salt: str = ""  # In place of the client's.
-    keeps_position_delta: bool = False  # Only a digest makes the one in the params safe.
+    keeps_position_delta: bool = False  # The params' delta is used only if a digest covers it.
     refusal: Refused | None = None
 
 

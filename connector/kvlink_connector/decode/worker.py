@@ -272,11 +272,11 @@ class DecodeWorker:
         assert read.link is not None
         try:
             verdict = self._fence.verdict(check)
-            # If the data has just come, the peer may be back before the link knows it.
+            # If the data has just landed, the prefiller may answer though its link is stalled.
             if verdict is None and read.link.cause and now >= read.landed + read.link.patience:
                 raise ConnectionError(read.link.reason)
         except ConnectionError as error:
-            self._fence.abandon(check)  # It writes to scratch memory only, so the request can go.
+            self._fence.abandon(check)  # Its READ lands in scratch memory, not in a block.
             self._warn("fence", request_id, f"cannot read the fence: {error}")
             return False
         if verdict is False:

@@ -7,7 +7,7 @@ gives too low a figure, and the best recent one is the nearest to the truth.
 from typing import NamedTuple
 
 WINDOW = 60.0
-# A smaller or a quicker read tells of latency, and a link's first few of its warming up.
+# Smaller or quicker reads measure latency, and a link's first few measure TCP's slow start.
 FIRM_BYTES, FIRM_SECONDS, FIRM_READS = 1 << 20, 0.005, 3
 
 
@@ -19,7 +19,7 @@ class Moved(NamedTuple):
 
 class Rate(NamedTuple):
     bytes_per_second: float = 0.0
-    firm: bool = False  # The link, and not the way of timing it, set this figure.
+    firm: bool = False  # The read was long enough for its timing to be trusted.
 
 
 class Bandwidth:

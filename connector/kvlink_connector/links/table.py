@@ -22,7 +22,7 @@ LONGEST_PATIENCE = 30.0
 SLOWNESS_FADES = 0.9  # With each read.
 # A slow load is not a lost engine, so a wait may run this much longer while its link is made.
 LOAD_ALLOWANCE = 30.0
-SAMPLES = 5  # Other traffic can hide which transport one took.
+SAMPLES = 5  # Probes that try to name the transport, which other traffic can hide.
 
 CONNECTING = LinkState.LINK_STATE_CONNECTING
 READY = LinkState.LINK_STATE_READY
@@ -84,7 +84,7 @@ class Link:
     state: LinkState.ValueType = CONNECTING
     cause: LinkCause.ValueType = LinkCause.LINK_CAUSE_UNSPECIFIED  # Set while it does not work.
     reason: str = ""  # The same in words.
-    trigger: str | None = None  # Set until a handshake's result is counted.
+    trigger: str | None = None  # The handshake's label, until its result is counted.
     remote: Remote | None = None
     pins: int = 0
     used: bool = False
@@ -132,7 +132,7 @@ class Wait:
     peer: Peer
     deadline: float
     over: bool = False
-    error: str = ""  # With none, the link was ready.
+    error: str = ""  # Empty if the link became ready.
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,7 @@ class LinkTable:
         elif link is not None and link.state == INCOMPATIBLE:
             wait.error, wait.over = link.reason, True
         elif link and link.silent_since is not None and since >= link.silent_since + self._timeout:
-            wait.error, wait.over = link.reason, True  # Others have waited it out already.
+            wait.error, wait.over = link.reason, True  # It has been stalled past the timeout.
         else:
             self._waits.setdefault(peer.key, []).append(wait)
             self._pursue(peer.key)
@@ -326,7 +326,7 @@ class LinkTable:
 
     def find_silent(self, now: float) -> None:
         for link in self._links.values():
-            # A read that ends is an answer too.
+            # A finished read shows that the prefiller answers, as a probe would.
             if link.probing_since is not None and (
                 now >= max(link.probing_since, link.last_read) + link.patience
             ):

@@ -161,7 +161,7 @@ class Links:
         if self._measurer.orders:
             waits.append(PROBE_POLL)
         if self._probes:
-            # Look often at a young probe, and seldom at one that a silent peer keeps.
+            # Poll a probe often at first, and less often the longer its peer is silent.
             age = time.monotonic() - max(link.probing_since or 0 for link in self._probes)
             waits.append(min(max(PROBE_POLL, age / 8), SLOW_POLL))
         return min([*waits, SLOW_POLL] if busy else waits, default=None)

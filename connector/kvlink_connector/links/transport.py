@@ -52,7 +52,7 @@ class Transport:
         try:
             return msgspec.msgpack.decode(payloads[0, 0], type=Payload).family
         except (msgspec.DecodeError, KeyError):
-            return ""  # The load will say what is wrong.
+            return ""  # Loading the agent will fail with the cause.
 
     def load(self, key: str, payloads: RankPayloads) -> Remote:
         try:

@@ -44,7 +44,7 @@ class Agent(_NixlAgent):  # type: ignore[misc]
             native_config.pthrDelay = self.progress_delay_us  # NIXL's Python API fixes it at 0.
             return build_native(name, native_config)
 
-        # UCX would keep a dead prefiller's GPU memory mapped, and so from its successor.
+        # UCX would keep a dead prefiller's GPU memory mapped, which its successor needs.
         if os.path.exists("/dev/nvidiactl"):  # Elsewhere it would warn of an unused variable.
             os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
         config.sync_mode = self._api.nixl_thread_sync_t.NIXL_THREAD_SYNC_RW  # Links have a thread.
@@ -52,7 +52,7 @@ class Agent(_NixlAgent):  # type: ignore[misc]
             super().__init__(name, config)
         self._unmuted = False
         self.loaded: set[Any] = set()
-        self.moved: dict[Any, int] = {}  # Bytes, for the handles that are put here.
+        self.moved: dict[Any, int] = {}  # Bytes moved, for each handle that a caller adds.
         self._buffers: list[tuple[Any, Any]] = []
         self._in_nixl: dict[Any, int] = {}  # By name, a hash of the metadata. Oldest first.
         self._keeping = False

@@ -21,7 +21,7 @@ _PACKET_COUNTERS = "counters/port_rcv_packets", "hw_counters/rcvd_pkts", "hw_cou
 _COUNTERS_CACHED_FOR = 0.015
 _SMALLEST_PACKET, _LARGEST_PACKET = 256, 9000
 _BYTES_RECEIVED = struct.Struct("128xQ")  # In struct tcp_info.
-# It keeps the GIL. To wait for that after each of a thousand sockets would take seconds.
+# This call keeps the GIL. Taking the GIL back after each of a thousand sockets would take seconds.
 _getsockopt = ctypes.PyDLL(None).getsockopt
 
 

@@ -18,7 +18,7 @@ STUCK_AFTER = 1.0
 MEASURE_FOR = 1.0
 READ_SECONDS = 0.04  # A request waits behind at most one READ of a measurement.
 GIVE_UP_AFTER = 10.0
-MAX_PIECES = 1000  # More would go to NIXL's pool.
+MAX_PIECES = 1000  # In one READ of a measurement, each as large as the scratch memory.
 POLL = 0.0005
 PAGE_BYTES = 4096
 LOOKS = 3
@@ -130,7 +130,7 @@ class Sampler:
                 cell = RemoteTable(cache.agent, cache.mark.address, slots=0)
                 if (yield from self._fetch_mark(cell, deadline)) != cache.mark.value:
                     raise ConnectionError("the prefiller has given up that KV cache")
-            # This thread may have been busy since. But on a slow link no look is ever fresh.
+            # The mark may have been cleared since. On a slow link every reading of it is old.
             if not self._taken() and (time.monotonic() < looked + GRACE / 2 or looks_left <= 0):
                 return
 
@@ -140,7 +140,7 @@ class Sampler:
     def _fetch_mark(self, cell: RemoteTable, deadline: float) -> Generator[None, None, int]:
         if not self._cells:
             self._add_cells()
-        own = self._cells.pop()  # If the READ is abandoned it may still land, so this is lost.
+        own = self._cells.pop()  # Not reused if the READ is abandoned, as it may still land.
         yield from _watch(self._agent.read_host(cell, 0, own, MARK_BYTES), deadline)
         self._cells.append(own)
         return ctypes.c_uint64.from_address(own).value

@@ -19,7 +19,7 @@ class _Held:
     request_id: str
     cause: Cause.ValueType = Cause.CAUSE_UNSPECIFIED
     unfenced: bool = False
-    # Those heard of over NIXL, each with whether it has claimed again since the ledger was told.
+    # Claimants that NIXL has reported. True if one has claimed again since the ledger was told.
     claimants: dict[Claimant, bool] = field(default_factory=dict)
 
     def outlives(self, release: Release) -> bool:
@@ -93,7 +93,7 @@ class Leases:
         if (grant := self._take_back(request_id)) and (
             held := self._held.pop(grant.lease_id, None)
         ):
-            # With no other cause, NIXL's notification outran the ledger.
+            # With no release from the ledger, the decoder's NIXL notification has freed it.
             self._tally.count(
                 LEASE_RELEASES, word(Cause.DESCRIPTOR, held.cause or Cause.CAUSE_READ)
             )

@@ -76,7 +76,7 @@ class PrefillWorker:
         self._report.expired.update(id_ for id_ in request_ids if self._drop(id_))
 
     def _on_notification(self, sender: str, raw: bytes) -> None:
-        # A lease that is not known has ended: the ledger's release may come first.
+        # The ledger's release may have ended the lease before this notification came.
         match read_notification(raw) or self._stock.read_notification(raw, self._lease_of):
             case Done() as done if (request_id := self._request_ids.get(done.lease_id)) is not None:
                 senders = self._holds[request_id].senders[done.decoder, done.attempt]

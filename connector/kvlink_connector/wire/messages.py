@@ -54,7 +54,7 @@ class StepReport:
     stale: set[str] = field(default_factory=set)
     expired: set[str] = field(default_factory=set)
     read_unfenced: set[str] = field(default_factory=set)
-    claimed: set[tuple[str, Claimant]] = field(default_factory=set)  # With a lease id instead.
+    claimed: set[tuple[str, Claimant]] = field(default_factory=set)  # These go by lease id.
     timings: set[Timing] = field(default_factory=set)
     unlisted: bool = False  # A rank has a payload that the scheduler has not taken.
 

@@ -12,7 +12,7 @@ import msgspec
 from kvlink_connector.wire.fence import HostMemory
 
 MARK_BYTES = 8
-GRACE = 0.25  # Far longer than from a reader's look to the end of its READ.
+GRACE = 0.25  # Far longer than from a reader's check of the mark to the end of its READ.
 
 
 class Region(msgspec.Struct, frozen=True):

@@ -70,7 +70,7 @@ class Attempt:
     source: Source
     decoder: str  # Its incarnation.
     number: int
-    shared: bool = False  # After a good read it is for the scheduler to give the lease back.
+    shared: bool = False  # Siblings read it too, so the scheduler gives the lease back.
 
     def claim(self) -> Event | None:
         return self.source.claim(self.decoder, self.number)
