@@ -178,6 +178,6 @@ def test_what_a_drain_waits_for(state, ranks, awaited):
 
 def test_only_prefills_from_before_the_router_forgot_hold_a_decoder_up():
     young, old = (Activity(oldest_prefill_seconds=age) for age in (4, 4.5))
-    assert feeds().coming_traffic("a:1", {"P": young}) == ""
-    assert "on Q" in feeds().coming_traffic("a:1", {"P": young, "Q": old})
+    assert feeds().coming_traffic("a:1", [IDLE], {"P": young}) == ""
+    assert "on Q" in feeds().coming_traffic("a:1", [IDLE], {"P": young, "Q": old})
     assert [feeds().answer_for(address) for address in ("a:1", "b:1", "")] == [True, False, False]

@@ -48,12 +48,12 @@ def test_drain_returns_after_the_last_of_ten_decodes(weightless, nodes, drained_
     wait_equal(lambda: node_d.states("engines", "engine_id")["P"], "ready")
 
 
-def test_drain_fails_on_its_timeout_and_on_an_engine_of_another_node(weightless, nodes):
+def test_drain_fails_on_its_timeout_and_on_an_unknown_engine(weightless, nodes):
     node_p, node_d = nodes
     weightless.prefiller(node_p).prefill(prompt(1))
     late = node_p.run_tool("drain", "--timeout", "2s", check=False)
     assert (late.returncode, "not within 2 s: P" in late.stderr) == (1, True)
-    assert "has no process on this node" in node_d.run_tool("drain", "P", check=False).stderr
+    assert "finds no engine 'Q'" in node_d.run_tool("drain", "Q", check=False).stderr
     assert node_d.run_tool("drain").stdout == "no engine is on this node\n"
 
 

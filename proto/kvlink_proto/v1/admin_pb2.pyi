@@ -373,15 +373,37 @@ class ListEnginesResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class HungEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ENGINES_FIELD_NUMBER: builtins.int
+    HUNG_FIELD_NUMBER: builtins.int
     @property
     def engines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EngineInfo]: ...
+    @property
+    def hung(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """By engine id, how each hangs, among those with their scheduler on this node."""
+
     def __init__(
         self,
         *,
         engines: collections.abc.Iterable[global___EngineInfo] | None = ...,
+        hung: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engines", b"engines"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engines", b"engines", "hung", b"hung"]) -> None: ...
 
 global___ListEnginesResponse = ListEnginesResponse
 
@@ -720,17 +742,25 @@ class DrainRequest(google.protobuf.message.Message):
 
     ENGINE_ID_FIELD_NUMBER: builtins.int
     UNDO_FIELD_NUMBER: builtins.int
+    ANYWHERE_FIELD_NUMBER: builtins.int
+    PREVIEW_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     """Empty for all that have a process on this node."""
     undo: builtins.bool
     """End their draining instead."""
+    anywhere: builtins.bool
+    """If the engine has no process on this node, ask the nodes that have."""
+    preview: builtins.bool
+    """Only fill in `last`. The sidecar of commit bc00627 ignores this, and begins the drain."""
     def __init__(
         self,
         *,
         engine_id: builtins.str = ...,
         undo: builtins.bool = ...,
+        anywhere: builtins.bool = ...,
+        preview: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "undo", b"undo"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["anywhere", b"anywhere", "engine_id", b"engine_id", "preview", b"preview", "undo", b"undo"]) -> None: ...
 
 global___DrainRequest = DrainRequest
 
@@ -740,15 +770,63 @@ class DrainResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class SilentEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class LastEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ENGINES_FIELD_NUMBER: builtins.int
+    SILENT_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    LAST_FIELD_NUMBER: builtins.int
+    failure: builtins.str
+    """Why asking again would be of no use."""
     @property
     def engines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DrainProgress]: ...
+    @property
+    def silent(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The engines' nodes that did not answer, and why."""
+
+    @property
+    def last(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The engines that would leave their model and pool without their role, each with that role."""
+
     def __init__(
         self,
         *,
         engines: collections.abc.Iterable[global___DrainProgress] | None = ...,
+        silent: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        failure: builtins.str = ...,
+        last: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engines", b"engines"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engines", b"engines", "failure", b"failure", "last", b"last", "silent", b"silent"]) -> None: ...
 
 global___DrainResponse = DrainResponse
 
@@ -763,6 +841,7 @@ class DrainProgress(google.protobuf.message.Message):
     LEASES_FIELD_NUMBER: builtins.int
     FED_FIELD_NUMBER: builtins.int
     WAITS_FOR_FIELD_NUMBER: builtins.int
+    HUNG_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     marked: builtins.bool
     """Its processes here have taken the order."""
@@ -772,6 +851,8 @@ class DrainProgress(google.protobuf.message.Message):
     """A feed answers for it, or may. Otherwise draining stops no traffic."""
     waits_for: builtins.str
     """What can still bring it requests or keeps it busy, in words. Empty if nothing does."""
+    hung: builtins.bool
+    """It has requests, and has not stepped for so long that they are not expected to end."""
     def __init__(
         self,
         *,
@@ -780,9 +861,10 @@ class DrainProgress(google.protobuf.message.Message):
         leases: builtins.int | None = ...,
         fed: builtins.bool = ...,
         waits_for: builtins.str = ...,
+        hung: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_leases", b"_leases", "leases", b"leases"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_leases", b"_leases", "engine_id", b"engine_id", "fed", b"fed", "leases", b"leases", "marked", b"marked", "waits_for", b"waits_for"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_leases", b"_leases", "engine_id", b"engine_id", "fed", b"fed", "hung", b"hung", "leases", b"leases", "marked", b"marked", "waits_for", b"waits_for"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_leases", b"_leases"]) -> typing.Literal["leases"] | None: ...
 
 global___DrainProgress = DrainProgress

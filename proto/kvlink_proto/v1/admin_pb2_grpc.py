@@ -134,7 +134,7 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Drain(self, request, context):
-        """Marks engines with a process on this node as draining, and says how far they are. Repeatable.
+        """Marks engines as draining, and says how far they are. Repeatable.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

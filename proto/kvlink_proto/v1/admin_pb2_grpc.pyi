@@ -61,7 +61,7 @@ class AdminServiceStub:
         kvlink_proto.v1.admin_pb2.DrainRequest,
         kvlink_proto.v1.admin_pb2.DrainResponse,
     ]
-    """Marks engines with a process on this node as draining, and says how far they are. Repeatable."""
+    """Marks engines as draining, and says how far they are. Repeatable."""
 
     Diagnose: grpc.UnaryUnaryMultiCallable[
         kvlink_proto.v1.admin_pb2.DiagnoseRequest,
@@ -124,7 +124,7 @@ class AdminServiceAsyncStub:
         kvlink_proto.v1.admin_pb2.DrainRequest,
         kvlink_proto.v1.admin_pb2.DrainResponse,
     ]
-    """Marks engines with a process on this node as draining, and says how far they are. Repeatable."""
+    """Marks engines as draining, and says how far they are. Repeatable."""
 
     Diagnose: grpc.aio.UnaryUnaryMultiCallable[
         kvlink_proto.v1.admin_pb2.DiagnoseRequest,
@@ -201,7 +201,7 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: kvlink_proto.v1.admin_pb2.DrainRequest,
         context: _ServicerContext,
     ) -> typing.Union[kvlink_proto.v1.admin_pb2.DrainResponse, collections.abc.Awaitable[kvlink_proto.v1.admin_pb2.DrainResponse]]:
-        """Marks engines with a process on this node as draining, and says how far they are. Repeatable."""
+        """Marks engines as draining, and says how far they are. Repeatable."""
 
     @abc.abstractmethod
     def Diagnose(

@@ -543,3 +543,45 @@ class MeasureHereResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["response", b"response"]) -> None: ...
 
 global___MeasureHereResponse = MeasureHereResponse
+
+@typing.final
+class DrainHereRequest(google.protobuf.message.Message):
+    """The operator's request."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    """The node that is meant. Another may have its address by now, and refuses."""
+    @property
+    def request(self) -> kvlink_proto.v1.admin_pb2.DrainRequest: ...
+    def __init__(
+        self,
+        *,
+        request: kvlink_proto.v1.admin_pb2.DrainRequest | None = ...,
+        node: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["node", b"node", "request", b"request"]) -> None: ...
+
+global___DrainHereRequest = DrainHereRequest
+
+@typing.final
+class DrainHereResponse(google.protobuf.message.Message):
+    """This node's part of the answer."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESPONSE_FIELD_NUMBER: builtins.int
+    @property
+    def response(self) -> kvlink_proto.v1.admin_pb2.DrainResponse: ...
+    def __init__(
+        self,
+        *,
+        response: kvlink_proto.v1.admin_pb2.DrainResponse | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["response", b"response"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["response", b"response"]) -> None: ...
+
+global___DrainHereResponse = DrainHereResponse

@@ -70,6 +70,11 @@ class PeerServiceStub(object):
                 request_serializer=kvlink__proto_dot_v1_dot_peer__pb2.MeasureHereRequest.SerializeToString,
                 response_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.MeasureHereResponse.FromString,
                 _registered_method=True)
+        self.DrainHere = channel.unary_unary(
+                '/kvlink_proto.v1.PeerService/DrainHere',
+                request_serializer=kvlink__proto_dot_v1_dot_peer__pb2.DrainHereRequest.SerializeToString,
+                response_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.DrainHereResponse.FromString,
+                _registered_method=True)
 
 
 class PeerServiceServicer(object):
@@ -125,6 +130,13 @@ class PeerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DrainHere(self, request, context):
+        """Drains engines with a process on this node, for an operator at another.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PeerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -162,6 +174,11 @@ def add_PeerServiceServicer_to_server(servicer, server):
                     servicer.MeasureHere,
                     request_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.MeasureHereRequest.FromString,
                     response_serializer=kvlink__proto_dot_v1_dot_peer__pb2.MeasureHereResponse.SerializeToString,
+            ),
+            'DrainHere': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainHere,
+                    request_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.DrainHereRequest.FromString,
+                    response_serializer=kvlink__proto_dot_v1_dot_peer__pb2.DrainHereResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -354,6 +371,33 @@ class PeerService(object):
             '/kvlink_proto.v1.PeerService/MeasureHere',
             kvlink__proto_dot_v1_dot_peer__pb2.MeasureHereRequest.SerializeToString,
             kvlink__proto_dot_v1_dot_peer__pb2.MeasureHereResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainHere(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvlink_proto.v1.PeerService/DrainHere',
+            kvlink__proto_dot_v1_dot_peer__pb2.DrainHereRequest.SerializeToString,
+            kvlink__proto_dot_v1_dot_peer__pb2.DrainHereResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -65,6 +65,12 @@ class PeerServiceStub:
     ]
     """Measures a link with the workers on this node."""
 
+    DrainHere: grpc.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.peer_pb2.DrainHereRequest,
+        kvlink_proto.v1.peer_pb2.DrainHereResponse,
+    ]
+    """Drains engines with a process on this node, for an operator at another."""
+
 class PeerServiceAsyncStub:
     """Serves other sidecars."""
 
@@ -109,6 +115,12 @@ class PeerServiceAsyncStub:
         kvlink_proto.v1.peer_pb2.MeasureHereResponse,
     ]
     """Measures a link with the workers on this node."""
+
+    DrainHere: grpc.aio.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.peer_pb2.DrainHereRequest,
+        kvlink_proto.v1.peer_pb2.DrainHereResponse,
+    ]
+    """Drains engines with a process on this node, for an operator at another."""
 
 class PeerServiceServicer(metaclass=abc.ABCMeta):
     """Serves other sidecars."""
@@ -168,5 +180,13 @@ class PeerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[kvlink_proto.v1.peer_pb2.MeasureHereResponse, collections.abc.Awaitable[kvlink_proto.v1.peer_pb2.MeasureHereResponse]]:
         """Measures a link with the workers on this node."""
+
+    @abc.abstractmethod
+    def DrainHere(
+        self,
+        request: kvlink_proto.v1.peer_pb2.DrainHereRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kvlink_proto.v1.peer_pb2.DrainHereResponse, collections.abc.Awaitable[kvlink_proto.v1.peer_pb2.DrainHereResponse]]:
+        """Drains engines with a process on this node, for an operator at another."""
 
 def add_PeerServiceServicer_to_server(servicer: PeerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -10,6 +10,7 @@ from kvlink_proto.v1.admin_pb2_grpc import AdminServiceServicer
 from kvlink_sidecar.admin.draining import Draining
 from kvlink_sidecar.admin.measuring import Measuring
 from kvlink_sidecar.core.node import Node
+from kvlink_sidecar.core.pulses import HUNG_AFTER
 from kvlink_sidecar.doctor.examiner import Doctor
 from kvlink_sidecar.doctor.survey import Survey
 from kvlink_sidecar.feeds.reports import why_not_offered
@@ -47,7 +48,12 @@ class AdminService(AdminServiceServicer):
             for row in rows:
                 row.reason = why_not_offered(row, feeds)
                 row.offered = not row.reason
-        return admin.ListEnginesResponse(engines=rows)
+        hung = {
+            engine.engine_id: fault
+            for session, engine in self.node.agents.schedulers.items()
+            if (fault := self.node.pulses.fault(session, HUNG_AFTER))
+        }
+        return admin.ListEnginesResponse(engines=rows, hung=hung)
 
     async def ListAgents(self, request: object, context: object) -> admin.ListAgentsResponse:
         return admin.ListAgentsResponse(agents=listings.agents(self.node))
@@ -63,9 +69,7 @@ class AdminService(AdminServiceServicer):
         return admin.ListLeasesResponse(leases=listings.leases(self.node))
 
     async def Drain(self, request: admin.DrainRequest, context: object) -> admin.DrainResponse:
-        marked = self.node.drain(request.engine_id, not request.undo)
-        self.wake()
-        return admin.DrainResponse(engines=await self.draining.progress(marked))
+        return await self.draining.anywhere(request)
 
     async def Feed(self, request: admin.FeedRequest, context: object) -> admin.FeedResponse:
         node = self.node

@@ -1,8 +1,9 @@
 """The tool's calls to its sidecar, and what a failure of one means."""
 
+import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import click
 import grpc
@@ -19,14 +20,23 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 
 class NoSidecar(click.ClickException):
-    def __init__(self, cause: str, remedy: str) -> None:
+    """`may_return` is false if the fault is in the caller's set-up, and waiting cannot cure it."""
+
+    def __init__(self, cause: str, remedy: str, may_return: bool = False) -> None:
         super().__init__(printable(f"{cause}: {remedy}"))
-        self.cause, self.remedy = cause, remedy
+        self.cause, self.remedy, self.may_return = cause, remedy, may_return
+
+
+def socket_path(context: click.Context | None = None) -> str:
+    return str((context or click.get_current_context()).find_root().params["path"])
+
+
+def sidecar(context: click.Context | None = None) -> AbstractContextManager[AdminServiceStub]:
+    return sidecar_at(socket_path(context))
 
 
 @contextmanager
-def sidecar(context: click.Context | None = None) -> Iterator[AdminServiceStub]:
-    path = (context or click.get_current_context()).find_root().params["path"]
+def sidecar_at(path: str) -> Iterator[AdminServiceStub]:
     try:
         channel = socket_channel(path)
     except ValueError as error:
@@ -60,6 +70,7 @@ def _explain(path: str, error: grpc.RpcError) -> NoSidecar:
             return NoSidecar(f"no permission to open {path}", remedy)
         except OSError:
             remedy = "start it with `systemctl start kvlink-sidecar`, or give --socket"
-            return NoSidecar(f"no sidecar answers at {path}", remedy)
+            has_folder = os.path.isdir(os.path.dirname(os.path.abspath(path)))
+            return NoSidecar(f"no sidecar answers at {path}", remedy, may_return=has_folder)
     cause = f"the sidecar at {path} did not answer ({error.details()})"
-    return NoSidecar(cause, "see `journalctl -u kvlink-sidecar`, and restart it")
+    return NoSidecar(cause, "see `journalctl -u kvlink-sidecar`, and restart it", may_return=True)

@@ -14,14 +14,17 @@ from kvlink_sidecar.cli import grid, render
 from kvlink_sidecar.cli.certs import certs
 from kvlink_sidecar.cli.connection import SURVEY_TIMEOUT, TIMEOUT, json_option, sidecar
 from kvlink_sidecar.cli.doctor import doctor
+from kvlink_sidecar.cli.drain import drain
 from kvlink_sidecar.cli.feed import feed
 from kvlink_sidecar.cli.measure import measure
+from kvlink_sidecar.cli.ready import ready
+from kvlink_sidecar.cli.run import run
 from kvlink_sidecar.cli.status import status
-from kvlink_sidecar.cli.waiting import drain, wait
+from kvlink_sidecar.cli.waiting import wait
 from kvlink_sidecar.text import printable
 
 
-@click.group(commands=[certs, doctor, drain, feed, measure, status, wait])
+@click.group(commands=[certs, doctor, drain, feed, measure, ready, run, status, wait])
 @click.option(
     "--socket",
     "path",

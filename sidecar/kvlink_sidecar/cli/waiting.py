@@ -1,9 +1,10 @@
-"""`kvlink wait` and `kvlink drain`. Each ends with status 0, or with 1 when its time is up."""
+"""`kvlink wait`, and the waiting that other commands share with it."""
 
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import click
 from rich.live import Live
@@ -14,7 +15,13 @@ from kvlink_proto import typed
 from kvlink_proto.v1 import admin_pb2 as admin
 from kvlink_proto.v1.admin_pb2_grpc import AdminServiceStub
 from kvlink_sidecar.cli import render
-from kvlink_sidecar.cli.connection import TIMEOUT, NoSidecar, complete_engine, sidecar
+from kvlink_sidecar.cli.connection import (
+    TIMEOUT,
+    NoSidecar,
+    complete_engine,
+    sidecar_at,
+    socket_path,
+)
 from kvlink_sidecar.core.directory import whole_id
 from kvlink_sidecar.text import printable
 
@@ -34,15 +41,14 @@ def _seconds(_: click.Context, __: click.Parameter, value: str) -> float:
         raise click.BadParameter(str(error)) from None
 
 
+def duration_option(flag: str, text: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return click.option(
+        flag, metavar="DURATION", default="5m", callback=_seconds, show_default=True, help=text
+    )
+
+
 engine_argument = click.argument("engine", default="", shell_complete=complete_engine)
-timeout_option = click.option(
-    "--timeout",
-    metavar="DURATION",
-    default="5m",
-    callback=_seconds,
-    show_default=True,
-    help="At 0 it looks once.",
-)
+timeout_option = duration_option("--timeout", "At 0 it looks once.")
 
 
 @click.command(short_help="Wait until an engine's links are ready.")
@@ -59,19 +65,27 @@ def wait(engine: str, at_least: int | None, timeout: float) -> None:
 
     def look(stub: AdminServiceStub) -> tuple[bool, str]:
         node = stub.GetStatus(admin.GetStatusRequest(), timeout=TIMEOUT).node
-        listed = stub.ListEngines(admin.ListEnginesRequest(), timeout=TIMEOUT).engines
-        states: dict[str, set[str]] = {}
-        for row in map(render.as_dict, listed):
-            named = engine in (row["engine_id"], whole_id(row["engine_id"]))
-            if named if engine else node in row["nodes"]:
-                states.setdefault(row["engine_id"], set()).add(row["state"])
+        listing = stub.ListEngines(admin.ListEnginesRequest(), timeout=TIMEOUT)
+        states = engines_named(listing, engine, node)
         if not states:
             text = f"no engine {engine!r} is known" if engine else "no engine is on this node"
             return False, text
         verdicts = [_linked(stub, id_, of_lives, at_least) for id_, of_lives in states.items()]
         return all(done for done, _ in verdicts), "; ".join(text for _, text in verdicts)
 
-    _until(look, timeout)
+    until(look, timeout)
+
+
+def engines_named(
+    listing: admin.ListEnginesResponse, engine: str, node: str
+) -> dict[str, set[str]]:
+    """By id, the states of the lives of an engine's ranks. With no name, of a node's engines."""
+    states: dict[str, set[str]] = {}
+    for row in map(render.as_dict, listing.engines):
+        named = engine in (row["engine_id"], whole_id(row["engine_id"]))
+        if named if engine else node in row["nodes"]:
+            states.setdefault(row["engine_id"], set()).add(row["state"])
+    return states
 
 
 def _linked(
@@ -91,82 +105,36 @@ def _linked(
     return counts.keys() - {"incompatible", "closing"} == {"ready"}, text
 
 
-@click.command(short_help="Take an engine out of service, and wait until it can be stopped.")
-@engine_argument
-@click.option("--undo", is_flag=True, help="Put it back into service.")
-@timeout_option
-def drain(engine: str, undo: bool, timeout: float) -> None:
-    """Take ENGINE, or each engine on this node, out of service, and wait until it can be stopped.
-
-    That is when the routers have forgotten it, its requests have ended and its leases are gone.
-    Only a `kvlink feed` can stop its traffic. With none, take it out of the router first.
-    """
-    seen: set[str] = set()
-    unfed: set[str] = set()
-    answering_since: float | None = float("-inf")
-
-    def look(stub: AdminServiceStub) -> tuple[bool, str]:
-        nonlocal answering_since
-        since, answering_since = answering_since, None  # It stays None if the call fails.
-        request = admin.DrainRequest(engine_id=engine, undo=undo)
-        engines = stub.Drain(request, timeout=2 * TIMEOUT).engines
-        answering_since = since or time.monotonic()
-        here = {progress.engine_id for progress in engines}
-        if (seen - here or not here) and time.monotonic() - answering_since < REATTACH:
-            return False, "the sidecar is back, and waits for its engines"
-        if engine and not here and not seen:
-            cause = f"engine {engine!r} has no process on this node: see `kvlink engines`"
-            raise click.ClickException(printable(cause))
-        seen.update(here)
-        for name in {p.engine_id for p in engines if p.HasField("leases") and not p.fed} - unfed:
-            if not undo:
-                unfed.add(name)
-                notice = f"no feed answers for {name}, so this stops no traffic to it"
-                print(printable(notice), file=sys.stderr, flush=True)
-        verdicts = [_drained(progress, undo) for progress in engines]
-        text = "; ".join(text for _, text in verdicts) or "no engine is on this node"
-        return all(done for done, _ in verdicts), text
-
-    _until(look, timeout)
+def looks(path: str, look: Look, timeout: float) -> Iterator[tuple[bool, str]]:
+    """Gives each change, until the wait is over or the time is up. It outlasts the sidecar."""
+    deadline, before = time.monotonic() + timeout, None
+    while True:
+        try:
+            with sidecar_at(path) as stub:
+                done, text = look(stub)
+        except NoSidecar as error:
+            done, text = False, error.message
+        if (done, text) != before:
+            yield done, printable(text)
+        if done or time.monotonic() >= deadline:
+            return
+        before = done, text
+        time.sleep(POLL)
 
 
-def _drained(progress: admin.DrainProgress, undo: bool) -> tuple[bool, str]:
-    name = progress.engine_id
-    if not progress.marked:
-        return False, f"{name} has not taken the order yet"
-    if undo:
-        return True, f"{name} takes new links"
-    if progress.waits_for:
-        return False, f"{name} is draining, and waits for {progress.waits_for}"
-    if not progress.HasField("leases"):
-        return False, f"{name} is draining, with no word from its scheduler"
-    if progress.leases:
-        leases = f"{progress.leases} lease{'s' * (progress.leases > 1)}"
-        return False, f"{name} is draining, with {leases} left"
-    return True, f"{name} is drained"
-
-
-def _until(look: Look, timeout: float) -> None:
+def until(look: Look, timeout: float) -> None:
     """On a terminal one line is redrawn. Elsewhere each change gets a line."""
-    deadline, shown, terminal = time.monotonic() + timeout, "", sys.stdout.isatty()
     spinner = Spinner("dots")
     live = Live(spinner, console=render.console(), transient=True)
     try:
-        while True:
-            try:
-                with sidecar() as stub:
-                    done, text = look(stub)
-            except NoSidecar as error:
-                done, text = False, error.message
-            text = printable(text)
-            if done or time.monotonic() >= deadline:
+        for done, text in looks(socket_path(), look, timeout):
+            if done or not timeout:
                 break
-            if terminal:
+            if sys.stdout.isatty():
                 spinner.update(text=Text(text))
                 live.start()
-            elif text != shown:
-                print(shown := text, flush=True)
-            time.sleep(POLL)
+            else:
+                print(text, flush=True)
     finally:
         live.stop()
     if not done:

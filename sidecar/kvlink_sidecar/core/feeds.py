@@ -21,6 +21,9 @@ class FeedBook:
     def reports(self) -> list[FeedReport]:
         return [report for report, _ in self._reports.values()]
 
+    def heard_since(self, then: float) -> bool:
+        return any(at > then for _, at in self._reports.values())
+
     def on_report(self, report: FeedReport, now: float) -> None:
         self._reports[report.id] = report, now
 

@@ -45,10 +45,12 @@ class Pulses:
 
     def activity(self, session: str, now: float) -> Activity | None:
         """The latest answer. A prefill that has just ended counts until it reaches its decoder."""
-        if not (answers := self._answers.get(session)) or self.fault(session):
+        if not (answers := self._answers.get(session)) or self._unanswered[session] > MISSED_BEATS:
             return None
         then, earlier = answers[0]
         activity = Activity()
         activity.MergeFrom(answers[-1][1])
-        activity.oldest_prefill_seconds = earlier.oldest_prefill_seconds + now - then
+        # vLLM takes in new requests only between steps, so some may be as old as this step.
+        oldest = max(earlier.oldest_prefill_seconds, earlier.still_seconds)
+        activity.oldest_prefill_seconds = oldest + now - then
         return activity

@@ -86,6 +86,7 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
         reach = Reach(settings.join, node, peers, survey)
         doctor = Doctor(node, reach, survey, refusals, credentials, settings.warnings)
         measuring = Measuring(runtime, survey)
+        draining = Draining(node, runtime.wake, survey)
         about = GetStatusResponse(
             node=settings.node_name,
             cluster=settings.cluster,
@@ -95,11 +96,15 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
             tls=credentials is not None,
         )
         for_peers = PeerService(
-            runtime, settings.cluster, survey.answer, doctor.check_for_peer, measuring.here
+            runtime,
+            settings.cluster,
+            survey.answer,
+            doctor.check_for_peer,
+            measuring.here,
+            draining.here,
         )
         add_PeerServiceServicer_to_server(for_peers, peer_server)
         add_EngineServiceServicer_to_server(EngineService(runtime), local_server)
-        draining = Draining(node, survey)
         admin = AdminService(node, runtime.wake, survey, doctor, measuring, draining, about)
         add_AdminServiceServicer_to_server(admin, local_server)
         await _describe(local_server)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kvlink_proto.v1.admin_pb2 import EngineInfo, EngineState
 from kvlink_proto.v1.engine_pb2 import Activity
 from kvlink_proto.v1.serving_pb2 import FeedReport, Standing
-from kvlink_sidecar.core.pulses import IN_TRANSIT
+from kvlink_sidecar.core.pulses import HUNG_AFTER, IN_TRANSIT
 
 # A feed whose sidecar is away goes on offering the engine, and one whose machine is gone never
 # answers again. Only the engine's traffic tells them apart.
@@ -25,6 +25,9 @@ class FeedReports:
     def answer_for(self, address: str) -> bool:
         return bool(address and (self.silent or self.standings(address)))
 
+    def used_lately(self, address: str) -> bool:
+        return any(s.unrouted_seconds < SILENT_FEED_PATIENCE for _, s in self.standings(address))
+
     def own_traffic(self, address: str, ranks: Sequence[Activity | None]) -> str:
         """What there is to wait for, of the engines behind one API. None is one that is silent."""
         for router, standing in self.standings(address):
@@ -39,20 +42,34 @@ class FeedReports:
             return f"word from the feed on node {nodes}, or for {patience} with no request"
         if count := sum(activity.requests for activity in heard):
             return f"{count} request{'s' * (count > 1)} to end"
-        if min(quiet, self._unrouted(address)) < IN_TRANSIT:
+        if min(quiet, self._unrouted(address, quiet)) < IN_TRANSIT:
             return "requests that may be on their way"
         return ""
 
-    def coming_traffic(self, address: str, prefillers: Mapping[str, Activity]) -> str:
+    def coming_traffic(
+        self,
+        address: str,
+        ranks: Sequence[Activity | None],
+        prefillers: Mapping[str, Activity | None],
+    ) -> str:
         """A router picks the decoder before the prefill, and calls it only after."""
+        quiet = min(rank.quiet_seconds if rank else 0 for rank in ranks)
+        unrouted = self._unrouted(address, quiet)
         for engine_id, activity in sorted(prefillers.items()):
-            if activity.oldest_prefill_seconds + IN_TRANSIT > self._unrouted(address):
+            if activity is None:
+                if unrouted < SILENT_FEED_PATIENCE:
+                    return f"word from {engine_id}, or for {SILENT_FEED_PATIENCE:g} s to pass"
+            elif not hangs(activity) and activity.oldest_prefill_seconds + IN_TRANSIT > unrouted:
                 return f"prefills on {engine_id} that may be meant for it"
         return ""
 
-    def _unrouted(self, address: str) -> float:
-        times = (standing.unrouted_seconds for _, standing in self.standings(address))
-        return min(times, default=SILENT_FEED_PATIENCE)
+    def _unrouted(self, address: str, quiet: float) -> float:
+        """With no feed's word, the engine is taken to be out of the router since it fell quiet."""
+        return min((s.unrouted_seconds for _, s in self.standings(address)), default=quiet)
+
+
+def hangs(activity: Activity) -> bool:
+    return activity.still_seconds > HUNG_AFTER
 
 
 def why_not_offered(row: EngineInfo, feeds: FeedReports) -> str:

@@ -38,17 +38,18 @@ class VllmRouter(Router):
             self._socket.setsockopt(option, value)
         self._socket.connect(f"tcp://{address}")
         self._entries: dict[str, tuple[str, int]] = {}  # By address: its group, and its end.
-        self._started = time.time()
+        self._started = time.monotonic()
 
     def may_use(self, address: str) -> bool:
+        if address in self._entries:
+            return time.time() < self._entries[address][1]
         # A feed before this one may have announced it.
-        _, end = self._entries.get(address, ("", self._started + ENTRY_LIFE))
-        return time.time() < end
+        return time.monotonic() < self._started + ENTRY_LIFE
 
     async def tell(self, turn: Turn) -> None:
         offered, now = turn.offered, time.time()
         if not self._socket.poll(0, zmq.POLLOUT):
-            if now < self._started + CONNECT_PATIENCE:
+            if time.monotonic() < self._started + CONNECT_PATIENCE:
                 return
             raise RouterError("nothing answers there: is it the router's --vllm-discovery-address?")
         self._entries = {address: e for address, e in self._entries.items() if now < e[1]}

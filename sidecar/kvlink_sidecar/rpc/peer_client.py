@@ -8,7 +8,7 @@ import grpc
 from google.protobuf.message import Message
 
 from kvlink_proto.v1 import peer_pb2 as peer
-from kvlink_proto.v1.admin_pb2 import MeasureRequest, MeasureResponse
+from kvlink_proto.v1.admin_pb2 import DrainRequest, DrainResponse, MeasureRequest, MeasureResponse
 from kvlink_sidecar.core.limits import MAX_PEER_MESSAGE_BYTES
 from kvlink_sidecar.errors import RefusalError
 from kvlink_sidecar.observe.refusals import Refusals
@@ -27,6 +27,10 @@ class Unreachable(Exception):
 
 class WrongCluster(Unreachable):
     pass
+
+
+class Unsupported(Unreachable):
+    """The peer is of an earlier release, which lacks this call."""
 
 
 class NoConnection(Unreachable):
@@ -90,6 +94,10 @@ class PeerClient:
         sent = peer.MeasureHereRequest(request=request)
         return (await self._call("MeasureHere", sent, peer.MeasureHereResponse, timeout)).response
 
+    async def drain(self, request: DrainRequest, node: str, timeout: float) -> DrainResponse:
+        sent = peer.DrainHereRequest(request=request, node=node)
+        return (await self._call("DrainHere", sent, peer.DrainHereResponse, timeout)).response
+
     async def close(self) -> None:
         await self._channel.close(None)
 
@@ -114,6 +122,8 @@ def _classify(error: grpc.aio.AioRpcError) -> Unreachable:
     text = error.details() or error.code().name
     if error.code() == grpc.StatusCode.PERMISSION_DENIED:
         return WrongCluster(text)
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return Unsupported(text)
     if error.code() != grpc.StatusCode.UNAVAILABLE:
         return Unreachable(text)
     # gRPC gives the errno only as text.

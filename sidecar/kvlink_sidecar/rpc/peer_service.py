@@ -6,7 +6,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 import grpc
 
 from kvlink_proto.v1 import peer_pb2 as peer
-from kvlink_proto.v1.admin_pb2 import Finding, MeasureRequest, MeasureResponse
+from kvlink_proto.v1.admin_pb2 import (
+    DrainRequest,
+    DrainResponse,
+    Finding,
+    MeasureRequest,
+    MeasureResponse,
+)
 from kvlink_proto.v1.peer_pb2_grpc import PeerServiceServicer
 from kvlink_sidecar.core.gossip.admission import wrong_cluster
 from kvlink_sidecar.rpc import compat
@@ -23,11 +29,13 @@ class PeerService(PeerServiceServicer):
         inspect: Callable[[peer.InspectRequest], Awaitable[peer.InspectResponse]],
         examine: Callable[[float], Awaitable[list[Finding]]],
         measure: Callable[[MeasureRequest], Awaitable[MeasureResponse]],
+        drain: Callable[[DrainRequest], Awaitable[DrainResponse]],
     ) -> None:
         self._runtime = runtime
         self._node = runtime.node
         self._cluster = cluster
         self._inspect, self._examine, self._measure = inspect, examine, measure
+        self._drain = drain
 
     async def Gossip(
         self, request_iterator: AsyncIterator[peer.GossipRequest], context: Context
@@ -75,6 +83,14 @@ class PeerService(PeerServiceServicer):
     ) -> peer.MeasureHereResponse:
         self._admit(context)
         return peer.MeasureHereResponse(response=await self._measure(request.request))
+
+    async def DrainHere(
+        self, request: peer.DrainHereRequest, context: Context
+    ) -> peer.DrainHereResponse:
+        self._admit(context)
+        if request.node != self._node.name:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "another node answers there")
+        return peer.DrainHereResponse(response=await self._drain(request.request))
 
     def _admit(self, context: Context) -> None:
         named = dict(tuple(context.invocation_metadata() or ())).get(CLUSTER_KEY)

@@ -32,6 +32,8 @@ RESOLVE_IN_CLUSTER = 30.0
 DECODER_PATIENCE = 3.0
 ROLL_CALL_TIMEOUT = 1.0
 LEAVE_TIMEOUT = 1.0
+# A feed that is told to stop makes no call after the first time. One that runs calls in the second.
+LAST_CALL, FEED_CALL_TIMEOUT = 0.5, 1.5
 SILENT_WORKER = "the prefiller's worker does not answer"
 
 
@@ -67,13 +69,12 @@ class Runtime:
             del self._waiters[met]
 
     async def count_leases(self) -> dict[str, int]:
-        """By incarnation. Schedulers batch their events, so a zero needs a roll call."""
+        """By incarnation. Schedulers batch their events, so a zero needs a roll call.
+
+        Each scheduler's answer to that also brings its activity up to date.
+        """
         counts = listings.lease_counts(self.node)
-        lives = {
-            name: engine.incarnation
-            for name, engine in self.node.agents.schedulers.items()
-            if not counts[engine.incarnation]
-        }
+        lives = {name: engine.incarnation for name, engine in self.node.agents.schedulers.items()}
         heard = [lives[name] for name in await self._call_roll(lives)]
         fresh = listings.lease_counts(self.node)
         known = {life: count for life, count in counts.items() if count}
@@ -92,6 +93,8 @@ class Runtime:
             self._spawn(loop)
         stopping: asyncio.Future[Any] = asyncio.create_task(stop.wait())
         await asyncio.wait([stopping, self._crash], return_when=asyncio.FIRST_COMPLETED)
+        if self.node.feeds.reports() and not await self._feeds_go_on():
+            self.node.gossip.remark(False, [])  # Or each drain would wait for word from them.
         # The record is final from here on, so the streams that now end retire nothing.
         self.node.gossip.leave()
         for action in self.node.gossip.take_actions():
@@ -105,6 +108,15 @@ class Runtime:
         await self._peers.close_idle(0)
         if self._crash.done():
             self._crash.result()
+
+    async def _feeds_go_on(self) -> bool:
+        """A feed outlives its sidecar's restart, but stops with it when their pod ends."""
+        await asyncio.sleep(LAST_CALL)
+        since = time.monotonic()
+        with contextlib.suppress(TimeoutError):
+            called = self.until(lambda: self.node.feeds.heard_since(since))
+            await asyncio.wait_for(called, FEED_CALL_TIMEOUT)
+        return self.node.feeds.heard_since(since)
 
     async def _call_roll(self, names: Collection[str]) -> list[str]:
         """Those of these sessions that answer in time."""

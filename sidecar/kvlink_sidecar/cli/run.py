@@ -1,0 +1,89 @@
+"""`kvlink run`."""
+
+import functools
+import logging
+import os
+import shutil
+import signal
+import sys
+import time
+
+import click
+from click.core import ParameterSource
+
+from kvlink_proto import typed
+from kvlink_proto.address import Address
+from kvlink_proto.v1.admin_pb2 import GetStatusRequest
+from kvlink_sidecar.cli.connection import TIMEOUT, NoSidecar, sidecar_at
+from kvlink_sidecar.cli.drain import Drain
+from kvlink_sidecar.cli.waiting import POLL, duration_option, looks
+from kvlink_sidecar.observe import logs
+from kvlink_sidecar.run import command
+from kvlink_sidecar.run.address import api_address
+from kvlink_sidecar.run.parent import supervise
+from kvlink_sidecar.run.transfer import KV_ROLES, Connector
+from kvlink_sidecar.text import printable
+
+log = logging.getLogger(__name__)
+
+SIDECAR_PATIENCE = 30.0  # As the connector's own.
+
+
+@click.command(
+    short_help="Start an engine with KVLink, and drain it on SIGTERM.",
+    context_settings={"allow_interspersed_args": False},
+)
+@click.option("--role", type=click.Choice(list(KV_ROLES)), required=True)
+@duration_option("--drain-timeout", "Stop the engine after this time, even if it has not drained.")
+@click.argument("words", metavar="-- vllm serve MODEL [FLAGS]", nargs=-1)
+@click.pass_context
+def run(context: click.Context, role: str, drain_timeout: float, words: tuple[str, ...]) -> None:
+    """Start `vllm serve` with KVLink's connector, merged into any --kv-transfer-config that it has.
+
+    On SIGTERM or Ctrl-C it drains the engine, and then passes the signal on. A second signal skips
+    the drain. It exits as the engine does.
+    """
+    # Until there is an engine. With no handler, a container's first process would ignore it.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    logs.set_up("text")
+    tool = context.find_root()
+    try:
+        serve = command.read(words)
+        if not shutil.which(words[0]):
+            raise command.BadCommand(f"there is no program {words[0]!r}: give its whole path")
+        connector = Connector(serve, role)
+        # Not one from a variable, which may differ between the nodes of one engine.
+        given = tool.get_parameter_source("path") == ParameterSource.COMMANDLINE
+        if given and not connector.get("socket"):
+            connector.set("socket", os.path.abspath(tool.params["path"]))
+        path = typed.socket_path(connector.get("socket")) or tool.params["path"]
+        if not connector.get("http_address"):
+            address = api_address(serve.flags, functools.partial(_address_of_sidecar, path))
+            connector.set("http_address", address)
+    except command.BadCommand as error:
+        raise click.UsageError(printable(str(error))) from None
+    log.info("starting engine %s, at %s", connector.engine_id, connector.get("http_address"))
+    supervise(serve.line(), functools.partial(_drain, path, connector.engine_id, drain_timeout))
+
+
+def _address_of_sidecar(path: str) -> Address:
+    deadline = time.monotonic() + SIDECAR_PATIENCE
+    while True:
+        try:
+            with sidecar_at(path) as stub:
+                return Address.parse(stub.GetStatus(GetStatusRequest(), timeout=TIMEOUT).address)
+        except NoSidecar as error:
+            if not error.may_return or time.monotonic() > deadline:
+                raise
+            log.warning("waiting for the sidecar: %s", error.cause)
+        time.sleep(POLL)
+
+
+def _drain(path: str, engine_id: str, timeout: float) -> None:
+    """It waits for a sidecar that is away, since the routers then go on using the engine."""
+    log.info("draining engine %s; a second signal stops it now", engine_id)
+    drain = Drain(engine_id, notify=functools.partial(log.warning, "%s"), stopping=True)
+    for done, text in looks(path, drain.look, timeout):  # noqa: B007
+        log.info("%s", text)
+    if not done:
+        log.warning("stopping engine %s, which has not drained within %g s", engine_id, timeout)

@@ -1,0 +1,194 @@
+"""What `kvlink run` makes of a command line."""
+
+import json
+import shlex
+
+import pytest
+
+from kvlink_connector.settings import read_settings
+from kvlink_proto.address import Address
+from kvlink_sidecar.run.address import api_address
+from kvlink_sidecar.run.command import BadCommand, read
+from kvlink_sidecar.run.transfer import Connector
+
+FLAG, EXTRA = "--kv-transfer-config", "kv_connector_extra_config"
+OURS = {
+    "kv_connector": "NixlConnector",
+    "kv_connector_module_path": "kvlink_connector",
+    "kv_role": "kv_consumer",
+    "kv_load_failure_policy": "recompute",
+    EXTRA: {},
+}
+OTHER = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
+
+
+def serve(flags):
+    return read(shlex.split(f"vllm serve M {flags}"))
+
+
+def transfer(flags, role="decode"):
+    """Without its id, which must be the one that is drained."""
+    connector = Connector(command := serve(flags), role)
+    flag, config = command.line()[-2], json.loads(command.line()[-1])
+    assert (flag, config.pop("engine_id")) == (FLAG, connector.engine_id)
+    return config
+
+
+def given(**config):
+    return f"{FLAG} {shlex.quote(json.dumps(config))}"
+
+
+def multi(*children, **config):
+    return given(kv_connector="MultiConnector", **{EXTRA: {"connectors": children}}, **config)
+
+
+def address(flags, sidecar="127.0.0.1:7410"):
+    return api_address(serve(flags).flags, lambda: Address.parse(sidecar))
+
+
+def test_a_bare_command_gets_the_connector_and_an_id_of_its_own():
+    assert transfer("") == OURS
+    assert transfer("", "prefill") == OURS | {"kv_role": "kv_producer"}
+    assert Connector(serve(""), "decode").engine_id != Connector(serve(""), "decode").engine_id
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "/opt/my\\ env/bin/vllm serve --model=M -tp 2 --port=1 -cc.mode 3 --hf-overrides.a.b '{}'",
+        "numactl -N 0 vllm serve M --served-model-name a serve --ho x --chat-template '--port 1'",
+        "python -m vllm.entrypoints.cli.main serve M --kv-cache-dtype fp8 --api-key ''",
+    ],
+)
+def test_everything_else_is_passed_through(line):
+    assert read(words := shlex.split(line)).line()[:-2] == words
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"""{FLAG} '{{"{EXTRA}": {{"n": 2048, "s": "2K"}}}}'""",
+        f"""--kv_transfer_config='{{"{EXTRA}": {{"n": 2K, "s": "2K"}}}}'""",
+        f"""--kv-transfer '{{"{EXTRA}": {{"n": 2.048k, "s": "2K"}}, "kv_role": null}}'""",
+        f"""{FLAG}.{EXTRA}.n 2K --kv_transfer_config.{EXTRA}.s='"2K"'""",
+        f"""{FLAG}.{EXTRA} '{{"n": 2048}}' {FLAG} '{{"{EXTRA}": {{"s": "2K"}}}}'""",
+        f"""{given(kv_port=1)} {given(kv_role="kv_both", **{EXTRA: {"n": 2048, "s": "2K"}})}""",
+    ],
+)
+def test_the_users_config_is_kept_however_it_is_typed(flags):
+    assert transfer(flags) == OURS | {EXTRA: {"n": 2048, "s": "2K"}}
+    assert serve(f"-tp 2 {flags} -pp 2").words[3:] == ["-tp", "2", "-pp", "2"]
+
+
+def test_dotted_flags_take_text_and_lists():
+    flags = f"{FLAG}.{EXTRA}.a+ x,y {FLAG}.{EXTRA}.a+=z {FLAG}.kv_load_failure_policy=fail"
+    assert transfer(flags) == OURS | {EXTRA: {"a": [*"xyz"]}, "kv_load_failure_policy": "fail"}
+    assert Connector(serve(f"{FLAG}.engine_id 7"), "decode").engine_id == "7"
+
+
+@pytest.mark.parametrize("flag", ["--config ", "--config="])
+@pytest.mark.parametrize("value", ["\n  kv_port: 1", """ '{"kv_port": 1}'"""])
+def test_a_config_file_counts_unless_a_flag_replaces_it(tmp_path, flag, value):
+    text = f"host: 10.0.0.5\nport: 81\nheadless: false\nkv_transfer_config:{value}"
+    (path := tmp_path / "a.yaml").write_text(text)
+    assert serve(f"{flag}{path}").words[3:] == ["--config", str(path)]
+    assert transfer(f"{flag}{path}") == OURS | {"kv_port": 1}
+    assert transfer(f"{given()} {flag}{path}") == OURS
+    assert address(f"{flag}{path}") == "10.0.0.5:81"
+    assert address(f"--port 82 {flag}{path}") == "10.0.0.5:82"
+
+
+def test_in_a_multi_connector_kvlink_takes_the_place_of_nixl_or_comes_first():
+    def expected(*children):
+        whole = {"kv_connector": "MultiConnector", "kv_load_failure_policy": "recompute"}
+        return whole | {"kv_role": "kv_consumer", EXTRA: {"connectors": [*children]}}
+
+    assert transfer(multi(OTHER)) == expected(OURS, OTHER)
+    stock = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+    assert transfer(multi(OTHER, stock)) == expected(OTHER, OURS)
+    named = serve(multi(stock | {"engine_id": "inner"}, engine_id="outer"))
+    assert Connector(named, "decode").engine_id == "inner"
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"kvlink_socket": "/s"},
+        {"KVLINK-SOCKET": "/s"},
+        {"kvlink": {"socket": "/s"}},
+        {"socket": "/other", "kvlink_socket": "/s"},
+    ],
+)
+def test_the_socket_to_drain_by_is_the_one_that_the_connector_takes(extra):
+    connector = Connector(serve(given(**{EXTRA: extra})), "decode")
+    assert connector.get("socket") == read_settings(extra).socket == "/s"
+
+
+@pytest.mark.parametrize(
+    ("flags", "sidecar", "expected"),
+    [
+        ("", "127.0.0.1:7410", "127.0.0.1:8000"),
+        ("--host 0.0.0.0 --por=81", "localhost:7410", "127.0.0.1:81"),
+        ("--host ::", "127.0.0.1:7410", "127.0.0.1:8000"),
+        ("--host=fd00::5 --port 81 --port 82", "never asked", "[fd00::5]:82"),
+        ("--host gpu-1", "never asked", "gpu-1:8000"),
+    ],
+)
+def test_the_address_follows_from_the_flags_and_the_sidecar(flags, sidecar, expected):
+    assert address(flags, sidecar) == expected
+
+
+def test_an_api_on_ipv4_cannot_serve_a_fleet_on_ipv6():
+    with pytest.raises(BadCommand, match="give --host"):
+        address("", "[::1]:7410")
+
+
+def test_a_headless_node_needs_the_names_of_its_engine():
+    names = f"{FLAG}.engine_id=E {FLAG}.{EXTRA}.kvlink_http_address=head:8000"
+    assert Connector(serve(f"--headless {names}"), "decode").engine_id == "E"
+    for flags in names.split():
+        with pytest.raises(BadCommand, match="give all its nodes the same"):
+            Connector(serve(f"--headless {flags}"), "decode")
+
+
+@pytest.mark.parametrize("line", ["", "vllm", "vllm chat", "sh -c 'vllm serve M'", "ray serve"])
+def test_a_command_without_vllm_serve_is_refused(line):
+    with pytest.raises(BadCommand, match="the two words `vllm serve`"):
+        read(shlex.split(line))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (f"{FLAG} {{kv_role:kv_both}}", "is not JSON"),
+        (f"{FLAG} []", "must be a JSON object"),
+        (f"{FLAG} --port 1", f"{FLAG} has no value"),
+        ("--port", "--port has no value"),
+        ("--port $PORT", "'.PORT' is not a port"),
+        ("--port 0", "is not a port"),
+        ("--host http://a", "is not a host name"),
+        ("--uds /s", "no router can dial"),
+        ("--config /no/such.yaml", "cannot read --config /no/such.yaml"),
+        ("--kv-offloading-size 4", "in KVLink's place"),
+        (f"{FLAG}.kv_role kv_producer", "contradicts --role decode"),
+        (f"{FLAG}.kv_connector LMCacheConnectorV1", "'LMCacheConnectorV1'.*MultiConnector"),
+        (f"{FLAG}.kv_connector_module_path mine", "is 'mine'"),
+        (f"{FLAG}.{EXTRA} 1", f"{EXTRA} must be"),
+        (f"{FLAG}.a 1 {FLAG}.a.b 2", "a is not an object"),
+        (multi("x"), "a list of objects"),
+        (multi(OURS, OURS), "several NIXL connectors"),
+    ],
+)
+def test_bad_flags_are_named(flags, cause):
+    with pytest.raises(BadCommand, match=cause):
+        _ = transfer(flags), address(flags)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("a: [", "cannot read"), ("- a", "cannot read"), (f"{FLAG[2:]}.a: 1", "nest it under")],
+)
+def test_a_bad_config_file_is_named(tmp_path, text, cause):
+    (path := tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(BadCommand, match=cause):
+        serve(f"--config {path}")

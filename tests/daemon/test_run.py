@@ -1,0 +1,125 @@
+"""`kvlink run`, with a real sidecar and a stand-in for vLLM."""
+
+import json
+import os
+import re
+import signal
+import sys
+
+import psutil
+import pytest
+
+from rig.processes import BIN, TESTS, clean_environment
+from rig.waiting import wait_equal, wait_for
+
+VLLM = sys.executable, "-m", "rig.pretend_vllm", "serve"
+
+
+@pytest.fixture
+def node(fleet):
+    return fleet.sidecar("node")
+
+
+def start(fleet, node, model="M", *options):
+    """Returns `kvlink run`, and its child."""
+    run = fleet.run(
+        "run",
+        [
+            *("env", "--default-signal=INT"),  # A shell starts a background job with it ignored.
+            *(BIN / "kvlink", "--socket", node.socket, "run", "--role", "decode", *options),
+            *("--", *VLLM, model, "--port", 8123),
+        ],
+        clean_environment(PYTHONPATH=str(TESTS)),
+    )
+    found = wait_for(lambda: run.check_running() or re.search(r"serving .* as (\d+)\n", run.log))
+    return run, psutil.Process(int(found[1]))
+
+
+def set_busy(fleet, **activity):
+    (draft := fleet.folder / "draft").write_text(json.dumps(activity))
+    draft.rename(fleet.folder / "busy")
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_sigterm_is_held_back_until_the_engine_has_drained_even_with_its_sidecar_away(fleet, node):
+    set_busy(fleet, requests=1)
+    run, _ = start(fleet, node)
+    (row,) = wait_for(lambda: [row for row in node.rows("engines") if row["state"] == "ready"])
+    assert (row["role"], row["http_address"]) == ("kv_consumer", "127.0.0.1:8123")
+
+    node.process.kill()
+    run.signal(signal.SIGTERM)  # To its whole group, as some supervisors do.
+    wait_for(lambda: "no sidecar answers" in run.log)
+    node.start()
+    wait_for(lambda: "waits for 1 request to end" in run.log)
+    assert "stopped by" not in run.log
+    set_busy(fleet)
+    assert run.popen.wait(60) == 0
+    assert run.log.endswith(f"{row['engine_id']} is drained\nstopped by SIGTERM\n")
+
+
+def test_a_second_signal_skips_the_drain_and_the_engines_status_is_kept(fleet, node):
+    set_busy(fleet, requests=1)
+    run, _ = start(fleet, node)
+    run.signal(signal.SIGINT)
+    wait_for(lambda: "waits for 1 request to end" in run.log)
+    wait_for(lambda: run.signal(signal.SIGINT) or run.popen.poll() is not None)
+    assert (run.popen.returncode, "stopped by SIGINT" in run.log) == (7, True)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "still", "said"),
+    [
+        ("M", ("--drain-timeout", "1s"), 0, "has not drained within 1 s"),
+        ("M", (), 100, "hangs, so its requests would never end"),
+        ("starting", (), 0, "is not running"),
+    ],
+)
+def test_a_drain_that_cannot_end_does_not_keep_the_engine(fleet, node, model, options, still, said):
+    set_busy(fleet, requests=1, still_seconds=still)
+    run, _ = start(fleet, node, model, *options)
+    assert run.stop() == 0
+    assert run.log.endswith(f"{said}\nstopped by SIGTERM\n")
+
+
+def test_it_dies_as_its_engine_does_and_leaves_no_process(fleet, node):
+    run, engine = start(fleet, node, "untidy")
+    (leftover,) = engine.children()
+    wait_equal(leftover.name, "sleep")
+    engine.kill()
+    assert run.popen.wait(60) == -signal.SIGKILL
+    assert has_ended(leftover)
+
+
+def test_the_engine_stops_if_its_parent_is_killed(fleet, node):
+    run, engine = start(fleet, node, "starting")
+    os.kill(run.pid, signal.SIGKILL)
+    wait_for(lambda: has_ended(engine))
+    assert "stopped by SIGTERM" in run.log
+
+
+def test_it_waits_for_the_sidecar_that_tells_it_its_address(fleet, node):
+    node.process.kill()
+    stopped, patient = (
+        fleet.tool(node, "run", "--role=prefill", *VLLM, "starting", PYTHONPATH=str(TESTS))
+        for _ in range(2)
+    )
+    wait_for(lambda: all("waiting for the sidecar" in run.log for run in (stopped, patient)))
+    assert (stopped.stop(), "starting engine" in stopped.log) == (0, False)
+    node.start()
+    wait_for(lambda: re.search(r"starting engine prefill-\w+, at 127.0.0.1:8000", patient.log))
+
+
+def test_a_bad_command_is_refused_in_plain_text(node):
+    for words, cause in (
+        (("--", "/no\x1b/vllm", "serve", "M"), r"there is no program '/no\x1b/vllm'"),
+        ((*VLLM, "M", "--config", "\x1b[2J"), r"cannot read --config \x1b[2J"),
+    ):
+        done = node.run_tool("run", "--role", "decode", *words, check=False)
+        assert (done.returncode, cause in done.stderr) == (2, True)
