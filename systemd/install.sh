@@ -6,12 +6,13 @@ HOME_DIR=/opt/kvlink
 CONFIG=/etc/kvlink/sidecar.toml
 UNIT=/etc/systemd/system/kvlink-sidecar.service
 FEED_UNIT=/etc/systemd/system/kvlink-feed@.service
+ENGINE_UNIT=/etc/systemd/system/kvlink-engine@.service
 USERS=/etc/sysusers.d/kvlink.conf
 COMPLETION=/usr/local/share/bash-completion/completions/kvlink
 USAGE="usage: install.sh [--routers | --uninstall | --purge]
   (nothing)    install from this clone, or upgrade and keep the config
   --routers    the same, with what \`kvlink feed\` needs; later upgrades keep that
-  --uninstall  remove it, and keep /etc/kvlink and the user and group kvlink
+  --uninstall  remove it, and keep /etc/kvlink, the users and the engines' downloads
   --purge      remove those too"
 
 fail() {
@@ -37,6 +38,8 @@ install_or_upgrade() {
     systemd-sysusers "$USERS"
     [ -e "$CONFIG" ] || install -D -m 644 "$here/sidecar.toml" "$CONFIG"
     install -m 644 "$here/kvlink-sidecar.service" "$UNIT"
+    install -m 644 "$here/kvlink-engine@.service" "$ENGINE_UNIT"
+    install -d /etc/kvlink/engines
     if [ -n "$extra" ]; then
         install -m 644 "$here/kvlink-feed@.service" "$FEED_UNIT"
         install -d /etc/kvlink/feeds
@@ -57,6 +60,8 @@ install_or_upgrade() {
 }
 
 uninstall() {
+    [ ! -e "$ENGINE_UNIT" ] || systemctl stop 'kvlink-engine@*' # First, so that they can drain.
+    rm -f /etc/systemd/system/*.wants/kvlink-engine@*.service "$ENGINE_UNIT"
     [ ! -e "$UNIT" ] || systemctl disable --quiet --now kvlink-sidecar
     [ ! -e "$FEED_UNIT" ] || systemctl stop 'kvlink-feed@*'
     rm -f /etc/systemd/system/*.wants/kvlink-feed@*.service "$FEED_UNIT"
@@ -79,13 +84,15 @@ case "${1:-}" in
 --routers) extra="[routers]" && install_or_upgrade ;;
 --uninstall)
     uninstall
-    echo "Removed. /etc/kvlink, and the user and group kvlink, are kept; --purge removes them."
+    echo "Removed. /etc/kvlink, the users and the engines' downloads are kept; --purge removes them."
     ;;
 --purge)
     uninstall
-    rm -rf /etc/kvlink /run/kvlink /var/lib/kvlink-feed
-    ! getent passwd kvlink >/dev/null || userdel kvlink
-    ! getent group kvlink >/dev/null || groupdel kvlink
-    echo "Removed, with the config and the user."
+    rm -rf /etc/kvlink /run/kvlink /var/lib/kvlink-feed /var/lib/kvlink-engine
+    for name in kvlink-engine kvlink; do
+        ! getent passwd $name >/dev/null || userdel $name
+        ! getent group $name >/dev/null || groupdel $name
+    done
+    echo "Removed, with the config and the users."
     ;;
 esac

@@ -2,7 +2,7 @@
 show() { systemctl show --value -p "$1" kvlink-sidecar; }
 eventually() { timeout 90 sh -c "until $1; do sleep 0.2; done"; }
 restarts_reach() { eventually "systemctl show -p NRestarts kvlink-sidecar | grep -x NRestarts=$1"; }
-trap "journalctl -u kvlink-sidecar -n 40" EXIT
+trap "journalctl -u kvlink-sidecar -u 'kvlink-engine@*' -n 60" EXIT
 
 /clone/systemd/install.sh
 systemctl start kvlink-sidecar
@@ -45,6 +45,18 @@ eventually "kvlink nodes"
 eventually "journalctl -u kvlink-sidecar | grep 'Watchdog timeout'"
 test "$(stat -c %i /run/kvlink)" = "$directory"
 
+# An engine, with a stand-in for vLLM. It serves on through the upgrades below.
+cat >/etc/kvlink/engines/main <<'END'
+ENGINE=--role decode -- /opt/kvlink/bin/python -m rig.pretend_vllm serve M --kv-transfer-config '{"engine_id": "E"}'
+PYTHONPATH=/clone/tests
+END
+echo 'ENGINE=--role decode -- /bin/true' >/etc/kvlink/engines/bad
+systemctl enable --now kvlink-engine@main
+systemctl start kvlink-engine@bad || true
+eventually "systemctl is-failed kvlink-engine@bad"
+eventually "kvlink ready E"
+engine=$(systemctl show --value -p MainPID kvlink-engine@main)
+
 # The steps of docs/install.md, with a seed that is down so that there is a warning to log.
 kvlink certs init /root/ca
 kvlink certs issue --ca /root/ca /root/tls
@@ -73,16 +85,29 @@ echo 'max_link = 1' >>/etc/kvlink/sidecar.toml
 /clone/systemd/install.sh 2>&1 | grep "did you mean 'max_links'"
 test "$(show MainPID)" = "$running"
 
+# As at a shutdown: the engine drains first, and vLLM hears nothing until then.
+engine_log="journalctl -u kvlink-engine@main -o cat"
+test "$(systemctl show --value -p MainPID kvlink-engine@main)" = "$engine"
+echo '{"requests": 1}' >/var/lib/kvlink-engine/busy
+systemctl stop --no-block kvlink-engine@main
+systemctl stop --no-block kvlink-sidecar
+eventually "$engine_log | grep 'waits for 1 request to end'"
+kvlink engines | grep draining
+rm /var/lib/kvlink-engine/busy
 systemctl stop kvlink-sidecar
+eventually "$engine_log | grep -A1 'E is drained' | grep 'stopped by SIGTERM'"
+test "$(systemctl show --value -p Result kvlink-engine@main)" = success
 test "$(show Result)" = success
 test -d /run/kvlink
 
 /clone/systemd/install.sh --uninstall
 test "$(show LoadState)" = not-found
 test "$(systemctl show --value -p ActiveState kvlink-feed@main)" = inactive
+test -z "$(find /etc/systemd/system -name 'kvlink*')"
 test ! -e /opt/kvlink -a ! -L /usr/local/bin/kvlink -a -e /etc/kvlink/tls/tls.key
 /clone/systemd/install.sh --purge
-test ! -e /etc/kvlink -a -z "$(getent passwd kvlink)$(getent group kvlink)"
+test ! -e /etc/kvlink -a ! -e /var/lib/kvlink-engine
+test -z "$(getent passwd kvlink kvlink-engine)$(getent group kvlink kvlink-engine)"
 trap - EXIT
 set +x
 echo all checks passed

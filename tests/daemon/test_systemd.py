@@ -1,4 +1,4 @@
-"""The installer and the unit, under a real systemd in a container with no network."""
+"""The installer and the units, under a real systemd in a container with no network."""
 
 import os
 import shutil
