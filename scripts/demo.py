@@ -1,10 +1,11 @@
-"""Sends a prompt across a small fleet on this machine, then drains a prefiller under load."""
+"""Sends a prompt across a small fleet on this machine, then stops a prefiller under load."""
 
 import contextlib
 import itertools
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import socket
@@ -85,13 +86,23 @@ class Programs:
                 time.sleep(0.2)
         console.print(f"  done: {what} ({time.monotonic() - started:.1f} s)")
 
-    def stop(self, name: str) -> None:
-        os.killpg((process := self._running.pop(name)).pid, signal.SIGKILL)
-        process.wait()
+    def terminate(self, name: str) -> None:
+        """Shows what `kvlink run` then says."""
+        with (self.folder / f"{name}.log").open(errors="replace") as log:
+            log.seek(0, os.SEEK_END)
+            (process := self._running[name]).terminate()
+            running = True
+            while running:
+                time.sleep(0.2)
+                running = process.poll() is None
+                for said in re.findall(rf"(?:INFO|WARNING) ({name} .*)", log.read()):
+                    console.print(said)
+        del self._running[name]
 
     def stop_all(self) -> None:
-        # Ctrl-C can come between a program's start and our note of it.
-        children = {child.pid for child in psutil.Process().children()}
+        # Ctrl-C can come between a program's start and our note of it, and `kvlink run` gives its
+        # engine a group of its own.
+        children = {child.pid for child in psutil.Process().children(recursive=True)}
         for group in children | {process.pid for process in self._running.values()}:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(group, signal.SIGKILL)
@@ -164,24 +175,14 @@ class Node:
         self._programs.wait(f"start the {self.name}'s sidecar", lambda: answers(ready))
 
     def start_engine(self, role: str) -> None:
-        transfer = {
-            "engine_id": self.name,
-            "kv_connector": "NixlConnector",
-            "kv_connector_module_path": "kvlink_connector",
-            "kv_role": role,
-            "kv_buffer_device": "cpu" if ON_CPU else "cuda",
-            "kv_connector_extra_config": {
-                "kvlink_socket": self.socket,
-                "kvlink_http_address": self.api,
-            },
-        }
         host, _, port = self.api.partition(":")
         self._programs.start(
             self.name,
-            *("vllm", "serve", MODEL, "--host", host, "--port", port, "--enforce-eager"),
+            *("kvlink", "--socket", self.socket, "run", "--role", role, "--"),
+            *(str(BIN / "vllm"), "serve", MODEL, "--host", host, "--port", port, "--enforce-eager"),
             *("--revision", REVISION),
             *("--max-model-len", "2048", "--kv-cache-memory-bytes", str(256 << 20)),
-            *("--gpu-memory-utilization", "0.2", "--kv-transfer-config", json.dumps(transfer)),
+            *("--gpu-memory-utilization", "0.2", "--kv-transfer-config.engine_id", self.name),
             *(("--dtype", "bfloat16") if ON_CPU else ()),
         )
 
@@ -208,12 +209,12 @@ def run(programs: Programs) -> None:
     for node in decoder, spare:
         node.start_sidecar("--join", prefiller.gossip)
     for node in prefiller, decoder, spare:
-        node.start_engine("kv_consumer" if node is decoder else "kv_producer")
+        node.start_engine("decode" if node is decoder else "prefill")
     for node in prefiller, decoder, spare:
         node.wait_healthy()
     send_one_prompt(programs, prefiller, decoder)
     router = start_router(programs, decoder, *addresses[9:])
-    drain_under_load(programs, router, prefiller, spare)
+    stop_under_load(programs, router, prefiller, spare)
 
 
 def send_one_prompt(programs: Programs, prefiller: Node, decoder: Node) -> None:
@@ -264,7 +265,7 @@ def succeeds(router: str) -> bool:
         return False
 
 
-def drain_under_load(programs: Programs, router: str, leaving: Node, staying: Node) -> None:
+def stop_under_load(programs: Programs, router: str, leaving: Node, staying: Node) -> None:
     results: list[bool] = []
     over = threading.Event()
 
@@ -278,10 +279,10 @@ def drain_under_load(programs: Programs, router: str, leaving: Node, staying: No
         threading.Thread(target=keep_asking, daemon=True).start()
     try:
         programs.wait("send requests through it", lambda: leaving.served() > before + 1)
-        leaving.show("drain")
-        programs.stop(leaving.name)
+        console.print(f"\n$ kill -TERM <the {leaving.name}'s `kvlink run`>", style="bold")
+        programs.terminate(leaving.name)
         goal = staying.served() + 2 * CLIENTS
-        programs.wait(f"kill the {leaving.name}, and go on", lambda: staying.served() >= goal)
+        programs.wait(f"go on without the {leaving.name}", lambda: staying.served() >= goal)
     finally:
         over.set()
     console.print(f"\n{results.count(False)} of {len(results)} requests failed", style="bold")

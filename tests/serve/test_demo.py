@@ -34,7 +34,7 @@ def test_ctrl_c_leaves_nothing_behind(demo, fleet):
     def children():
         return psutil.Process(demo.pid).children(recursive=True)
 
-    wait_for(lambda: len(children()) >= 6, "three sidecars and three engines")
+    wait_for(lambda: len(children()) >= 9, "three sidecars, and three engines with their parents")
     started = children()
     demo.signal(signal.SIGINT)
     assert demo.popen.wait(60) == 130
