@@ -4,7 +4,9 @@ Each event returns what it has timed, and asserts only that the routers come to 
 """
 
 import re
+import shlex
 import signal
+import sys
 import time
 from contextlib import ExitStack, contextmanager
 
@@ -14,7 +16,7 @@ from rig.connector_config import transfer_config
 from rig.fleet import Fleet
 from rig.model import prompt, write_model
 from rig.namespace import namespace
-from rig.processes import free_port
+from rig.processes import BIN, free_port
 from rig.routers import Smg, VllmRouter
 from rig.streaming import Load
 from rig.waiting import wait_equal, wait_for
@@ -122,11 +124,12 @@ class Static:
         for engine in self.engines.values():  # What an engine does once is not an event's.
             engine.wait_healthy().complete(prompt("warm-up"))
 
-    def _start(self, name):
+    def _start(self, name, python=None):
         self.engines[name] = self.fleet.serve(
             name,
             self.model_dir,
             self._transfer(name),
+            python=python,
             port=self.ports[name],
             flags=("--shutdown-timeout", self._stop_timeout),
             env={
@@ -158,6 +161,8 @@ class Fed(Static):
     """KVLink's engines. Each router has two feeds, on nodes with no engine."""
 
     _stop_timeout = 0
+    under_run = ()  # The engines that `kvlink run` is to start. Those are not forked.
+    _parents = frozenset()
 
     def start(self):
         seed = self.fleet.sidecar("routers")
@@ -214,15 +219,37 @@ class Fed(Static):
     def metric(self, name, **labels):
         return sum(self.nodes[node].metric(name, **labels) for node in ROLES)
 
+    def _start(self, name):
+        if name not in self.under_run:
+            self._parents -= {name}
+            return super()._start(name)
+        self._parents |= {name}
+        tool = BIN / "kvlink", "--socket", self.nodes[name].socket
+        words = map(str, (*tool, "run", "--role", ROLES[name], "--", sys.executable))
+        script = self.fleet.folder / f"run-{name}"
+        script.write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
+        script.chmod(0o755)
+        return super()._start(name, python=script)
+
     def _transfer(self, name):
+        if name in self._parents:  # Only its name, and what the rig gives every engine.
+            config = transfer_config(name, None, "")
+            kept = "engine_id", "kv_load_failure_policy", "kv_connector_extra_config"
+            return {key: config[key] for key in kept}
         address = f"127.0.0.1:{self.ports[name]}"
         role, socket = KV_ROLES[ROLES[name]], self.nodes[name].socket
         return transfer_config(name, role, socket, kvlink_http_address=address)
 
     def _take_down(self, name):
-        """Nothing but the drain protects its requests."""
-        assert self.nodes[name].run_tool("drain", name).stderr == ""
-        self.engines[name].process.kill()
+        """Nothing but the drain protects its requests, as vLLM has no time to end them."""
+        engine = self.engines[name]
+        if name in self._parents:
+            processes = engine.processes()
+            assert engine.process.stop() == 0, engine.process.log[-6000:]
+            assert [process for process in processes if process.is_running()] == []
+        else:
+            assert self.nodes[name].run_tool("drain", name).stderr == ""
+            engine.process.kill()
 
     def _until_without(self, name):
         return self._until(*(other for other in ROLES if other != name))
