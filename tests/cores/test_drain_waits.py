@@ -38,12 +38,14 @@ def test_a_prefiller_that_hangs_holds_no_drain_up():
     assert awaited(seen(oldest_prefill_seconds=99, still_seconds=HUNG_AFTER + 1), 4) == ""
 
 
-def test_a_scheduler_that_has_fallen_silent_has_no_activity():
+def test_a_scheduler_that_has_fallen_silent_has_no_activity_and_in_the_end_hangs():
     (pulses := Pulses()).on_answer("P", Activity(), 0)
     for _ in range(MISSED_BEATS + 1):
         assert pulses.activity("P", 0) is not None
         pulses.on_asked("P")
-    assert pulses.activity("P", 0) is None
+    assert pulses.activity("P", HUNG_AFTER) is None
+    hung = pulses.activity("P", HUNG_AFTER + 1)
+    assert FeedReports((), ()).own_traffic("p:1", [hung]) == "its scheduler, which hangs"
 
 
 def test_a_prefiller_that_cannot_be_asked_gets_time_to_finish():

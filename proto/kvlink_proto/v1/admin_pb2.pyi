@@ -852,7 +852,7 @@ class DrainProgress(google.protobuf.message.Message):
     waits_for: builtins.str
     """What can still bring it requests or keeps it busy, in words. Empty if nothing does."""
     hung: builtins.bool
-    """It has requests, and has not stepped for so long that they are not expected to end."""
+    """It has not stepped or answered for so long that its requests are not expected to end."""
     def __init__(
         self,
         *,

@@ -448,7 +448,7 @@ class InspectResponse(google.protobuf.message.Message):
 
     @property
     def activity(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, kvlink_proto.v1.engine_pb2.Activity]:
-        """By incarnation, for the engines with a scheduler here that do not hang."""
+        """By incarnation, for the engines with a scheduler here that answers, or is known to hang."""
 
     @property
     def feeds(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[kvlink_proto.v1.serving_pb2.FeedReport]: ...

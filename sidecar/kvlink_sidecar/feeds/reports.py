@@ -36,6 +36,8 @@ class FeedReports:
         heard = [activity for activity in ranks if activity is not None]
         if len(heard) < len(ranks):
             return "word from its scheduler"
+        if any(map(hangs, heard)):
+            return "its scheduler, which hangs"
         quiet = min(activity.quiet_seconds for activity in heard)
         if self.silent and quiet < SILENT_FEED_PATIENCE:
             nodes, patience = ", ".join(self.silent), f"{SILENT_FEED_PATIENCE:g} s"
