@@ -144,7 +144,8 @@ class Draining:
         engines = {
             life: engine
             for life, engine in self._node.directory.engines.items()
-            if _service(engine.entry) == service
+            if _service(engine.entry, Role.ROLE_KV_PRODUCER) == service
+            and engine.entry.profile.serves
         }
         answers, _ = await self._survey.ask({e.scheduler_node for e in engines.values()}, FOR_DRAIN)
         heard = {life: a for answer in answers.values() for life, a in answer.activity.items()}
