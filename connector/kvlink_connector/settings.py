@@ -9,13 +9,14 @@ from typing import Annotated, Any
 import msgspec
 
 from kvlink_proto import DEFAULT_SOCKET, transports, typed
-from kvlink_proto.address import http_address
+from kvlink_proto.address import Address, http_address
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS
 
 PREFIX = "kvlink_"
 MAX_ID_LENGTH = 256
 LONGEST_TIMEOUT = 86400
 PULL_ONLY = "KVLink supports only transfer_mode 'pull': push mode needs vLLM's own connector"
+_API = re.compile(r"(?s)((?P<scheme>https|grpc)://)?(?P<address>.*?)(-(?P<last>[0-9]{1,5}))?/?")
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=LONGEST_TIMEOUT)]
 Text = Annotated[str, msgspec.Meta(min_length=1)]
@@ -39,6 +40,13 @@ class Keys(msgspec.Struct, frozen=True, rename=lambda name: PREFIX + name):
 
 class Settings(Keys, frozen=True):
     warnings: tuple[str, ...] = ()  # For the log and for `kvlink doctor`.
+
+    def api(self, dp_rank: int) -> tuple[str, str]:
+        """The scheme and HOST:PORT of this rank's API, as an `EngineEntry` states them."""
+        if self.http_address is None:
+            return "", ""
+        scheme, first, count = _api(self.http_address)
+        return scheme, str(Address(first.host, first.port + dp_rank % count))
 
 
 _KEYS = {typed.bare(key): key for key in Keys.__struct_encode_fields__}
@@ -117,12 +125,27 @@ def _read(given: Mapping[str, Any]) -> Keys:
     if keys.weights_id is not None and str(keys.weights_id).strip() in ("", UNKNOWN_WEIGHTS):
         raise ValueError(f"kvlink_weights_id {keys.weights_id!r} names no weights")
     try:
-        address = None if keys.http_address is None else str(http_address(keys.http_address))
+        address = None if keys.http_address is None else _spelled(*_api(keys.http_address))
     except ValueError as error:
         raise ValueError(f"bad kvlink_http_address {keys.http_address!r}: {error}") from None
     return msgspec.structs.replace(
         keys, socket=typed.socket_path(keys.socket), http_address=address
     )
+
+
+def _api(text: str) -> tuple[str, Address, int]:
+    """The scheme unless it is `http`, the first address, and the number of ports."""
+    match = _API.fullmatch(text.strip().lower())
+    assert match is not None
+    first = http_address(match["address"])
+    if not first.port <= (last := int(match["last"] or first.port)) <= 65535:
+        raise ValueError("expected a range of ports such as 10.0.0.5:8000-8003")
+    return match["scheme"] or "", first, last - first.port + 1
+
+
+def _spelled(scheme: str, first: Address, count: int) -> str:
+    ports = f"-{first.port + count - 1}" if count > 1 else ""
+    return f"{scheme}://{first}{ports}".removeprefix("://")
 
 
 def _transports(value: object) -> list[str] | None:

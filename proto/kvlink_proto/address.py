@@ -49,7 +49,7 @@ def http_address(text: str) -> Address:
     try:
         address = Address.parse(bare)
     except ValueError:
-        raise ValueError("expected HOST:PORT of a plain HTTP API, such as 10.0.0.5:8000") from None
+        raise ValueError("expected the HOST:PORT of an API, such as 10.0.0.5:8000") from None
     if address.wildcard or not address.port:
         raise ValueError("expected an address that other machines can dial")
     return address

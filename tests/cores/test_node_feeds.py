@@ -3,6 +3,7 @@
 import pytest
 
 from kvlink_proto.v1.engine_pb2 import (
+    LINK_STATE_CLOSED,
     LINK_STATE_CONNECTING,
     LINK_STATE_FAILED,
     LINK_STATE_READY,
@@ -16,9 +17,17 @@ from kvlink_proto.v1.record_pb2 import Trouble
 from kvlink_proto.v1.serving_pb2 import FeedReport, Standing
 from kvlink_sidecar.core.feeds import FEED_TIMEOUT, HOST_LINGER
 from kvlink_sidecar.core.limits import MAX_RECORD_BYTES
-from kvlink_sidecar.core.planner import MAX_REASON_LENGTH, SLOW_CONNECT
+from kvlink_sidecar.core.node import CallRoll
+from kvlink_sidecar.core.planner import (
+    FIRST_RETRY,
+    FORGET_AFTER,
+    MAX_REASON_LENGTH,
+    SLOW_CONNECT,
+    Order,
+)
 from kvlink_sidecar.core.pulses import IN_TRANSIT, LONGEST_STEP, MISSED_BEATS, Pulses
 from kvlink_sidecar.feeds.reports import SILENT_FEED_PATIENCE, FeedReports
+from kvlink_sidecar.observe import listings
 from rig.nodes import Host
 from rig.records import CONSUMER
 
@@ -26,8 +35,8 @@ from rig.records import CONSUMER
 class Site(Host):
     """P, and D with an HTTP address."""
 
-    def __init__(self):
-        super().__init__()
+    def __init__(self, **options):
+        super().__init__(**options)
         self.start("P")
         self.start("D", CONSUMER)
         (entry := self.node.agents.schedulers["D scheduler"]).http_address = "d:1"
@@ -38,11 +47,13 @@ class Site(Host):
     def link(self, state, reason=""):
         self.tell("D worker", link=LinkReport(incarnation="P", state=state, reason=reason))
 
-    def beat(self, now, fed=True):
+    def beat(self, now, fed=True, worker_answers=True):
         """Returns the sessions that are asked for their pulse."""
         if fed:
             self.node.feeds.on_report(FeedReport(id="feed"), now)
             self.node.advance(now)
+        if worker_answers:
+            self.tell("D worker", now, roll_call=1)
         self.node.tick(now)
         return [session for session, asked in self.orders("pulse", now) if asked]
 
@@ -105,6 +116,60 @@ def test_a_scheduler_hangs_by_missed_beats_and_not_by_the_clock():
     site.tell("D scheduler", 3001, activity=Activity(still_seconds=LONGEST_STEP))
     site.beat(3002)
     assert site.faults(3002) == []
+
+
+def test_a_long_step_is_no_hang_and_a_silent_worker_is():
+    site = Site()
+    for now in range(1, 30):
+        site.beat(now)
+        site.tell("D scheduler", now, activity=Activity(requests=1, still_seconds=now))
+        assert site.faults(now) == []
+    for now in range(30, 30 + MISSED_BEATS):
+        assert site.faults(now) == []
+        site.tell("D scheduler", now, activity=Activity())
+        site.beat(now, worker_answers=False)
+    assert site.faults(now) == [("D", "", "one of its workers does not answer")]
+    site.beat(now + 1)
+    assert site.faults(now + 1) == []
+
+
+def test_only_workers_that_a_feed_can_offer_are_called():
+    site = Site()
+    site.node.tick(1)
+    assert site.actions(CallRoll, 1) == []
+    site.beat(2)
+    site.node.tick(3)
+    assert site.actions(CallRoll, 3) == [CallRoll("D worker")]
+
+
+def test_a_node_that_is_away_has_no_complaints():
+    site, other = Site(), Host("other")
+    site.link(LINK_STATE_STALLED, "silent")
+    site.beat(1)
+    other.hear_of(site, 1)
+    assert len(listings.fleet(other.node).troubles) == 1
+    site.node.gossip.leave()
+    other.hear_of(site, 1)
+    assert len(listings.fleet(other.node).troubles) == 0
+
+
+@pytest.mark.parametrize("fed", [True, False])
+def test_a_failed_link_that_has_lost_its_place_under_the_cap_is_forgotten_for_a_feed(fed):
+    site = Site(max_links=1)
+    site.start("Q")
+    site.node.advance(0)
+    site.link(LINK_STATE_FAILED, "once")
+    site.tell("D worker", link=LinkReport(incarnation="Q", state=LINK_STATE_READY))
+    site.node.planner.fed = fed
+
+    def closed(now):
+        orders = (a.message for a in site.node.planner.plan(now) if isinstance(a, Order))
+        return [order.close for order in orders if order.close]
+
+    assert closed(FIRST_RETRY + FORGET_AFTER - 0.1) == []
+    assert closed(FIRST_RETRY + FORGET_AFTER) == ["P"] * fed
+    site.link(LINK_STATE_CLOSED if fed else LINK_STATE_FAILED, "once")
+    assert len(site.node.planner.faults(99)) == (not fed)
 
 
 def test_a_pulse_neither_hides_a_change_nor_outlives_its_stream():

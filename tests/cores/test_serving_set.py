@@ -1,60 +1,13 @@
 import itertools
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from kvlink_proto.v1.record_pb2 import EngineEntry, Trouble
-from kvlink_proto.v1.serving_pb2 import Candidate
-from kvlink_sidecar.feeds.serving.choice import GONE_SHOWN_FOR, NO_ROLE, WELL_FOR, ServingSet
-from kvlink_sidecar.feeds.serving.pairs import fewest_to_leave_out
+from kvlink_proto.v1.record_pb2 import HALT_KEEPING, HALT_PAUSED, HALT_SHUTTING_DOWN
+from kvlink_sidecar.feeds.serving.choice import GONE_SHOWN_FOR, NO_ROLE, ServingSet
+from kvlink_sidecar.feeds.serving.evidence import LONG_SILENCE, PAUSE_OUTLASTS_WITNESS, WELL_FOR
 from kvlink_sidecar.feeds.serving.scope import Ambiguous, Scope
-from kvlink_sidecar.feeds.serving.terms import Exclusion, Health
-from rig.records import BOTH, CONSUMER, PRODUCER, profile
-
-SILENT, REFUSED = Health("silent"), Health("refused", dead=True)
-
-
-def candidate(name, address=None, vouched_for=True, draining=False, model="m", **fields):
-    """Its role is by its first letter, and its address is its name unless one is given."""
-    role = {"P": PRODUCER, "D": CONSUMER, "B": BOTH}[name[0]]
-    entry = EngineEntry(
-        engine_id=name.rstrip("'"),
-        incarnation=name,
-        profile=profile(role, **{"weights": "old"} | fields),
-        http_address=name if address is None else address,
-        served_model=model,
-        draining=draining,
-    )
-    return Candidate(entry=entry, vouched_for=vouched_for)
-
-
-class Fleet(ServingSet):
-    def __init__(self, *engines, groups=False):
-        super().__init__(groups)
-        self.now = 0
-        self.lists(*engines)
-
-    def lists(self, *engines, retired=(), troubles=()):
-        known = self.addresses()
-        listed = [candidate(e) if isinstance(e, str) else e for e in engines]
-        faults = [
-            Trouble(incarnation=t[0], prefiller="".join(t[1:]), reason="ill") for t in troubles
-        ]
-        self.on_fleet(listed, retired, faults)
-        for address in self.addresses() - known:
-            self.on_health(address, Health())
-        return self.offered()
-
-    def offered(self, after=0):
-        self.now += after
-        self.verdicts = self.decide(self.now)
-        return {address for address, verdict in self.verdicts.items() if not verdict.exclusion}
-
-    def why(self, address):
-        self.offered()
-        return self.verdicts[address].reason
-
+from kvlink_sidecar.feeds.serving.terms import Alarm, Exclusion, Health
+from rig.serving import REFUSED, SILENT, WELL, Fleet, candidate, names
 
 FOUR = "P1", "P2", "D1", "D2"
 
@@ -102,7 +55,7 @@ def test_data_parallel_ranks_stand_and_fall_together():
     first, second = (candidate(f"D_dp{rank}", "D") for rank in (0, 1))
     fleet = Fleet("P1", "D2", first, second)
     assert (fleet.offered(), fleet.verdicts["D"].name) == ({"P1", "D2", "D"}, "D_dp0, D_dp1")
-    fleet.lists("P1", "D2", first, troubles=[("D_dp1", "P1")])  # The second's sidecar is away.
+    fleet.lists("P1", "D2", first, second, troubles=[("D_dp1", "P1")])
     assert fleet.why("D") == "no link with P1: ill"
     fleet.lists("P1", "D2", first, candidate("D_dp1", "D", draining=True))
     assert (fleet.why("D"), fleet.verdicts["D"].draining) == ("it is draining", True)
@@ -114,7 +67,7 @@ def test_an_engine_whose_sidecar_is_away_stays_while_its_api_answers(listed):
     assert fleet.lists(*FOUR[1:], *listed) == set(FOUR)
     fleet.on_health("P1", REFUSED)
     assert fleet.lists(*FOUR[1:], *listed) == set(FOUR[1:])
-    assert "P1" not in fleet.addresses()  # What answers there next may be anything.
+    assert "P1" not in fleet.apis()  # What answers there next may be anything.
     assert fleet.lists(*FOUR) == set(FOUR)
 
 
@@ -123,8 +76,18 @@ def test_a_feed_whose_sidecar_is_away_keeps_its_set():
     fleet.on_sidecar_away()
     fleet.on_health("D1", SILENT)
     fleet.offered()
-    fleet.on_health("D1", Health())
+    fleet.answer(WELL, "D1")
     assert fleet.offered(after=3600) == set(FOUR)
+
+
+def test_what_restarts_while_the_feeds_sidecar_is_away_is_a_last_resort():
+    fleet = Fleet(*FOUR)
+    fleet.on_sidecar_away()
+    for address, offered in ("D1", {"D2"}), ("D2", {"D1", "D2"}):
+        fleet.answer(REFUSED, address)
+        fleet.answer(WELL, address)
+        assert fleet.offered(after=WELL_FOR) == {"P1", "P2", *offered}
+    assert fleet.lists("P1", "P2", candidate("D1'", "D1")) == {"P1", "P2", "D1"}
 
 
 @pytest.mark.parametrize("successor", ["P1'", "P9"])
@@ -197,26 +160,128 @@ def test_a_lenient_decoder_does_not_make_strict_ones_cross():
     assert Fleet(*engines, groups=True).offered() == {"P1", "D1", "D2"}
 
 
-DECODERS, PREFILLERS = frozenset("abcd"), frozenset("xyz")
+def test_engines_that_have_vanished_are_never_offered_again():
+    prefillers, live = names("P", 8), ["P7", "P8"]
+    listed = [candidate(name, vouched_for=name in live) for name in prefillers]
+    fleet = Fleet(*prefillers, "D1")
+    fleet.lists(*listed, "D1")
+    assert fleet.answer(SILENT, *prefillers[:6]) == {*live, "D1"}  # The budget does not apply.
+    assert fleet.lists(*listed, "D1", troubles=[("P7",), ("P8",)]) == {*live, "D1"}
+    assert fleet.answer(SILENT, *live) == {*live, "D1"}
+    assert fleet.answer(REFUSED, *live) == {"D1"}
+    assert fleet.answer(WELL, "P1") == {"P1", "D1"}
 
 
-@given(st.frozensets(st.sampled_from(sorted(itertools.product(DECODERS, PREFILLERS)))))
-def test_no_smaller_choice_leaves_only_working_pairs(broken):
-    def works(out):
-        both_left = DECODERS - out and PREFILLERS - out
-        return both_left and all(out & set(pair) for pair in broken)
+def test_the_last_decoder_stays_through_a_silence_unless_its_node_has_long_been_gone():
+    away = [candidate(name, vouched_for=False) for name in ("D1", "D2")]
+    fleet = Fleet(*FOUR)
+    fleet.lists("P1", "P2", *away)
+    assert fleet.answer(SILENT, "D1") == {"P1", "P2", "D2"}
+    assert fleet.answer(SILENT, "D2") == {"P1", "P2", "D2"}
+    assert fleet.offered(after=LONG_SILENCE - 1) == {"P1", "P2", "D2"}
+    assert fleet.offered(after=1) == set()
 
-    everyone = DECODERS | PREFILLERS
-    choices = [
-        set(c) for n in range(6) for c in itertools.combinations(everyone, n) if works(set(c))
-    ]
-    out = fewest_to_leave_out(broken, DECODERS, PREFILLERS)
-    if not choices:
-        assert out is None
-    else:
-        assert works(out)
-        costs = [(len(choice), len(choice & DECODERS)) for choice in (out, *choices)]
-        assert costs[0] == min(costs)
+
+def test_a_long_silence_is_past_the_budget_and_still_empties_no_role():
+    everyone = {"P1", *names("D", 4)}
+    fleet = Fleet(*everyone)
+    assert fleet.answer(SILENT, "D1", "D2", "D3") == everyone
+    assert fleet.offered(after=LONG_SILENCE) == {"P1", "D4"}
+    fleet.answer(SILENT, "D4")
+    assert fleet.offered(after=3600) == {"P1", "D4"}
+
+
+def test_an_engine_that_no_sidecar_lists_is_forgotten_only_after_a_long_silence():
+    fleet = Fleet(*FOUR)
+    fleet.lists(*FOUR[1:])
+    fleet.answer(SILENT, "P1")
+    fleet.offered(after=LONG_SILENCE - 1)
+    assert "P1" in fleet.apis()
+    fleet.offered(after=1)
+    assert "P1" not in fleet.apis()
+
+
+def test_a_feed_without_its_sidecar_does_not_take_slow_engines_for_vanished():
+    everyone = {"P1", *names("D", 8)}
+    fleet = Fleet(*everyone)
+    fleet.on_sidecar_away()
+    assert fleet.answer(SILENT, *names("D", 7)) == everyone
+
+
+@pytest.mark.parametrize("decoders", [["D1"], ["D1", "D2"]])
+def test_a_feed_that_starts_offers_a_silent_decoder_only_if_it_has_no_other(decoders):
+    feed = ServingSet(False)
+    feed.on_fleet(map(candidate, ["P1", *decoders]), (), ())
+    for address in feed.apis():
+        feed.on_health(address, SILENT if address == "D1" else WELL)
+    assert {a for a, v in feed.decide(0).items() if not v.exclusion} == {"P1", decoders[-1]}
+
+
+@pytest.mark.parametrize("witness", ["the decoder's sidecar", "the feed's sidecar"])
+def test_a_complaint_lapses_with_its_witness(witness):
+    fleet, troubles = Fleet(*FOUR), [("D1", "P1")]
+    assert "P1" not in fleet.lists(*FOUR, troubles=troubles)
+    if witness == "the feed's sidecar":
+        fleet.on_sidecar_away()
+    else:  # A sidecar of the previous release goes on listing it.
+        fleet.lists("P1", "P2", candidate("D1", vouched_for=False), "D2", troubles=troubles)
+    assert "P1" not in fleet.offered()
+    assert fleet.offered(after=WELL_FOR) == set(FOUR)
+
+
+@pytest.mark.parametrize(
+    ("halt", "reason"),
+    [(HALT_PAUSED, "paused"), (HALT_KEEPING, "paused"), (HALT_SHUTTING_DOWN, "shutting down")],
+)
+def test_halted_engines_are_out_whatever_their_number_and_back_at_once(halt, reason):
+    fleet, halted = Fleet(), [candidate(name, halt=halt) for name in names("D", 3)]
+    assert fleet.lists("P1", "D4", *halted) == {"P1", "D4"}
+    assert fleet.why("D1") == f"it is {reason}"
+    assert fleet.verdicts["D1"].exclusion is Exclusion.HALTED
+    assert fleet.lists("P1", *names("D", 4)) == {"P1", *names("D", 4)}
+
+
+@pytest.mark.parametrize(("halt", "left"), [(HALT_PAUSED, set()), (HALT_KEEPING, set(FOUR))])
+def test_a_fleet_that_is_paused_whole_stays_only_if_it_keeps_requests(halt, left):
+    assert Fleet(*FOUR).lists(*(candidate(name, halt=halt) for name in FOUR)) == left
+
+
+@pytest.mark.parametrize(("halt", "returns"), [(HALT_PAUSED, True), (HALT_SHUTTING_DOWN, False)])
+def test_a_pause_lapses_when_no_resume_could_be_heard_of(halt, returns):
+    fleet = Fleet(candidate("P1", halt=halt), *FOUR[1:])
+    assert "P1" not in fleet.offered(after=3600)
+    fleet.on_sidecar_away()
+    fleet.offered()
+    assert "P1" not in fleet.offered(after=PAUSE_OUTLASTS_WITNESS - 1)
+    assert ("P1" in fleet.offered(after=1)) == returns
+
+
+def test_the_last_decoder_may_have_resumed_as_soon_as_its_sidecar_is_away():
+    fleet = Fleet("P1", candidate("D1", halt=HALT_PAUSED))
+    assert fleet.offered() == set()
+    assert fleet.lists("P1", candidate("D1", vouched_for=False)) == {"P1", "D1"}
+
+
+def test_decoders_prefill_too_while_the_last_prefiller_is_gone():
+    def roles():
+        return {a: v.roles for a, v in fleet.verdicts.items() if not v.exclusion}
+
+    fleet = Fleet()
+    assert (fleet.lists("D1", "D2"), fleet.alarms) == (set(), {})  # The fleet is starting.
+    fleet.lists("P1", "D1", "D2")
+    group = fleet.verdicts["D1"].group
+    fleet.lists("D1", "D2", retired=["P1"])
+    assert roles() == dict.fromkeys(["D1", "D2"], ("prefill", "decode"))
+    assert (fleet.verdicts["D1"].group, [*fleet.alarms]) == (group, [Alarm.NO_PREFILLER])
+    assert Fleet("D1", "D2").offered() == {"D1", "D2"}  # Another feed starts meanwhile.
+    assert fleet.lists("D1", "D2", troubles=[("D1",)]) == {"D2"}
+    fleet.lists("P2", "D2", retired=["D1"])
+    assert (roles(), fleet.alarms) == ({"P2": ("prefill",), "D2": ("decode",)}, {})
+
+
+def test_an_engine_whose_scheme_the_router_lacks_is_told_so():
+    fleet = Fleet("P1", "D1", candidate("D2", scheme="grpc"))
+    assert fleet.why("D2") == "the router cannot use a grpc:// engine"
 
 
 def test_a_feed_keeps_to_the_first_model_and_names_what_it_leaves():
@@ -228,3 +293,20 @@ def test_a_feed_keeps_to_the_first_model_and_names_what_it_leaves():
     with pytest.raises(Ambiguous, match="--model 'm' --pool 'default' or --model 'n'"):
         Scope("", "default").select([ours, other])
     assert Scope("n", "").select([ours, other]) == ([other], {})
+
+
+def test_a_feed_follows_its_models_replacement_within_its_pool_and_returns():
+    def chosen(*engines, serving=False):
+        return [c.entry.engine_id for c in scope.select(engines, serving)[0]]
+
+    old, new = candidate("D1", "a:1"), candidate("D2", "b:1", model="n")
+    elsewhere = candidate("D3", "c:1", model="a", pool="east")
+    scope = Scope("", "")
+    assert chosen(old) == chosen(old, new) == ["D1"]
+    assert chosen(new, serving=True) == []  # Only the old one's sidecar is away.
+    assert chosen(elsewhere) == []
+    assert chosen(candidate("D1", "a:1", draining=True), new, elsewhere) == ["D2"]
+    assert chosen(old, new, serving=True) == ["D1"]
+
+    scope = Scope("m", "")
+    assert (chosen(old, new), chosen(new)) == (["D1"], [])

@@ -187,7 +187,24 @@ def test_an_http_address_as_people_type_it(typed):
     assert read_settings({"kvlink_http_address": typed}).http_address == "gpu-1:8000"
 
 
-@pytest.mark.parametrize("typed", ["", "8000", "gpu-1", "0.0.0.0:8000", "https://gpu-1:8000", 8000])
+@pytest.mark.parametrize(
+    ("typed", "dp_rank", "api"),
+    [
+        ("gpu-1:8000", 3, ("", "gpu-1:8000")),
+        ("HTTPS://gpu-1:8000/v1/", 0, ("https", "gpu-1:8000")),
+        ("grpc://[fd00::5]:50051", 0, ("grpc", "[fd00::5]:50051")),
+        ("http://gpu-1:8000-8003/", 3, ("", "gpu-1:8003")),
+        ("https://gpu-2:8000-8003", 5, ("https", "gpu-2:8001")),  # The second node's second rank.
+    ],
+)
+def test_an_api_with_a_scheme_or_a_port_for_each_rank(typed, dp_rank, api):
+    assert read_settings({"kvlink_http_address": typed}).api(dp_rank) == api
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["", "8000", "gpu-1", "0.0.0.0:8000", "ftp://gpu-1:8000", 8000, "a:8000-7999", "a:9-65536"],
+)
 def test_an_http_address_that_no_router_could_use(typed):
     with pytest.raises(ValueError, match="kvlink_http_address"):
         read_settings({"kvlink_http_address": typed})

@@ -1,30 +1,64 @@
 """`kvlink feed` against real sidecars and routers, with stand-ins for engines."""
 
+import contextlib
 import json
+import os
+import subprocess
 import urllib.request
 from contextlib import ExitStack, contextmanager
 
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckResponse
 
+from kvlink_proto.v1.engine_pb2 import Activity, Event
 from rig import records
-from rig.apis import health_endpoint
-from rig.processes import free_port, http
+from rig.apis import grpc_health_endpoint, health_endpoint
+from rig.certificates import CertManager, mount
+from rig.processes import BIN, clean_environment, free_port, http
 from rig.routers import Smg, VllmRouter, start_feed
 from rig.waiting import wait_equal, wait_for
 from stand_ins import attach_client, states
 
 
 @contextmanager
-def engine(node, name, role, model="tiny", address=None, **profile):
-    """Gives its address."""
+def engine(node, name, role, model="tiny", address=None, entry=(), **profile):
+    """Gives its address. `entry` has further fields of what it lists."""
     with ExitStack() as stack:
         address = address or stack.enter_context(health_endpoint()).address
         scheduler, worker = states(name, role, **profile)
-        scheduler.scheduler.engine.http_address = address
-        scheduler.scheduler.engine.served_model = model
-        for state in worker, scheduler:
-            attach_client(stack, node, state)
+        listed = scheduler.scheduler.engine
+        listed.MergeFrom(type(listed)(http_address=address, served_model=model, **dict(entry)))
+        attach_client(stack, node, worker)
+        party, client = attach_client(stack, node, scheduler)
+        party.on_order = lambda order: order.pulse and client.send(Event(activity=Activity()))
         yield address
+
+
+@contextmanager
+def pair_with(node, entry=(), **options):
+    """Gives the API of a prefiller and of a decoder."""
+    with (
+        health_endpoint(**options) as one,
+        health_endpoint(**options) as other,
+        engine(node, "P", records.PRODUCER, address=one.address, entry=entry),
+        engine(node, "D", records.CONSUMER, address=other.address, entry=entry),
+    ):
+        yield one, other
+
+
+def answerer(router, key=""):
+    """The address of the decoder that answers a request, or the status of its failure."""
+    body = json.dumps({"model": "tiny", "prompt": "a", "max_tokens": 2}).encode()
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
+    request = urllib.request.Request(f"{router.url}/v1/completions", body, headers)
+    try:
+        return json.load(http.open(request, timeout=30))["choices"][0]["text"]
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+def reasons(node):
+    return {row["engine_id"]: row["reason"] for row in node.tool("engines")}
 
 
 @pytest.fixture
@@ -56,8 +90,8 @@ def test_a_feed_asks_which_model_and_pool(fleet, node, pair):
         feed.stop()
         start_feed(fleet, node, "llm-d", path, "--pool", "default")
         wait_equal(lambda: path.exists() and len(json.loads(path.read_text())["endpoints"]), 2)
-        reasons = {"other": "no feed serves its model and pool", "P": "", "D": ""}
-        wait_equal(lambda: {r["engine_id"]: r["reason"] for r in node.tool("engines")}, reasons)
+        expected = {"other": "no feed serves its model and pool", "P": "", "D": ""}
+        wait_equal(lambda: reasons(node), expected)
 
 
 @pytest.mark.parametrize("kind", [VllmRouter, Smg])
@@ -102,6 +136,137 @@ def test_smg_with_a_key(fleet, node, pair):
         f"{smg.url}/workers", headers={"Authorization": "Bearer secret"}
     )
     wait_equal(lambda: len(json.load(http.open(request))["workers"]), 2)
+
+
+def test_smg_with_engines_that_want_a_key(fleet, node):
+    smg = Smg(fleet)
+    with pair_with(node, key="secret") as (_, decoder):
+        keyless = smg.feed(node)
+        wait_for(lambda: "set KVLINK_ENGINE_API_KEY" in keyless.log)
+        assert answerer(smg, "secret") == 503
+        wait_for(lambda: "set KVLINK_ENGINE_API_KEY" in node.run_tool("doctor").stdout)
+        keyless.kill()
+        smg.feed(node, KVLINK_ENGINE_API_KEY="secret")
+        wait_equal(lambda: answerer(smg, "secret"), decoder.address)
+
+
+def test_a_feed_without_its_sidecar_does_not_undo_what_another_tells_smg(fleet, node, pair):
+    def calls(method):
+        return smg.process.log.count(f"[0m{method} ")  # After a colour's end.
+
+    smg, lost = Smg(fleet), fleet.sidecar("lost", join=node)
+    with health_endpoint() as api, ExitStack() as leaving:
+        with engine(node, "E", records.CONSUMER, address=api.address, entry={"draining": True}):
+            gone = leaving.enter_context(engine(node, "F", records.CONSUMER))
+            outdated = smg.feed(lost)
+            wait_equal(smg.engines, pair | {gone: "decode"})
+            lost.process.kill()
+            wait_for(lambda: "does not answer" in outdated.log)
+        with (
+            engine(node, "E'", records.CONSUMER, address=api.address),
+            engine(node, "F'", records.CONSUMER, address=gone, entry={"draining": True}),
+        ):
+            smg.feed(node)
+            wait_equal(smg.engines, pair | {api.address: "decode"})
+            changes, listings = (calls("POST"), calls("DELETE")), calls("GET")
+            wait_for(lambda: calls("GET") > listings + 30)
+            assert (calls("POST"), calls("DELETE")) == changes
+            assert all(changes)
+
+
+def test_a_feed_that_starts_waits_neither_for_a_silent_api_nor_for_its_log(fleet, node, pair):
+    router, (unread, log) = VllmRouter(fleet), os.pipe()
+    os.set_blocking(log, False)
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            os.write(log, b"\n" * 4096)
+    os.set_blocking(log, True)
+    command = [BIN / "kvlink", "--socket", node.socket, "feed", router.name, router.discovery]
+    with (
+        health_endpoint() as silent,
+        engine(node, "E", records.CONSUMER, address=silent.address),
+        open(unread, "rb") as lines,
+    ):
+        silent.answering.clear()
+        feed = subprocess.Popen(command, stderr=log, env=clean_environment())
+        os.close(log)
+        try:
+            wait_equal(router.engines, pair)
+            assert b"has not answered yet" in next(x for x in lines if b"not offered" in x)
+        finally:
+            feed.kill()
+            feed.wait()
+
+
+@pytest.mark.parametrize("kind", [VllmRouter, Smg])
+def test_decoders_answer_while_the_last_prefiller_is_gone(fleet, node, kind):
+    router = kind(fleet)
+    with pair_with(node) as (prefiller, decoder):
+        router.feed(node)
+        both = {prefiller.address: "prefill", decoder.address: "decode"}
+        wait_equal(router.engines, both)
+        prefiller.status = 503
+        wait_for(lambda: prefiller.address not in router.engines())
+        wait_equal(lambda: answerer(router), decoder.address)
+        assert "the decoders prefill too" in node.faults()["feed"]
+        if kind is Smg:  # vllm-router's entries end by themselves.
+            prefiller.status = 200
+            wait_equal(router.engines, both)
+
+
+def test_both_routers_use_https_engines(fleet, node):
+    mount(tls := fleet.folder / "tls", CertManager().secret("localhost"))
+    ca = str(tls / "ca.crt")
+    routers = VllmRouter(fleet, SSL_CERT_FILE=ca), Smg(fleet, flags=("--ca-cert-paths", ca))
+    with pair_with(node, {"scheme": "https"}, tls=tls) as (_, decoder):
+        for router in routers:
+            router.feed(node)
+        wait_equal(lambda: [*map(answerer, routers)], [decoder.address] * 2)
+        schemes = [group["labels"].get("__scheme__") for group in node.targets()]
+        assert schemes.count("https") == 2
+
+
+def test_a_grpc_engine_is_asked_by_grpcs_health_check(fleet, node, pair):
+    with (
+        grpc_health_endpoint() as (address, servicer),
+        engine(node, "G", records.CONSUMER, address=address, entry={"scheme": "grpc"}),
+    ):
+        feed = start_feed(fleet, node, "smg", f"127.0.0.1:{free_port()}")
+        wait_for(lambda: f"G at {address} is offered" in feed.log)
+        servicer.set("", HealthCheckResponse.NOT_SERVING)
+        wait_for(lambda: "not offered: its health check says NOT_SERVING" in feed.log)
+
+
+def test_smg_with_dp_aware_has_a_workers_role_corrected(fleet, node, pair):
+    smg = Smg(fleet, flags=["--dp-aware"])
+    add_worker(smg, next(iter(pair)), worker_type="decode")
+    feed = smg.feed(node)
+    wait_equal(smg.engines, pair)
+    assert (answerer(smg), "WARNING" in feed.log) == ([*pair][1], False)
+
+
+def test_a_feed_sees_through_llm_ds_proxy(fleet, node):
+    with pair_with(node, behind_proxy=True) as (_, decoder):
+        feed = start_feed(fleet, node, "llm-d", fleet.folder / "file")
+        wait_for(lambda: f"D at {decoder.address} is offered" in feed.log)
+        decoder.status = 502
+        wait_for(lambda: "not offered: its /ping gives 502" in feed.log)
+
+
+def test_a_feed_with_no_model_follows_its_models_replacement(fleet, node):
+    smg = Smg(fleet)
+    with ExitStack() as old:
+        prefiller, decoder = old.enter_context(pair_with(node))
+        feed = smg.feed(node)
+        wait_equal(smg.engines, {prefiller.address: "prefill", decoder.address: "decode"})
+        with (
+            engine(node, "P2", records.PRODUCER, "large", weights="new") as one,
+            engine(node, "D2", records.CONSUMER, "large", weights="new") as other,
+        ):
+            wait_for(lambda: "and not --model 'large'" in feed.log)
+            assert one not in smg.engines()
+            old.close()
+            wait_equal(smg.engines, {one: "prefill", other: "decode"})
 
 
 @pytest.mark.parametrize(

@@ -1,39 +1,82 @@
 """A stand-in for the API of an engine that has none, and a receiver for traces."""
 
 import json
+import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
+from grpc_health.v1 import health, health_pb2_grpc
 
 from rig.processes import free_port
 
 
-class _Health(BaseHTTPRequestHandler):
+class _Api(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.answering.wait()
         models = {"object": "list", "data": [{"id": "tiny", "object": "model", "owned_by": "vllm"}]}
-        body = json.dumps(models).encode() if self.path == "/v1/models" else b""
-        self.send_response(
-            self.server.status if self.path in ("/health", "/metrics", "/v1/models") else 404
-        )
-        self.send_header("Content-Type", "text/plain")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
+        if self.path == "/health" and self.server.behind_proxy:  # As llm-d's answers.
+            self._answer(200)
+        elif self.path in ("/health", "/ping", "/metrics", "/v1/models"):
+            self._answer(self.server.status, models if self.path == "/v1/models" else None)
+        else:
+            self._answer(404)
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        prefills = (request.get("kv_transfer_params") or {}).get("do_remote_decode")
+        params = {"do_remote_prefill": True} if prefills else None
+        choices = [{"index": 0, "text": self.server.address}]
+        self._answer(200, {"choices": choices, "kv_transfer_params": params})
+
+    def _answer(self, status, content=None):
+        key, body = self.server.key, json.dumps(content).encode() if content else b""
+        if key and self.path.startswith("/v1") and self.headers["Authorization"] != f"Bearer {key}":
+            status, body = 401, b""
+        with suppress(ConnectionError):
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json" if body else "text/plain")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
 
     def log_message(self, *_):
         pass
 
 
 @contextmanager
-def health_endpoint():
-    with ThreadingHTTPServer(("127.0.0.1", free_port()), _Health) as server:
-        server.status, server.address = 200, f"127.0.0.1:{server.server_port}"
+def health_endpoint(key="", tls=None, behind_proxy=False):
+    """Its completions are its own address. `tls` is a folder with a certificate for localhost."""
+    with ThreadingHTTPServer(("127.0.0.1", free_port()), _Api) as server:
+        server.address = f"{'localhost' if tls else '127.0.0.1'}:{server.server_port}"
+        server.status, server.key, server.behind_proxy = 200, key, behind_proxy
+        server.answering = threading.Event()
+        server.answering.set()
+        if tls:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(tls / "tls.crt", tls / "tls.key")
+            server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        yield server
-        server.shutdown()
+        try:
+            yield server
+        finally:
+            server.answering.set()
+            server.shutdown()
+
+
+@contextmanager
+def grpc_health_endpoint():
+    """Gives its address, and the servicer that sets its status."""
+    server, servicer = grpc.server(ThreadPoolExecutor(2)), health.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
+    server.add_insecure_port(address := f"127.0.0.1:{free_port()}")
+    server.start()
+    try:
+        yield address, servicer
+    finally:
+        server.stop(None)
 
 
 @contextmanager

@@ -12,11 +12,19 @@ def start_feed(fleet, node, *arguments, **env):
     return fleet.tool(node, "feed", *arguments, **env)
 
 
+def _by_address(entries):
+    roles = {}
+    for address, role in sorted(entries):
+        roles.setdefault(address, []).append(role)
+    return {address: " and ".join(its) for address, its in roles.items()}
+
+
 class _Router(Endpoint):
     """With `static` engines, by role, it needs no feed."""
 
-    def __init__(self, fleet, static=None, flags=()):
+    def __init__(self, fleet, static=None, flags=(), **env):
         super().__init__()
+        self._env = env
         self._fleet, self._static, self._more = fleet, static or {}, flags
         self.discovery = f"127.0.0.1:{free_port()}"
         self.start()
@@ -29,7 +37,7 @@ class _Router(Endpoint):
             *("--disable-retries", "--disable-circuit-breaker", *self._more),
             *(p for role, its in self._static.items() for e in its for p in (f"--{role}", e.url)),
         ]
-        env = clean_environment(no_proxy="127.0.0.1")
+        env = clean_environment(no_proxy="127.0.0.1,localhost", **self._env)
         self.process = self._fleet.run(f"{self.name}-{free_port()}", command, env)
         wait_for(self._listening, f"{self.name} to listen", longest_pause=0.02)
 
@@ -50,12 +58,12 @@ class VllmRouter(_Router):
 
     def engines(self):
         """By address, the role of each that it would use. Only its log says."""
-        found = {}
+        found = {}  # A decoder that prefills too has two entries.
         for change, role, address in re.findall(
             r"(Add|Remove) (Prefill|Decode) \[HTTP:([^,]+),", self.process.log
         ):
-            found[address] = change == "Add" and role.lower()
-        return {address: role for address, role in found.items() if role}
+            found[address, role.lower()] = change == "Add"
+        return _by_address(entry for entry, present in found.items() if present)
 
     def _command(self):
         discovery = () if self._static else ("--vllm-discovery-address", self.discovery)

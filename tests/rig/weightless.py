@@ -26,8 +26,9 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import EngineCoreRequest
-from vllm.v1.engine.core import EngineCore
+from vllm.v1.engine.core import EngineCore, EngineShutdownState
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import ModelRunnerOutput
 
@@ -236,6 +237,18 @@ class Engine:
 
     def pause(self, paused=True):
         self.paused = paused
+
+    def set_paused(self, mode):
+        """vLLM's own pause, in the states that its core's process sets. None resumes."""
+        states = {None: PauseState.UNPAUSED, "keep": PauseState.PAUSED_ALL}
+        self.core.scheduler.set_pause_state(states.get(mode, PauseState.PAUSED_NEW))
+
+    def request_shutdown(self):
+        """As the handler of SIGTERM does."""
+        self.core.shutdown_state = EngineShutdownState.REQUESTED
+
+    def lengthen_step(self, seconds):
+        self.core.scheduler.connector.connector_scheduler._pulse._stepped -= seconds
 
     def add_adapter(self, name, path, in_place=False):
         self.adapters[name] = adapter_bytes(name, path)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvlink_sidecar.core.pulses import LONGEST_STEP
 from rig.apis import health_endpoint
 from rig.connector_config import PREFILL
 from rig.engines import assert_loaded
@@ -61,10 +62,24 @@ def test_the_file_and_the_listing_follow_the_fleet(site, weightless, nodes):
     weightless.prefiller(nodes[0], "bare\x1b")
     wait_for(lambda: "engine bare\\x1b has no kvlink_http_address" in site.feed.log)
     site.apis["P"].status = 503
-    wait_equal(site.offered, set())
-    expected = {"P": "its /health gives 503", "D": "no prefiller is up"}
+    wait_equal(site.offered, {"D"})
+    expected = {"P": "its /ping gives 503", "D": ""}
     wait_equal(lambda: reasons(nodes[1]), expected | {"bare\x1b": "it has no kvlink_http_address"})
-    assert f"P at {site.apis['P'].address} is not offered: its /health gives 503" in site.feed.log
+    assert f"P at {site.apis['P'].address} is not offered: its /ping gives 503" in site.feed.log
+    site.apis["P"].status, site.apis["D"].status = 200, 503
+    wait_equal(site.offered, set())
+    wait_equal(lambda: reasons(nodes[1])["P"], "no decoder is up")
+
+
+def test_an_engine_is_left_out_while_it_is_paused_or_shuts_down(site):
+    for mode in "wait", "keep":
+        site.prefiller.set_paused(mode)
+        wait_equal(site.offered, {"D"})
+        assert reasons(site.node)["P"] == "it is paused"
+        site.prefiller.set_paused(None)
+        wait_equal(site.offered, {"P", "D"})
+    site.prefiller.request_shutdown()
+    wait_equal(lambda: reasons(site.node)["P"], "it is shutting down")
 
 
 def test_an_engine_that_has_requests_and_does_not_step_is_left_out(site, weightless, nodes):
@@ -73,9 +88,19 @@ def test_an_engine_that_has_requests_and_does_not_step_is_left_out(site, weightl
         wait_equal(lambda: reasons(site.node)["stuck"], "")
         stuck.pause()
         stuck.send(prompt(1), None)
+        stuck.lengthen_step(LONGEST_STEP)
         wait_for(lambda: "has not stepped" in reasons(site.node)["stuck"])
         stuck.pause(False)
         wait_equal(lambda: reasons(site.node)["stuck"], "")
+
+
+def test_a_decoder_can_take_a_prefillers_place_for_itself_and_for_another(weightless, nodes):
+    """The policy is `fail`, so a load that came to nothing would be an error."""
+    one, other = (weightless.decoder(node, f"D{n}") for n, node in enumerate(nodes[:2]))
+    assert_loaded(other.run(prompt(1), one.prefill(prompt(1))), prompt(1))
+    result = one.run(prompt(2), one.prefill(prompt(2)))
+    assert (result["finish"], result["wrong_bytes"]) == ("length", 0)
+    wait_equal(one.used_blocks, 0)
 
 
 def test_a_decoders_drain_waits_for_its_requests_and_for_prefills_meant_for_it(

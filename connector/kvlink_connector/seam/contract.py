@@ -63,7 +63,7 @@ TABLE = {
         num_computed_tokens num_in_flight_tokens prefill_token_ids@0.34 prompt_embeds
         prompt_is_token_ids trace_headers update_block_hashes() ~skip_reading_external_kv""",
     "vllm.v1.core.sched.scheduler:Scheduler": """encoder_cache_mismatch_reqs prefix_replay_tokens
-        connector
+        connector pause_state
         requests get_num_unfinished_requests() ~schedule ~update_from_output ~_connector_finished
         ~_handle_failed_recving ~_handle_invalid_blocks ~_update_waiting_for_remote_kv
         ~_update_from_kv_xfer_finished""",
@@ -73,10 +73,12 @@ TABLE = {
         get_block_ids_for_computed_tokens(request_id,num_computed_tokens)""",
     "vllm.v1.engine.core:EngineCore": """collective_rpc(method) set_weight_version(weight_version)
         add_lora(lora_request) remove_lora(lora_id) preprocess_add_request(request)""",
+    "vllm.v1.engine.core:EngineCoreProc": "shutdown_state ~_handle_shutdown ~pause_scheduler",
+    "vllm.v1.core.sched.interface:PauseState": "PAUSED_ALL UNPAUSED",
     "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector": """_connectors
         ~get_num_new_matched_tokens ~update_state_after_alloc""",
     "vllm.config.vllm:VllmConfig": "__post_init__() instance_id offload_config",
-    "vllm.config.parallel:ParallelConfig": "enable_eplb worker_extension_cls",
+    "vllm.config.parallel:ParallelConfig": "data_parallel_index enable_eplb worker_extension_cls",
     "vllm.config.offload:PrefetchOffloadConfig": "offload_group_size",
     "vllm.envs": "VLLM_CACHE_ROOT VLLM_USE_MODELSCOPE",
     "vllm.lora.request": "_TensorLoRARequest@0.35",

@@ -2,15 +2,15 @@
 
 import hashlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from kvlink_connector.logs import log
 from kvlink_connector.settings import Settings
-from kvlink_connector.sidecar.client import SidecarClient
+from kvlink_connector.sidecar.client import LOOK_INTERVAL, SidecarClient
 from kvlink_connector.wire.messages import Published
 from kvlink_proto.pairing import RANKS_DIFFER, as_one_engine
 from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, Lease, SchedulerState
-from kvlink_proto.v1.record_pb2 import EngineEntry, Profile, Rank
+from kvlink_proto.v1.record_pb2 import EngineEntry, Halt, Profile, Rank
 
 # For decoders whose sidecar was away when an incarnation ended.
 FORMER_LISTED = 8
@@ -20,11 +20,19 @@ ByRanks = Mapping[tuple[int, int], Published]
 
 class EngineListing:
     def __init__(
-        self, engine_id: str, model: str, client: SidecarClient, settings: Settings, *warnings: str
+        self,
+        engine_id: str,
+        model: str,
+        client: SidecarClient,
+        settings: Settings,
+        *warnings: str,
+        dp_rank: int,
     ) -> None:
+        scheme, address = settings.api(dp_rank)
         self._names = self.entry = EngineEntry(
             engine_id=engine_id,
-            http_address=settings.http_address or "",
+            http_address=address,
+            scheme=scheme,
             served_model=model,
             stock_peers=settings.stock_peers,
         )
@@ -35,7 +43,8 @@ class EngineListing:
         for warning in *settings.warnings, *warnings:
             self.warn(warning)
         self._draining = False
-        self._started = threading.Event()
+        self._halt = Halt.HALT_UNSPECIFIED
+        self._started, self._closed = threading.Event(), threading.Event()
 
     @property
     def weights_differ(self) -> bool:
@@ -75,9 +84,24 @@ class EngineListing:
             log.warning("KVLink: starting with links still connecting after %g s", self._timeout)
             self._started.set()
 
+    def watch_halts(self, read: Callable[[], Halt.ValueType]) -> None:
+        """vLLM tells a connector of neither a pause nor a SIGTERM, and may then make no step."""
+
+        def watch() -> None:
+            while not self._closed.wait(LOOK_INTERVAL):
+                if (halt := read()) != self._halt:
+                    self._halt = halt
+                    self._client.resend_state()
+
+        if self.entry.http_address:
+            threading.Thread(target=watch, name="kvlink-halts", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
     def state(self, leases: list[Lease]) -> Event:
         state = SchedulerState(engine=self.entry, leases=leases, warnings=self._warnings)
-        state.engine.draining = self._draining
+        state.engine.draining, state.engine.halt = self._draining, self._halt
         if not self._started.is_set():
             state.warm_up_seconds = self._timeout
         return Event(scheduler=state)

@@ -19,6 +19,30 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Halt:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _HaltEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Halt.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    HALT_UNSPECIFIED: _Halt.ValueType  # 0
+    """It does start them."""
+    HALT_PAUSED: _Halt.ValueType  # 1
+    HALT_KEEPING: _Halt.ValueType  # 2
+    """Paused in vLLM's mode `keep`, in which new requests wait for it to resume."""
+    HALT_SHUTTING_DOWN: _Halt.ValueType  # 3
+
+class Halt(_Halt, metaclass=_HaltEnumTypeWrapper):
+    """Why an engine starts no new request."""
+
+HALT_UNSPECIFIED: Halt.ValueType  # 0
+"""It does start them."""
+HALT_PAUSED: Halt.ValueType  # 1
+HALT_KEEPING: Halt.ValueType  # 2
+"""Paused in vLLM's mode `keep`, in which new requests wait for it to resume."""
+HALT_SHUTTING_DOWN: Halt.ValueType  # 3
+global___Halt = Halt
+
 class _Role:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -196,6 +220,8 @@ class EngineEntry(google.protobuf.message.Message):
     HTTP_ADDRESS_FIELD_NUMBER: builtins.int
     SERVED_MODEL_FIELD_NUMBER: builtins.int
     STOCK_PEERS_FIELD_NUMBER: builtins.int
+    HALT_FIELD_NUMBER: builtins.int
+    SCHEME_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     incarnation: builtins.str
     """Tells apart the lives of one engine id. Derived from the ranks' payload hashes."""
@@ -209,6 +235,10 @@ class EngineEntry(google.protobuf.message.Message):
     """The name by which clients ask for its model."""
     stock_peers: builtins.bool
     """It also works with stock engines, which no sidecar lists."""
+    halt: global___Halt.ValueType
+    """Why it starts no new request, although its API may answer."""
+    scheme: builtins.str
+    """How `http_address` is dialled: `https` or `grpc`. Empty means `http`."""
     @property
     def profile(self) -> global___Profile: ...
     @property
@@ -232,9 +262,11 @@ class EngineEntry(google.protobuf.message.Message):
         http_address: builtins.str = ...,
         served_model: builtins.str = ...,
         stock_peers: builtins.bool = ...,
+        halt: global___Halt.ValueType = ...,
+        scheme: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["profile", b"profile"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "engine_id", b"engine_id", "http_address", b"http_address", "incarnation", b"incarnation", "profile", b"profile", "ranks", b"ranks", "replaces", b"replaces", "retired", b"retired", "served_model", b"served_model", "stock_peers", b"stock_peers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draining", b"draining", "engine_id", b"engine_id", "halt", b"halt", "http_address", b"http_address", "incarnation", b"incarnation", "profile", b"profile", "ranks", b"ranks", "replaces", b"replaces", "retired", b"retired", "scheme", b"scheme", "served_model", b"served_model", "stock_peers", b"stock_peers"]) -> None: ...
 
 global___EngineEntry = EngineEntry
 

@@ -122,16 +122,20 @@ class Snag(google.protobuf.message.Message):
 
     CAUSE_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
+    URGENT_FIELD_NUMBER: builtins.int
     cause: builtins.str
     seconds: builtins.float
     """How long the fault has lasted."""
+    urgent: builtins.bool
+    """It is a fault at once. Others may pass by themselves, and are given a minute."""
     def __init__(
         self,
         *,
         cause: builtins.str = ...,
         seconds: builtins.float = ...,
+        urgent: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "seconds", b"seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "seconds", b"seconds", "urgent", b"urgent"]) -> None: ...
 
 global___Snag = Snag
 

@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import os
+import resource
 import signal
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
     from kvlink_sidecar.feeds.router import Router
 
-EXTRA = "aiohttp", "networkx", "zmq"
+EXTRA = "aiohttp", "zmq"
 
 
 @click.group(short_help="Keep a router told of the engines to use.")
@@ -65,12 +66,16 @@ def vllm_router(target: Address, model: str, pool: str) -> None:
 
 @_adapter("smg", "URL", _url)
 def smg(target: str, model: str, pool: str) -> None:
-    """Add and remove SMG's workers. If it needs a key, set KVLINK_ROUTER_API_KEY."""
+    """Add and remove SMG's workers.
+
+    If SMG needs a key, set KVLINK_ROUTER_API_KEY. If the engines do, set KVLINK_ENGINE_API_KEY.
+    """
     _need_extra()
     from kvlink_sidecar.feeds.smg import Smg
 
-    key = os.environ.get("KVLINK_ROUTER_API_KEY", "").strip()
-    _run(lambda session: Smg(target, key, session), model, pool)
+    admin_key = os.environ.get("KVLINK_ROUTER_API_KEY", "").strip()
+    engine_key = os.environ.get("KVLINK_ENGINE_API_KEY", "").strip()
+    _run(lambda session: Smg(target, admin_key, engine_key, session), model, pool)
 
 
 @_adapter("llm-d", "FILE", click.Path(dir_okay=False, path_type=Path))
@@ -112,7 +117,10 @@ def _run(build: Callable[["ClientSession"], "Router"], model: str, pool: str) ->
             with suppress(asyncio.CancelledError):
                 await running
 
-    logs.set_up("text")
+    logs.set_up("text", never_wait=True)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each API takes a connection.
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
         asyncio.run(serve())
     except* Ambiguous as group:

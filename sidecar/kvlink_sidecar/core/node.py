@@ -1,6 +1,6 @@
 """One sidecar's cores, wired together. Sans-IO: feed it events, then call `advance`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from kvlink_proto import payload_hash
@@ -50,13 +50,20 @@ class WarmUp:
 
 
 @dataclass(frozen=True)
+class CallRoll:
+    """Ask a worker for a sign of life."""
+
+    session: str
+
+
+@dataclass(frozen=True)
 class Tell:
     """Write a line in the log."""
 
     text: str
 
 
-Action = gossip_actions.Action | Order | Fetch | Forward | WarmUp | Tell
+Action = gossip_actions.Action | Order | Fetch | Forward | WarmUp | CallRoll | Tell
 
 
 class Node:
@@ -97,6 +104,8 @@ class Node:
                 case "activity":
                     self.pulses.on_answer(session, event.activity, now)
                     self._replan |= bool(self.pulses.fault(session))
+                case "roll_call":
+                    self.pulses.on_heard(session)
                 case "link":
                     self.planner.on_report(session, event.link, now)
                     # A plan visits every link, so none is made for a link that is only opening.
@@ -131,6 +140,9 @@ class Node:
                 if fed or self._beat % SLOW_PULSE == 0:
                     self.pulses.on_asked(session)
                     self._actions.append(Order(session, AttachResponse(pulse=True)))
+            for session, _ in self._routed_workers() if self.feeds.hosts else ():
+                self.pulses.on_asked(session)
+                self._actions.append(CallRoll(session))
 
     def advance(self, now: float) -> list[Action]:
         """Brings each core up to date with the others, and returns what to do."""
@@ -188,12 +200,23 @@ class Node:
         return member.record.address if member else None
 
     def _faults(self, now: float) -> list[Trouble]:
-        hung = [
-            Trouble(incarnation=engine.incarnation, reason=reason)
-            for session, engine in self.agents.schedulers.items()
-            if (reason := self.pulses.fault(session))
-        ]
-        return hung + self.planner.faults(now)
+        hung = {
+            incarnation: "one of its workers does not answer"
+            for session, incarnation in self._routed_workers()
+            if self.pulses.is_silent(session)
+        }
+        for session, engine in self.agents.schedulers.items():
+            if reason := self.pulses.fault(session):
+                hung[engine.incarnation] = reason
+        hangs = [Trouble(incarnation=incarnation, reason=why) for incarnation, why in hung.items()]
+        return hangs + self.planner.faults(now)
+
+    def _routed_workers(self) -> Iterator[tuple[str, str]]:
+        """The session and incarnation of each worker whose engine a feed can offer."""
+        for session, reader in self.planner.readers.items():
+            engine = self.directory.owners.get(reader.payload_hash)
+            if engine and engine.entry.http_address:
+                yield session, engine.entry.incarnation
 
     def _on_members(self, changes: Mapping[str, Member | None], now: float) -> None:
         self.revision += 1

@@ -29,6 +29,9 @@ LAST_RETRY = 30.0
 IDLE_AFTER = 60.0
 # A link that takes longer than this to make is one that routers should not count on yet.
 SLOW_CONNECT = 2.0
+# A failed link that is this late for its retry has no place under the cap, and gets none. A feed
+# keeps away the requests that would retry it, so it is forgotten.
+FORGET_AFTER = 15.0
 MAX_REASON_LENGTH = 200
 
 CONNECTING = LinkState.LINK_STATE_CONNECTING
@@ -266,7 +269,9 @@ class Planner:
                 yield _close(reader, incarnation, "the prefiller has exited")
             elif self._directory.replaced(link.engine_id, incarnation):
                 yield _close(reader, incarnation, "the prefiller has a new incarnation")
-            elif link.state in (FAILED, INCOMPATIBLE) and not vouched_for:
+            elif (link.state in (FAILED, INCOMPATIBLE) and not vouched_for) or (
+                self.fed and link.state == FAILED and now >= link.retry_at + FORGET_AFTER
+            ):
                 yield _close(reader, incarnation, link.reason)
             # On a common beat, so that a worker wakes once for all its links.
             elif link.state == READY and now // interval > link.probed_at // interval:

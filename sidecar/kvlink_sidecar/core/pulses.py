@@ -9,14 +9,14 @@ from kvlink_proto.v1.engine_pb2 import Activity
 
 # Counted in beats and not in seconds, so that a sidecar that was frozen accuses nobody.
 MISSED_BEATS = 3
-LONGEST_STEP = 3.0
-HUNG_AFTER = 60.0  # A long prefill is a reason to send elsewhere, but not yet a fault.
+LONGEST_STEP = 30.0  # A long prompt's prefill can take many seconds.
+HUNG_AFTER = 60.0  # For `kvlink doctor`, which tells the operator to restart the engine.
 # The time that a request may spend between two engines, or in an API's process.
 IN_TRANSIT = 1.0
 
 
 class Pulses:
-    """By the scheduler's session."""
+    """By session. Schedulers answer with their activity, and workers only answer."""
 
     def __init__(self) -> None:
         self._unanswered: Counter[str] = Counter()
@@ -24,6 +24,12 @@ class Pulses:
 
     def on_asked(self, session: str) -> None:
         self._unanswered[session] += 1
+
+    def on_heard(self, session: str) -> None:
+        del self._unanswered[session]
+
+    def is_silent(self, session: str) -> bool:
+        return self._unanswered[session] > MISSED_BEATS
 
     def on_answer(self, session: str, activity: Activity, now: float) -> None:
         del self._unanswered[session]
@@ -37,7 +43,7 @@ class Pulses:
         self._answers.pop(session, None)
 
     def fault(self, session: str, longest_step: float = LONGEST_STEP) -> str:
-        if self._unanswered[session] > MISSED_BEATS:
+        if self.is_silent(session):
             return "its scheduler does not answer"
         if (answers := self._answers.get(session)) and answers[-1][1].still_seconds > longest_step:
             return f"it has requests, and has not stepped for {longest_step:g} s"

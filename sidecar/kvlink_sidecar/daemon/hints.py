@@ -14,7 +14,7 @@ _SYNONYMS = {
     "tls_dir": "tls ssl certs certdir tlscert tlskey tlsca ca cert key",
 }
 _OF_THE_CONNECTOR = "pool weightsid httpaddress stockpeers startuptimeout lookuptimeout transports"
-_OTHER_VARIABLES = "KVLINK_CONFIG", "KVLINK_ROUTER_API_KEY"
+_OTHER_VARIABLES = "KVLINK_CONFIG", "KVLINK_ENGINE_API_KEY", "KVLINK_ROUTER_API_KEY"
 # Kubernetes sets these in every pod, for each service whose name begins with kvlink.
 _SERVICE_LINK = re.compile(r".*(_SERVICE_(HOST|PORT(_.+)?)|_PORT_[0-9]+_(TCP|UDP|SCTP)(_.+)?)")
 

@@ -78,7 +78,7 @@ def of_loads(node: Node, now: float) -> Iterator[Finding]:
 def of_feeds(node: Node, now: float) -> Iterator[Finding]:
     for report in node.feeds.reports():
         for reported in report.snags:
-            judge = fault if reported.seconds >= FEED_PATIENCE else advice
+            judge = fault if reported.urgent or reported.seconds >= FEED_PATIENCE else advice
             remedy = "see the feed's log, and the reasons in `kvlink engines`"
             yield judge("feed", f"the feed for {report.router}: {reported.cause}", remedy)
     routed = any(entry.http_address for entry in node.agents.schedulers.values())

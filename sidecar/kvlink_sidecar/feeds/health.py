@@ -1,16 +1,25 @@
-"""Keeps asking each API's /health."""
+"""Keeps asking each API whether it is well."""
 
 import asyncio
 import errno
-from collections.abc import Callable
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
 
 import aiohttp
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from kvlink_proto.channels import CHANNEL_OPTIONS
 from kvlink_sidecar.feeds.serving.terms import Health
 
 TIMEOUT = 3.0
 PAUSE_WHEN_WELL = 0.5
 PAUSE_WHEN_NOT = 0.2
+# A second, for the APIs that are well, and again for the rest. A large fleet's are asked less
+# often: its sidecars still report exits and hangs at once.
+MOST_CALLS = 125
+_SILENT = Health(f"its /health gives no answer within {TIMEOUT:g} s")
 
 
 class HealthWatch:
@@ -19,36 +28,69 @@ class HealthWatch:
         session: aiohttp.ClientSession,
         tasks: asyncio.TaskGroup,
         on_health: Callable[[str, Health], None],
+        paths: Sequence[str],
     ) -> None:
+        """Of the `paths`, the first that an API has is its health check."""
         self.latest: dict[str, Health] = {}
         self._session = session
         self._tasks = tasks
         self._on_health = on_health
-        self._watches: dict[str, asyncio.Task[None]] = {}
+        self._paths = paths
+        self._watches: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self._unwell: set[str] = set()
 
-    def watch(self, addresses: set[str]) -> None:
-        for address in self._watches.keys() - addresses:
-            self._watches.pop(address).cancel()
-            self.latest.pop(address, None)
-        for address in addresses - self._watches.keys():
-            self._watches[address] = self._tasks.create_task(self._keep_asking(address))
+    def watch(self, schemes: Mapping[str, str]) -> None:
+        """Takes the scheme of each API, by address."""
+        for api in self._watches.keys() - schemes.items():
+            self._watches.pop(api).cancel()
+            self.latest.pop(api[0], None)
+            self._unwell.discard(api[0])
+        for api in schemes.items() - self._watches.keys():
+            self._watches[api] = self._tasks.create_task(self._keep_asking(*api))
 
-    async def _keep_asking(self, address: str) -> None:
+    async def _keep_asking(self, address: str, scheme: str) -> None:
         while True:
-            health = self.latest[address] = await self._ask(address)
+            asked_at = time.monotonic()
+            health = await (_ask_grpc(address) if scheme == "grpc" else self._ask(scheme, address))
+            if health.fault and time.monotonic() - asked_at > TIMEOUT + 1:
+                continue  # The feed itself stood still, and may have missed the answer.
+            self.latest[address] = health
             self._on_health(address, health)
-            await asyncio.sleep(PAUSE_WHEN_NOT if health.fault else PAUSE_WHEN_WELL)
+            (self._unwell.add if health.fault else self._unwell.discard)(address)
+            least = PAUSE_WHEN_NOT if health.fault else PAUSE_WHEN_WELL
+            paced = len(self._unwell if health.fault else self._watches) / MOST_CALLS
+            await asyncio.sleep(max(least, paced * random.uniform(0.5, 1.5)))
 
-    async def _ask(self, address: str) -> Health:
-        url, timeout = f"http://{address}/health", aiohttp.ClientTimeout(TIMEOUT)
+    async def _ask(self, scheme: str, address: str) -> Health:
         try:
-            async with self._session.get(url, timeout=timeout, allow_redirects=False) as answer:
-                await answer.read()
+            for path in self._paths:
+                if (status := await self._get(f"{scheme}://{address}{path}")) != 404:
+                    break
         except TimeoutError:
-            return Health(f"its /health gives no answer within {TIMEOUT:g} s")
+            return _SILENT
         except aiohttp.ClientError as error:
             if getattr(error, "errno", None) == errno.ECONNREFUSED:
                 return Health(f"nothing listens at {address}", dead=True)
             return Health(f"its /health cannot be reached: {error}")
-        well = answer.status == 200
-        return Health() if well else Health(f"its /health gives {answer.status}", dead=True)
+        return Health() if status == 200 else Health(f"its {path} gives {status}", dead=True)
+
+    async def _get(self, url: str) -> int:
+        # Like the kubelet's probes, it sends no secret and so verifies no certificate.
+        async with self._session.get(
+            url, timeout=aiohttp.ClientTimeout(TIMEOUT), allow_redirects=False, ssl=False
+        ) as answer:
+            await answer.read()
+            return answer.status
+
+
+async def _ask_grpc(address: str) -> Health:
+    try:
+        async with grpc.aio.insecure_channel(f"dns:///{address}", CHANNEL_OPTIONS) as channel:
+            check = health_pb2_grpc.HealthStub(channel).Check
+            answer = await check(health_pb2.HealthCheckRequest(), timeout=TIMEOUT)
+    except grpc.aio.AioRpcError as error:
+        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+            return Health(f"its health check gives no answer within {TIMEOUT:g} s")
+        return Health(f"its health check fails with {error.code().name}", dead=True)
+    serving = answer.status == health_pb2.HealthCheckResponse.SERVING
+    return Health() if serving else Health("its health check says NOT_SERVING", dead=True)

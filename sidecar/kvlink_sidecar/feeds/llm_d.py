@@ -15,10 +15,14 @@ RELOAD_ALLOWANCE = 1.0
 
 
 class LlmD(Router):
+    # Its proxy answers /health itself. It passes on /ping, which is vLLM's other name for that.
+    health_paths = "/ping", "/health"
+
     def __init__(self, path: Path) -> None:
         self.name = f"llm-d's file {path}"
         self._path = path
         self._ips: dict[str, str] = {}
+        self._content: tuple[list[dict[str, object]] | None, bytes] = None, b""  # Both forms.
         self._written: set[str] | None = None
         self._removed: dict[str, float] = {}
 
@@ -28,7 +32,7 @@ class LlmD(Router):
     async def tell(self, turn: Turn) -> None:
         offered = {address: Address.parse(address) for address in sorted(turn.offered)}
         self._ips = {a: self._ips.get(a) or await _ipv4(offered[a].host) for a in offered}
-        endpoints = [
+        endpoints: list[dict[str, object]] = [
             {
                 "name": f"{self._ips[address]}-{parsed.port}",
                 "address": self._ips[address],
@@ -38,8 +42,10 @@ class LlmD(Router):
             for address, parsed in offered.items()
             if self._ips[address]
         ]
+        if endpoints != self._content[0]:
+            self._content = endpoints, json.dumps({"endpoints": endpoints}, indent=1).encode()
         try:
-            self._write(json.dumps({"endpoints": endpoints}, indent=1).encode())
+            self._write(self._content[1])
         except OSError as error:
             raise RouterError(str(error.strerror)) from None
         now = time.monotonic()

@@ -12,17 +12,20 @@ import grpc
 from kvlink_proto.channels import CHANNEL_OPTIONS, socket_target
 from kvlink_proto.v1.admin_pb2 import FeedRequest, FeedResponse
 from kvlink_proto.v1.admin_pb2_grpc import AdminServiceStub
-from kvlink_proto.v1.serving_pb2 import FeedReport, Fleet, Standing
+from kvlink_proto.v1.serving_pb2 import FeedReport, Fleet
 from kvlink_sidecar.feeds.health import HealthWatch
 from kvlink_sidecar.feeds.router import Router, RouterError, Turn
 from kvlink_sidecar.feeds.serving.choice import ServingSet
 from kvlink_sidecar.feeds.serving.scope import Scope
-from kvlink_sidecar.feeds.serving.terms import Exclusion, Verdict
+from kvlink_sidecar.feeds.serving.terms import Alarm, Exclusion, Health, Verdict
 
 log = logging.getLogger(__name__)
 
 BEAT = 0.2
 SIDECAR_TIMEOUT = 2.0
+# For the first health checks, where the router is about to forget what the last feed told it.
+START_PATIENCE = 1.0
+_ANY_REVISION = 1  # No sidecar's, so the next answer has the fleet.
 
 
 class Feed:
@@ -30,27 +33,42 @@ class Feed:
         self._socket = socket
         self._router = router
         self._scope = scope
-        self._set = ServingSet(router.knows_groups)
+        self._set = ServingSet(router.knows_groups, router.schemes)
         self._report = FeedReport(id=secrets.token_hex(6), router=router.name)
         self._revision = 0
         self._verdicts: Mapping[str, Verdict] = {}
         self._last_routed: dict[str, float] = {}
         self._warnings: dict[str, bool] = {}  # With whether each is a fault.
-        self._faulty_since: dict[str, float] = {}
+        self._alarms: dict[Alarm, str] = {}
+        self._faulty_since: dict[str | Alarm, float] = {}
+        self._serving = False
         self._sidecar_away = False
         self._router_fault = ""
 
     async def run(self, session: aiohttp.ClientSession) -> None:
         async with asyncio.TaskGroup() as tasks:
-            health = HealthWatch(session, tasks, self._set.on_health)
+            health = HealthWatch(session, tasks, self._set.on_health, self._router.health_paths)
             tasks.create_task(self._follow_sidecar(health))
-            # Telling the router before each API's health is known would remove healthy engines.
-            while not self._revision or self._set.addresses() - health.latest.keys():
-                await _beat(BEAT / 2)
+            await self._first_health(health)
             while True:
-                health.watch(self._set.addresses() | self._router.strays)
+                self._watch(health)
                 await self._take_turn(health)
                 await _beat(BEAT / 2)
+
+    async def _first_health(self, health: HealthWatch) -> None:
+        """Telling the router before each API's health is known would remove healthy engines."""
+        while not self._revision:
+            await _beat(BEAT / 2)
+        deadline = time.monotonic() + START_PATIENCE
+        while unknown := self._set.apis().keys() - health.latest.keys():
+            if self._router.forgets and time.monotonic() >= deadline:
+                for address in unknown:
+                    self._set.on_health(address, Health("its /health has not answered yet"))
+                return
+            await _beat(BEAT / 2)
+
+    def _watch(self, health: HealthWatch) -> None:
+        health.watch({**self._router.strays(), **self._set.apis()})
 
     async def _follow_sidecar(self, health: HealthWatch) -> None:
         path = self._socket
@@ -63,12 +81,12 @@ class Feed:
                 except grpc.aio.AioRpcError:
                     away = True
                     self._set.on_sidecar_away()
-                    self._revision = self._revision and 1  # So the next answer has the fleet.
+                    self._revision = self._revision and _ANY_REVISION
                 else:
                     if answer.HasField("fleet"):
                         self._revision = answer.revision
                         self._on_fleet(answer.fleet)
-                        health.watch(self._set.addresses() | self._router.strays)
+                        self._watch(health)
                 if away and not self._sidecar_away:
                     log.warning("the sidecar at %s does not answer: keeping the last set", path)
                 elif self._sidecar_away and not away:
@@ -78,9 +96,10 @@ class Feed:
 
     def _on_fleet(self, fleet: Fleet) -> None:
         chosen = self._scope.chosen
-        candidates, warnings = self._scope.select(fleet.engines)
-        if self._scope.chosen and not chosen:
+        candidates, warnings = self._scope.select(fleet.engines, self._serving)
+        if self._scope.chosen and self._scope.chosen != chosen:
             log.info("serving model %r in pool %r", *self._scope.chosen)
+            self._set.on_other_model()
         for warning in sorted(warnings.keys() - self._warnings.keys()):
             log.warning("%s", warning)
         self._warnings = warnings
@@ -88,15 +107,14 @@ class Feed:
 
     async def _take_turn(self, health: HealthWatch) -> None:
         verdicts = self._set.decide(time.monotonic())
-        for address, verdict in sorted(verdicts.items()):
-            if verdict != self._verdicts.get(address):
-                state = "not offered:" if verdict.exclusion else "offered to"
-                detail = verdict.reason if verdict.exclusion else verdict.role
-                log.info("%s at %s is %s %s", verdict.name, address, state, detail)
+        self._log_changes(verdicts)
         self._verdicts, fault = verdicts, ""
-        scope = repr(self._scope.chosen)
+        turn = Turn(verdicts, health.latest, repr(self._scope.chosen), self._sidecar_away)
+        served, self._serving = self._serving, bool(turn.offered)
+        if served and not self._serving:  # Another model may have taken this one's place.
+            self._revision = _ANY_REVISION
         try:
-            await self._router.tell(Turn(verdicts, health.latest, scope, self._sidecar_away))
+            await self._router.tell(turn)
         except RouterError as error:
             fault = str(error)
         if fault and fault != self._router_fault:
@@ -106,6 +124,16 @@ class Feed:
         self._router_fault = fault
         self._write_report(time.monotonic())
 
+    def _log_changes(self, verdicts: Mapping[str, Verdict]) -> None:
+        for address in sorted(a for a, v in verdicts.items() if v != self._verdicts.get(a)):
+            verdict = verdicts[address]
+            state = "not offered:" if verdict.exclusion else "offered to"
+            detail = verdict.reason if verdict.exclusion else " and ".join(verdict.roles)
+            log.info("%s at %s is %s %s", verdict.name, address, state, detail)
+        for alarm in self._set.alarms.keys() - self._alarms.keys():
+            log.warning("%s", self._set.alarms[alarm])
+        self._alarms = self._set.alarms
+
     def _write_report(self, now: float) -> None:
         self._last_routed = {
             address: now if self._router.may_use(address) else self._last_routed.get(address, now)
@@ -113,23 +141,24 @@ class Feed:
         }
         self._report.ClearField("engines")
         for address, verdict in self._verdicts.items():
-            unrouted = now - self._last_routed[address]
-            standing = Standing(
-                reason=verdict.reason, draining=verdict.draining, unrouted_seconds=unrouted
-            )
-            self._report.engines[address].CopyFrom(standing)
+            standing = self._report.engines[address]
+            standing.reason, standing.draining = verdict.reason, verdict.draining
+            standing.unrouted_seconds = now - self._last_routed[address]
         faults = self._faults()
         self._faulty_since = {subject: self._faulty_since.get(subject, now) for subject in faults}
         self._report.ClearField("snags")
         for subject, cause in faults.items():
-            self._report.snags.add(cause=cause, seconds=now - self._faulty_since[subject])
+            age, urgent = now - self._faulty_since[subject], subject is Alarm.NO_PREFILLER
+            self._report.snags.add(cause=cause, seconds=age, urgent=urgent)
 
-    def _faults(self) -> dict[str, str]:
+    def _faults(self) -> dict[str | Alarm, str]:
         """By subject, so that a fault keeps its age when its wording changes."""
-        faults = {text: text for text, is_fault in sorted(self._warnings.items()) if is_fault}
+        faults: dict[str | Alarm, str] = {}
+        faults.update(self._alarms.items())
+        faults.update((text, text) for text, is_fault in sorted(self._warnings.items()) if is_fault)
         if self._router_fault:
             faults["router"] = f"it cannot tell the router: {self._router_fault}"
-        for address, verdict in sorted(self._verdicts.items()):
+        for address, verdict in self._verdicts.items():
             if verdict.exclusion is Exclusion.FAULT and not verdict.draining:
                 faults[address] = f"{verdict.name} is not offered: {verdict.reason}"
         return faults

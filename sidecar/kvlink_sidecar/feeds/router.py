@@ -26,7 +26,13 @@ class Turn:
 class Router(ABC):
     name: str
     knows_groups = False
-    strays: frozenset[str] = frozenset()  # Addresses with no verdict, whose health it must know.
+    forgets = False  # It drops the engines of which it is not told again and again.
+    schemes: tuple[str, ...] = ("http", "https")
+    health_paths: tuple[str, ...] = ("/health",)
+
+    def strays(self) -> Mapping[str, str]:
+        """By address, the scheme of each further API whose health it must know."""
+        return {}
 
     @abstractmethod
     async def tell(self, turn: Turn) -> None:

@@ -2,31 +2,36 @@
 
 import asyncio
 import errno
+import functools
+import re
 import time
+from collections.abc import Awaitable, Iterator, Mapping
 from typing import Any
 
 import aiohttp
 import msgspec
 
 from kvlink_sidecar.feeds.router import Router, RouterError, Turn
-from kvlink_sidecar.feeds.serving.terms import Verdict
 
 TIMEOUT = aiohttp.ClientTimeout(2)
 ASK_AGAIN_AFTER = 2.0
+CALLS_A_TURN = 100
+WORKERS_LISTED_A_SECOND = 1000  # While the feed has no news. A long list is costly for both sides.
+NAMES_SHOWN = 5
 MARK = "kvlink_feed"  # A label on the workers that feeds have added.
+NO_MODEL = "unknown"  # What SMG files a worker under, if it cannot read its /v1/models.
+
+_Spec = dict[str, Any]
 
 
 class _Worker(msgspec.Struct):
     id: str
     url: str
     worker_type: str = ""
+    model_id: str = ""
+    is_healthy: bool = True
     pairing_protocol: str | None = None
     labels: dict[str, str] = {}
-
-    @property
-    def address(self) -> str:
-        """With --dp-aware, SMG makes a worker of each rank, with `@RANK` after the URL."""
-        return self.url.lower().removeprefix("http://").partition("@")[0].rstrip("/")
 
 
 class _Listing(msgspec.Struct):
@@ -35,73 +40,135 @@ class _Listing(msgspec.Struct):
 
 class Smg(Router):
     knows_groups = True
+    schemes = "http", "https", "grpc"
 
-    def __init__(self, url: str, api_key: str, session: aiohttp.ClientSession) -> None:
+    def __init__(
+        self, url: str, admin_key: str, engine_key: str, session: aiohttp.ClientSession
+    ) -> None:
         self.name = f"SMG at {url}"
         self._url = f"{url}/workers"
-        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
+        self._engine_key = engine_key
         self._session = session
-        self._listed: set[str] | None = None
-        self._asked: dict[tuple[str, str], float] = {}  # When, by method and address or id.
-        self._unlisted: dict[str, float] = {}  # Since when SMG has had an order to add each.
+        self._listed: set[str] | None = None  # Addresses, as are the keys of the next.
+        self._strays: dict[str, str] = {}
+        self._asked: dict[tuple[str, str], float] = {}  # When, by method and URL or id.
+        self._added: set[str] = set()  # The URLs that SMG has got since the feed last wanted them.
+        self._unusable_since: dict[str, float] = {}  # By URL.
+        self._resting: tuple[Turn, float] | None = None  # A turn that was all done, and until when.
+
+    def strays(self) -> Mapping[str, str]:
+        return self._strays
 
     def may_use(self, address: str) -> bool:
-        return self._listed is None or address in self._listed or ("POST", address) in self._asked
+        return self._listed is None or address in self._listed
 
     async def tell(self, turn: Turn) -> None:
-        workers, offered, now = await self._list(), turn.offered, time.monotonic()
-        self._listed = listed = {worker.address for worker in workers}
+        resting, now = self._resting, time.monotonic()
+        if resting and now < resting[1] and resting[0].verdicts == turn.verdicts:
+            return
+        self._resting, wanted = None, dict(self._specs(turn))
+        workers = await self._list()
         self._asked = {key: at for key, at in self._asked.items() if now - at < ASK_AGAIN_AFTER}
-        ours = {worker.address for worker in workers if worker.labels.get(MARK) == turn.scope}
-        self.strays = frozenset(ours - turn.verdicts.keys())
-        calls = []
-        # An outdated feed adds no worker to a router that has some: another feed has removed it.
-        missing = set() if turn.outdated and listed & offered.keys() else offered.keys() - listed
-        for address in sorted(missing):
-            calls.append(self._ask("POST", address, _spec(address, offered[address], turn.scope)))
-        for worker in workers:
-            verdict = turn.verdicts.get(worker.address)
-            if worker.address in offered:
-                assert verdict is not None
-                stated = worker.worker_type, worker.pairing_protocol
-                if stated != (verdict.role, verdict.group) and not turn.outdated:
-                    calls.append(
-                        self._ask("PUT", worker.id, _spec(worker.address, verdict, turn.scope))
-                    )
-            elif (verdict and verdict.role) or (worker.address in ours and _unwell(worker, turn)):
-                calls.append(self._ask("DELETE", worker.id))
+        listed = {_plain(worker.url): worker for worker in workers}
+        calls = [*self._corrections(workers, wanted, turn)]
+        present = wanted.keys() & listed.keys()
+        self._added = (self._added & wanted.keys()) | present if present else set()
+        # An outdated feed adds a worker only once: if it goes again, another feed knows better.
+        missing = wanted.keys() - (self._added if turn.outdated else present)
+        for url in sorted(u for u in missing if ("POST", u) not in self._asked)[:CALLS_A_TURN]:
+            calls.append(self._add(url, wanted[url]))
+        posted = {url for method, url in self._asked if method == "POST"}
+        self._listed = set(map(_address, {*listed, *missing, *posted}))
         for result in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(result, BaseException):
                 raise result
-        self._unlisted = {address: self._unlisted.get(address, now) for address in missing}
-        if late := [a for a, since in self._unlisted.items() if now - since > 2 * ASK_AGAIN_AFTER]:
-            raise RouterError(f"it has not added {', '.join(sorted(late))}: see its log")
+        self._check_use({url: listed.get(url) for url in present | missing}, now)
+        if not (self._asked or self._unusable_since):
+            self._resting = turn, now + len(workers) / WORKERS_LISTED_A_SECOND
+
+    def _specs(self, turn: Turn) -> Iterator[tuple[str, _Spec]]:
+        for address, verdict in turn.offered.items():
+            for role in verdict.roles:
+                # SMG gives a URL one role, so a second role goes by another spelling of the port.
+                place = address if role == verdict.role else ":0".join(address.rsplit(":", 1))
+                spec = {
+                    "url": (url := f"{verdict.scheme}://{place}"),
+                    "worker_type": role,
+                    "runtime_type": "vllm",
+                    "kv_connector": "NixlConnector",
+                    "pairing_protocol": verdict.group,
+                    "labels": {MARK: turn.scope},
+                    "health": {"drain_settle_secs": 0},  # `kvlink drain` does the waiting.
+                }
+                yield url, spec | {"api_key": self._engine_key} if self._engine_key else spec
+
+    def _corrections(
+        self, workers: list[_Worker], wanted: Mapping[str, _Spec], turn: Turn
+    ) -> Iterator[Awaitable[object]]:
+        """An outdated feed acts only on what it sees for itself: an API that is not well."""
+        self._strays = {}
+        for worker in workers:
+            url, mark = _plain(worker.url), worker.labels.get(MARK)
+            if spec := wanted.get(url):
+                stated = worker.worker_type, worker.pairing_protocol, mark or turn.scope
+                right = stated == (spec["worker_type"], spec["pairing_protocol"], turn.scope)
+                if not (turn.outdated or (right and worker.model_id != NO_MODEL)):
+                    yield self._replace(worker, spec)
+                continue
+            verdict = turn.verdicts.get(address := _address(url))
+            if (is_ours := bool(verdict and verdict.role)) or mark == turn.scope:
+                self._strays[address] = url.partition("://")[0]
+                unwell = address in turn.health and turn.health[address].fault
+                if unwell or (is_ours and not turn.outdated):
+                    yield self._ask("DELETE", worker.id)
+
+    def _check_use(self, workers: Mapping[str, _Worker | None], now: float) -> None:
+        """Raises RouterError if SMG has long had an order for a worker, and does not use it."""
+        faults = {url: fault for url, worker in workers.items() if (fault := _fault(worker))}
+        self._unusable_since = {url: self._unusable_since.get(url, now) for url in faults}
+        late = sorted(u for u, at in self._unusable_since.items() if now - at > 2 * ASK_AGAIN_AFTER)
+        if late:
+            alike = [url for url in late if faults[url] == faults[late[0]]]
+            raise RouterError(faults[late[0]].format(", ".join(alike[:NAMES_SHOWN])))
+
+    async def _add(self, url: str, spec: _Spec) -> None:
+        await self._ask("POST", url, spec)
+        self._added.add(url)
+
+    async def _replace(self, worker: _Worker, spec: _Spec) -> None:
+        # With --dp-aware SMG refuses every PUT. A later turn adds the worker again.
+        if await self._ask("PUT", worker.id, spec) == 400:
+            await self._ask("DELETE", worker.id)
 
     async def _list(self) -> list[_Worker]:
+        _, content = await self._call("GET", self._url)
         try:
-            return msgspec.json.decode(await self._call("GET", self._url), type=_Listing).workers
+            return msgspec.json.decode(content, type=_Listing).workers
         except msgspec.DecodeError as error:
             raise RouterError(f"its answer is no list of workers: {error}") from None
 
-    async def _ask(self, method: str, subject: str, body: Any = None) -> None:
-        if (method, subject) not in self._asked:
-            self._asked[method, subject] = time.monotonic()
-            url = self._url if method == "POST" else f"{self._url}/{subject}"
-            try:
-                await self._call(method, url, body)
-            except RouterError:
-                self._asked.pop((method, subject), None)
-                raise
+    async def _ask(self, method: str, subject: str, body: Any = None) -> int | None:
+        """Returns the status, or None if SMG has just been asked the same."""
+        if (method, subject) in self._asked:
+            return None
+        self._asked[method, subject] = time.monotonic()
+        url = self._url if method == "POST" else f"{self._url}/{subject}"
+        try:
+            return (await self._call(method, url, body))[0]
+        except RouterError:
+            self._asked.pop((method, subject), None)
+            raise
 
-    async def _call(self, method: str, url: str, body: Any = None) -> bytes:
+    async def _call(self, method: str, url: str, body: Any = None) -> tuple[int, bytes]:
         try:
             async with self._session.request(
                 method, url, json=body, headers=self._headers, timeout=TIMEOUT
             ) as answer:
                 content = await answer.read()
         except (aiohttp.ClientError, TimeoutError) as error:
-            if getattr(error, "errno", None) == errno.ECONNREFUSED:
-                self._listed, self._asked, self._unlisted = set(), {}, {}  # It will start empty.
+            if getattr(error, "errno", None) == errno.ECONNREFUSED:  # It will start empty.
+                self._listed, self._asked, self._unusable_since = set(), {}, {}
                 raise RouterError("nothing listens there") from None
             raise RouterError(str(error) or "it does not answer") from None
         if answer.status in (401, 403):
@@ -109,23 +176,25 @@ class Smg(Router):
                 f"it answers {answer.status}: set KVLINK_ROUTER_API_KEY to an admin's key"
             )
         done_by_another = (method, answer.status) in (("POST", 409), ("PUT", 404), ("DELETE", 404))
-        if not (answer.ok or done_by_another):
+        if not (answer.ok or done_by_another or (method, answer.status) == ("PUT", 400)):
             detail = content[:200].decode(errors="replace")
             raise RouterError(f"it answers {method} with {answer.status}: {detail}")
-        return content
+        return answer.status, content
 
 
-def _unwell(worker: _Worker, turn: Turn) -> bool:
-    return worker.address in turn.health and bool(turn.health[worker.address].fault)
+def _fault(worker: _Worker | None) -> str:
+    if worker is None:
+        return "it has not added {}: see its log"
+    if worker.model_id == NO_MODEL:
+        return "it cannot read the model of {}: set KVLINK_ENGINE_API_KEY to the engines' --api-key"
+    return "" if worker.is_healthy else "it takes {} for unhealthy: see its log"
 
 
-def _spec(address: str, verdict: Verdict, scope: str) -> dict[str, Any]:
-    return {
-        "url": f"http://{address}",
-        "worker_type": verdict.role,
-        "runtime_type": "vllm",
-        "kv_connector": "NixlConnector",
-        "pairing_protocol": verdict.group,
-        "labels": {MARK: scope},
-        "health": {"drain_settle_secs": 0},  # `kvlink drain` does the waiting.
-    }
+def _plain(url: str) -> str:
+    """With --dp-aware, SMG makes a worker of each rank, with `@RANK` after the URL."""
+    return url.lower().partition("@")[0].rstrip("/")
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _address(url: str) -> str:
+    return re.sub(r":0(\d+)\Z", r":\1", url.rpartition("://")[2])

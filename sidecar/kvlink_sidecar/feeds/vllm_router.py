@@ -13,7 +13,7 @@ import zmq
 
 from kvlink_proto.address import Address
 from kvlink_sidecar.feeds.router import Router, RouterError, Turn
-from kvlink_sidecar.feeds.serving.terms import PREFILL, Verdict
+from kvlink_sidecar.feeds.serving.terms import DECODE, PREFILL, Verdict
 
 ENTRY_LIFE = 5
 # A change of group that is due within this time is waited for, and not left to the next turn.
@@ -23,6 +23,8 @@ CONNECT_PATIENCE = 1.0
 
 
 class VllmRouter(Router):
+    forgets = True
+
     def __init__(self, address: Address) -> None:
         self.name = f"vllm-router at {address}"
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
@@ -37,12 +39,14 @@ class VllmRouter(Router):
         for option, value in options.items():
             self._socket.setsockopt(option, value)
         self._socket.connect(f"tcp://{address}")
-        self._entries: dict[str, tuple[str, int]] = {}  # By address: its group, and its end.
+        # By address and role: the entry's group, and its end.
+        self._entries: dict[tuple[str, str], tuple[str, int]] = {}
         self._started = time.time()
 
     def may_use(self, address: str) -> bool:
+        entries = (self._entries.get((address, role)) for role in (PREFILL, DECODE))
         # A feed before this one may have announced it.
-        _, end = self._entries.get(address, ("", self._started + ENTRY_LIFE))
+        end = max((entry[1] for entry in entries if entry), default=self._started + ENTRY_LIFE)
         return time.time() < end
 
     async def tell(self, turn: Turn) -> None:
@@ -51,7 +55,7 @@ class VllmRouter(Router):
             if now < self._started + CONNECT_PATIENCE:
                 return
             raise RouterError("nothing answers there: is it the router's --vllm-discovery-address?")
-        self._entries = {address: e for address, e in self._entries.items() if now < e[1]}
+        self._entries = {key: e for key, e in self._entries.items() if now < e[1]}
         groups = {verdict.group for verdict in offered.values()}
         ends = (end for group, end in self._entries.values() if group not in groups)
         if not offered or (free_at := max(ends, default=now)) > now + NEAR:
@@ -62,16 +66,16 @@ class VllmRouter(Router):
                 pass
         end = int(time.time()) + ENTRY_LIFE
         # The router takes one message at a time, and serves nothing until it has a pair.
-        for address in _one_of_each_role_first(offered):
-            if self._entries.get(address) != (offered[address].group, end):
-                self._announce(address, offered[address].role)
-                self._entries[address] = offered[address].group, end
+        for address, role in _one_of_each_role_first(offered):
+            if self._entries.get((address, role)) != (offered[address].group, end):
+                self._announce(offered[address].scheme, address, role)
+                self._entries[address, role] = offered[address].group, end
 
-    def _announce(self, address: str, role: str) -> None:
+    def _announce(self, scheme: str, address: str, role: str) -> None:
         # The last key is for another connector, and must be there.
         entry = {
             "type": "P" if role == PREFILL else "D",
-            "http_address": address,
+            "http_address": address if scheme == "http" else f"{scheme}://{address}",
             "zmq_address": address,
         }
         try:
@@ -80,6 +84,7 @@ class VllmRouter(Router):
             raise RouterError("it has hung up") from None
 
 
-def _one_of_each_role_first(offered: dict[str, Verdict]) -> list[str]:
-    firsts = {verdict.role: address for address, verdict in offered.items()}.values()
-    return list(dict.fromkeys([*firsts, *offered]))
+def _one_of_each_role_first(offered: dict[str, Verdict]) -> list[tuple[str, str]]:
+    entries = [(address, role) for address, verdict in offered.items() for role in verdict.roles]
+    firsts = {role: (address, role) for address, role in entries}.values()
+    return list(dict.fromkeys([*firsts, *entries]))

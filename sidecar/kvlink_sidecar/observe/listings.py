@@ -129,7 +129,8 @@ def typical_rates(links: Iterable[LinkInfo]) -> dict[str, float]:
 
 
 def fleet(node: Node) -> Fleet:
-    faults = [fault for member in node.gossip.everyone() for fault in member.record.troubles]
+    witnesses = (member for member in node.gossip.everyone() if member.live)
+    faults = [fault for member in witnesses for fault in member.record.troubles]
     view = Fleet(retired=node.directory.retired, troubles=faults)
     for engine in node.directory.engines.values():
         if engine.whole:

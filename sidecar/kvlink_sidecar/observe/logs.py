@@ -1,16 +1,22 @@
 """One line an event, on standard error."""
 
+import atexit
 import json
 import logging
 import os
+import queue
 import sys
+import threading
 import time
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from kvlink_sidecar.text import printable
 
 REPEAT_AFTER = 30.0
 MAX_REMEMBERED = 1024
+MAX_UNWRITTEN = 10_000
+EXIT_PATIENCE = 0.5
 _SYSLOG_PRIORITIES = {logging.INFO: 6, logging.WARNING: 4}  # Anything else is an error, 3.
 
 
@@ -57,10 +63,34 @@ class _QuietRepeats(logging.Filter):
         return True
 
 
-def set_up(log_format: str) -> None:
+class _Spool:
+    """Standard error, written by a thread. While nobody reads it, the newest lines are dropped."""
+
+    def __init__(self) -> None:
+        self._lines: queue.Queue[str] = queue.Queue(MAX_UNWRITTEN)
+        self._thread = threading.Thread(target=self._run, name="log", daemon=True)
+        self._thread.start()
+        atexit.register(self._finish)
+
+    def write(self, line: str) -> None:
+        with suppress(queue.Full):
+            self._lines.put_nowait(line)
+
+    def _run(self) -> None:
+        while line := self._lines.get():
+            with suppress(OSError):  # Not through `sys.stderr`, whose lock the exit would wait for.
+                os.write(sys.stderr.fileno(), line.encode(errors="backslashreplace"))
+
+    def _finish(self) -> None:
+        self.write("")
+        self._thread.join(EXIT_PATIENCE)
+
+
+def set_up(log_format: str, never_wait: bool = False) -> None:
     stream = os.fstat(sys.stderr.fileno())
     journal = os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
-    handler = _Journal(sys.stderr) if journal else logging.StreamHandler(sys.stderr)
+    sink = _Spool() if never_wait else sys.stderr
+    handler = _Journal(sink) if journal else logging.StreamHandler(sink)
     layout = "%(message)s" if journal else "%(asctime)s %(levelname)s %(message)s"
     handler.setFormatter(_Json() if log_format == "json" else _OneLine(layout))
     handler.addFilter(_QuietRepeats())

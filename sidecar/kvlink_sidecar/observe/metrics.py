@@ -194,13 +194,13 @@ def _targets(node: Node) -> list[dict[str, object]]:
         with suppress(ValueError):
             found[_metrics_address(record)] = {"job": "kvlink", "__meta_kvlink_node": record.node}
     for entry in (engine.entry for engine in node.directory.engines.values()):
-        if entry.http_address:
+        if entry.http_address and entry.scheme != "grpc":  # That has no /metrics.
             found[entry.http_address] = {
                 "job": "vllm",
                 "__meta_kvlink_role": word(Role.DESCRIPTOR, entry.profile.role),
                 "__meta_kvlink_pool": entry.profile.pool,
                 "__meta_kvlink_model": entry.served_model,
-            }
+            } | ({"__scheme__": entry.scheme} if entry.scheme else {})
     return [{"targets": [target], "labels": labels} for target, labels in sorted(found.items())]
 
 

@@ -12,7 +12,7 @@ from kvlink_proto.v1.engine_pb2 import AttachResponse
 from kvlink_sidecar.core import directory
 from kvlink_sidecar.core.gossip.actions import Close, Complain, Dial, Send
 from kvlink_sidecar.core.gossip.protocol import TICK
-from kvlink_sidecar.core.node import Action, Forward, Node, Tell, WarmUp
+from kvlink_sidecar.core.node import Action, CallRoll, Forward, Node, Tell, WarmUp
 from kvlink_sidecar.core.planner import Fetch, Order
 from kvlink_sidecar.observe import listings
 from kvlink_sidecar.observe.refusals import Refusals
@@ -155,6 +155,9 @@ class Runtime:
             case Order(session, message):
                 if orders := self.sessions.get(session):
                     orders.put(message)
+            case CallRoll(session):
+                if orders := self.sessions.get(session):
+                    orders.call_roll()
             case Forward(node, notice):
                 if self._courier.post(node, notice):
                     self._spawn(self._courier.deliver(node))

@@ -9,7 +9,7 @@ import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_scheduler import (
     NixlPullConnectorScheduler,
 )
-from vllm.v1.core.sched.interface import SchedulerInterface
+from vllm.v1.core.sched.interface import PauseState, SchedulerInterface
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import RequestStatus
 
@@ -33,6 +33,7 @@ from kvlink_connector.sidecar.pulse import Pulse
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.messages import Published, StepOrders
 from kvlink_proto.v1.engine_pb2 import Activity, AttachResponse, Event
+from kvlink_proto.v1.record_pb2 import Halt
 
 
 class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
@@ -46,7 +47,10 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         if not contract.is_tested():
             cause = f"kvlink_untested_vllm lets it run on vLLM {vllm.__version__}"
             warnings.append(f"{cause}, which may give wrong text. {contract.tested_on()}")
-        self._listing = EngineListing(engine_id, served_model, client, settings, *warnings)
+        dp_rank = vllm_config.parallel_config.data_parallel_index
+        self._listing = EngineListing(
+            engine_id, served_model, client, settings, *warnings, dp_rank=dp_rank
+        )
         self._old_kv = OldKv(self._scheduler, self, self._warn)
         self._steps_write = profile.steps_move_weights(vllm_config)
         self._pulse = Pulse()
@@ -97,6 +101,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             hooks.after_core_calls(self._core, listeners)
             guards = {"collective_rpc": self._calling_ranks, "add_lora": self._adding_adapter}
             hooks.around_core_calls(self._core, guards)
+            self._listing.watch_halts(self._halt)
         self._begin_incarnation(metadata)
         self._listing.attach()
 
@@ -184,6 +189,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         return params is not None, params
 
     def shutdown(self) -> None:
+        self._listing.close()
         self._client.close()
         self._stock.close()
         super().shutdown()
@@ -252,6 +258,13 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         oldest = next((request.arrival_time for request in prefills), None)
         due_a_step = self._scheduler.get_num_unfinished_requests() > 0
         return self._pulse.take(len(requests), due_a_step, oldest)
+
+    def _halt(self) -> Halt.ValueType:
+        if getattr(self._core, "shutdown_state", 0):  # Only a core in its own process has one.
+            return Halt.HALT_SHUTTING_DOWN
+        if (pause := self._scheduler.pause_state) == PauseState.UNPAUSED:
+            return Halt.HALT_UNSPECIFIED
+        return Halt.HALT_KEEPING if pause == PauseState.PAUSED_ALL else Halt.HALT_PAUSED
 
     # What a change of weights or adapters sets off.
 

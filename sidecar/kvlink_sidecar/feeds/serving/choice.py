@@ -1,192 +1,173 @@
-"""Turns the fleet's engines, their health and their links into a verdict on each API. Sans-IO."""
+"""Turns the fleet's engines, their health and their links into a verdict on each API. Sans-IO.
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+Certain evidence leaves out an API by itself. The rest form groups that can pair, and suspicion
+then leaves out a few of each group.
+"""
 
-from kvlink_proto.v1.record_pb2 import Trouble
+from collections.abc import Collection, Iterable, Mapping
+
+from kvlink_proto.v1.record_pb2 import Halt, Trouble
 from kvlink_proto.v1.serving_pb2 import Candidate
-from kvlink_sidecar.feeds.serving.pairs import Pair, fewest_to_leave_out, groups, kind_obstacle
+from kvlink_sidecar.feeds.serving import pairs
+from kvlink_sidecar.feeds.serving.evidence import Evidence, Silence
+from kvlink_sidecar.feeds.serving.outliers import Outliers
+from kvlink_sidecar.feeds.serving.pairs import ByKinds, Group, Kinds
 from kvlink_sidecar.feeds.serving.roster import Roster
-from kvlink_sidecar.feeds.serving.terms import (
-    DECODE,
-    PREFILL,
-    Exclusion,
-    Health,
-    RosterEngine,
-    Verdict,
-)
+from kvlink_sidecar.feeds.serving.terms import DECODE, PREFILL, Alarm, Exclusion, Health, Verdict
 
-# What has been at fault must be well for this long before it is used again.
-WELL_FOR = 5.0
 GONE_SHOWN_FOR = 60.0
+LONGEST_REST = 1.0  # Between two decisions, while there is no news.
 NO_ROLE = "kv_both does not say whether it prefills or decodes: use kv_producer or kv_consumer"
-
-_Apis = Mapping[str, list[RosterEngine]]  # By address.
-
-
-@dataclass(frozen=True)
-class _Group:
-    name: str
-    members: set[str]
-    left_out: dict[str, str]  # With the reasons.
-    degraded: bool  # It keeps a faulty engine or link, as a role would otherwise be empty.
-
-    @property
-    def rank(self) -> tuple[bool, int, str]:
-        return not self.degraded, len(self.members) - len(self.left_out), self.name
 
 
 class ServingSet:
-    def __init__(self, router_knows_groups: bool) -> None:
+    def __init__(self, router_knows_groups: bool, schemes: Collection[str] = ("http",)) -> None:
+        self.alarms: dict[Alarm, str] = {}
         self._many_groups = router_knows_groups
+        self._schemes = schemes
         self._roster = Roster()
-        self._gossiped_faults: list[Trouble] = []
-        self._health: dict[str, Health] = {}
-        self._has_been_up: set[str] = set()  # Incarnations.
-        # By incarnation and, for a link, the prefiller's: the cause, and when it was last seen.
-        self._faults: dict[Pair, tuple[str, float]] = {}
-        self._judged: dict[str, tuple[Verdict, float]] = {}
+        self._evidence = Evidence(self._roster)
+        self._verdicts: dict[str, Verdict] = {}
+        self._gone_since: dict[str, float] = {}
+        self._written_off: set[str] = set()  # Left out as likely gone, and silent ever since.
+        # In a fleet that starts, decoders wait for the first prefiller.
+        self._may_do_without_prefillers = False
+        self._due = 0.0
 
-    def addresses(self) -> set[str]:
-        return set(self._roster.by_address())
+    def apis(self) -> dict[str, str]:
+        """The scheme of each, by address."""
+        return {address: engines[0].scheme for address, engines in self._roster.apis.items()}
 
     def on_fleet(
         self, candidates: Iterable[Candidate], retired: Iterable[str], faults: Iterable[Trouble]
     ) -> None:
         self._roster.on_fleet(candidates, retired)
-        self._gossiped_faults = list(faults)
+        self._evidence.on_troubles(faults)
+        if self._evidence.inherited is None:
+            engines = [engine for api in self._roster.apis.values() for engine in api]
+            self._evidence.inherited = {engine.life for engine in engines}
+            self._may_do_without_prefillers = bool(engines)
+        self._due = 0.0
+
+    def on_other_model(self) -> None:
+        self._roster.clear()
 
     def on_sidecar_away(self) -> None:
-        self._roster.on_sidecar_away()
+        self._roster.outdated, self._due = True, 0.0
 
     def on_health(self, address: str, health: Health) -> None:
-        self._health[address] = health
-        self._roster.on_health(address, health)
+        if address in self._roster.apis and self._evidence.health.get(address) != health:
+            self._evidence.health[address], self._due = health, 0.0
 
-    def decide(self, now: float) -> dict[str, Verdict]:
+    def decide(self, now: float) -> Mapping[str, Verdict]:
         """By address. An API whose health is not known yet has no verdict."""
-        known = self._roster.by_address()
-        self._health = {address: h for address, h in self._health.items() if address in known}
-        apis = {address: known[address] for address in self._health}
-        self._note_faults(apis, now)
-        verdicts = {address: self._alone(address, engines) for address, engines in apis.items()}
-        fit = {address: apis[address] for address, v in verdicts.items() if not v.exclusion}
-        verdicts |= self._together(fit, verdicts, now)
-        self._judged = {a: j for a, j in self._judged.items() if now - j[1] < GONE_SHOWN_FOR}
-        self._judged |= {address: (verdict, now) for address, verdict in verdicts.items()}
-        gone = (item for item in self._judged.items() if item[0] not in known)
-        return verdicts | {a: v.excluded("it has exited", Exclusion.EXITED) for a, (v, _) in gone}
+        if now < self._due:
+            return self._verdicts
+        self._evidence.update(now)
+        self._due = min(now + LONGEST_REST, self._evidence.next_lapse)
+        verdicts = self._judge(now)
+        gone = self._verdicts.keys() - self._roster.apis.keys()
+        self._gone_since = {address: self._gone_since.get(address, now) for address in gone}
+        for address, since in self._gone_since.items():
+            if now - since < GONE_SHOWN_FOR:
+                last = self._verdicts[address]
+                verdicts[address] = last.excluded("it has exited", Exclusion.EXITED)
+        self._verdicts = verdicts
+        return verdicts
 
-    def _note_faults(self, apis: _Apis, now: float) -> None:
-        self._faults = {key: f for key, f in self._faults.items() if now - f[1] < WELL_FOR}
-        self._faults |= {
-            (t.incarnation, t.prefiller): (t.reason, now) for t in self._gossiped_faults
+    def _judge(self, now: float) -> dict[str, Verdict]:
+        verdicts, spare = {}, {}
+        for address in self._evidence.health:
+            verdict, reservation = self._alone(address, now)
+            verdicts[address] = reservation or verdict
+            if reservation:
+                spare[address] = verdict
+        roles = {verdict.role for verdict in verdicts.values() if not verdict.exclusion}
+        if DECODE not in roles:  # A late answer is better than none.
+            verdicts |= {address: v for address, v in spare.items() if v.role not in roles}
+        self._may_do_without_prefillers |= PREFILL in roles
+        verdicts |= self._together({a: v for a, v in verdicts.items() if not v.exclusion})
+        self._written_off = {
+            address
+            for address, verdict in verdicts.items()
+            if verdict.exclusion and self._evidence.silence(address, now) is Silence.LIKELY_GONE
         }
-        lives = {e.life: self._health[a].fault for a, engines in apis.items() for e in engines}
-        self._has_been_up &= lives.keys()
-        for life, fault in lives.items():
-            if not fault:
-                self._has_been_up.add(life)
-            elif life in self._has_been_up:
-                self._faults[life, ""] = fault, now
+        return verdicts
 
-    def _alone(self, address: str, engines: list[RosterEngine]) -> Verdict:
-        """The reasons that hold even if they leave a role empty."""
-        name, health = ", ".join(e.entry.engine_id for e in engines), self._health[address]
-        verdict = Verdict(name, engines[0].role, draining=any(e.entry.draining for e in engines))
-        if len({engine.role for engine in engines}) > 1:
-            return verdict.excluded("engines of different roles give this address")
-        if not verdict.role:
-            return verdict.excluded(NO_ROLE)
+    def _alone(self, address: str, now: float) -> tuple[Verdict, Verdict | None]:
+        """The verdict by certain evidence, and one that holds unless no decoder would be left."""
+        engines, health = self._roster.apis[address], self._evidence.health[address]
+        name, first = ", ".join(engine.engine_id for engine in engines), engines[0]
+        verdict = Verdict(name, first.role, first.scheme, any(e.draining for e in engines))
+        halts = {self._evidence.halt(e, now) for e in engines if e.halt} - {Halt.HALT_UNSPECIFIED}
+        silence = self._evidence.silence(address, now)
+        if any(engine.role != first.role for engine in engines):
+            return verdict.excluded("engines of different roles give this address"), None
+        if not first.role:
+            return verdict.excluded(NO_ROLE), None
+        if first.scheme not in self._schemes:
+            return verdict.excluded(f"the router cannot use a {first.scheme}:// engine"), None
+        if first.life in self._roster.restarted and not health.fault:
+            unknown = verdict.excluded("it has restarted while the feed's sidecar was away")
+            return verdict._replace(draining=False), unknown
         if verdict.draining:
-            return verdict.excluded("it is draining", Exclusion.DRAINING)
-        if health.dead or any(engine.life not in self._has_been_up for engine in engines):
-            return verdict.excluded(health.fault)
-        return verdict
+            return verdict.excluded("it is draining", Exclusion.DRAINING), None
+        if Halt.HALT_SHUTTING_DOWN in halts:
+            return verdict.excluded("it is shutting down", Exclusion.HALTED), None
+        if health.dead or silence is Silence.GONE or (silence and address in self._written_off):
+            return verdict.excluded(health.fault), None
+        if halts:
+            paused = verdict.excluded("it is paused", Exclusion.HALTED)
+            may_answer = halts == {Halt.HALT_KEEPING} or not self._roster.has_witness(first.life)
+            return (verdict, paused) if may_answer else (paused, None)
+        return verdict, verdict.excluded(health.fault) if silence is Silence.LIKELY_GONE else None
 
-    def _together(
-        self, apis: _Apis, alone: Mapping[str, Verdict], now: float
-    ) -> dict[str, Verdict]:
+    def _together(self, fit: Mapping[str, Verdict]) -> dict[str, Verdict]:
         """Gives each API its group, and excludes those that a router must not pair."""
-        kinds = {r: {e.kind for api in apis.values() for e in api if e.role == r} for r in _OTHER}
-        found = [
-            self._group(name, {a: api for a, api in apis.items() if api[0].kind in its_kinds}, now)
-            for name, its_kinds in groups(kinds[DECODE], kinds[PREFILL])
-        ]
-        best = max(found, key=lambda group: group.rank, default=None)
-        lonely = apis.keys() - {address for group in found for address in group.members}
-        result = {address: _lonely(alone[address], apis[address][0], kinds) for address in lonely}
-        for group in found:
-            assert best is not None
-            reason = None
-            if group.degraded and not best.degraded:
-                reason = "its group has a fault, and another has none"
+        kinds = {a: frozenset(engine.kind for engine in self._roster.apis[a]) for a in fit}
+        sides: dict[str, dict[Kinds, list[str]]] = {PREFILL: {}, DECODE: {}}
+        for address, verdict in fit.items():
+            sides[verdict.role].setdefault(kinds[address], []).append(address)
+        groups, self.alarms = list(pairs.groups(sides[PREFILL], sides[DECODE])), {}
+        if not groups and sides[DECODE] and self._may_do_without_prefillers:
+            groups = [Group(pairs.name_of(k), [], apis) for k, apis in sides[DECODE].items()]
+            self.alarms[Alarm.NO_PREFILLER] = "no prefiller can serve, so the decoders prefill too"
+        result = self._serve(groups, fit) if groups else {}
+        return result | {a: _lonely(v, kinds[a], sides) for a, v in fit.items() if a not in result}
+
+    def _serve(self, groups: list[Group], fit: Mapping[str, Verdict]) -> dict[str, Verdict]:
+        suspicions, result = self._evidence.suspicions(), {}
+        judged = [(group, Outliers(group, suspicions)) for group in groups]
+        best, of_best = max(judged, key=lambda pair: _rank(*pair))
+        for group, outliers in judged:
+            reason = ""
+            if of_best.has_working_pair and not outliers.has_working_pair:
+                reason = "no pair of its group works, and another group serves"
             elif group is not best and not self._many_groups:
                 reason = "the router knows no groups, and it cannot pair with the one that serves"
-            for address in group.members:
-                result[address] = replace(alone[address], group=group.name)
-                if (why := group.left_out.get(address, reason)) is not None:
-                    result[address] = result[address].excluded(why)
+            elif not outliers.cured:
+                self.alarms[Alarm.TOO_MANY_SUSPECTS] = (
+                    "too many engines hang, are silent or have a broken link to leave them out"
+                )
+            for address in *group.prefillers, *group.decoders:
+                verdict = fit[address]._replace(group=group.name, prefills_too=not group.prefillers)
+                why = outliers.left_out.get(address, reason or None)
+                result[address] = verdict if why is None else verdict.excluded(why)
         return result
 
-    def _group(self, name: str, apis: _Apis, now: float) -> _Group:
-        """Faults never empty a role, since a slow answer is better than none."""
-        address_of = {e.life: address for address, api in apis.items() for e in api}
-        faults = {
-            (address_of[life], address_of.get(other, "")): _worded(*fault, now)
-            for (life, other), fault in sorted(self._faults.items())
-            if life in address_of and (other in address_of or not other)
-        }
-        left_out: dict[str, str] = {}
-        degraded, sides = False, {}
-        for role in _OTHER:
-            everyone = frozenset(a for a, api in apis.items() if api[0].role == role)
-            well = frozenset(a for a in everyone if (a, "") not in faults)
-            sides[role], degraded = well or everyone, degraded or not well
-            left_out |= {address: faults[address, ""] for address in everyone - sides[role]}
-        unfit = _unfit_pairs(apis, sides[DECODE], sides[PREFILL])
-        down = {
-            p: why for p, why in faults.items() if p[0] in sides[DECODE] and p[1] in sides[PREFILL]
-        }
-        broken = down | unfit
-        if (out := fewest_to_leave_out(frozenset(broken), sides[DECODE], sides[PREFILL])) is None:
-            broken, degraded = unfit, True
-            out = fewest_to_leave_out(frozenset(unfit), sides[DECODE], sides[PREFILL])
-        for pair, why in sorted(broken.items()):
-            for ours, theirs in pair, pair[::-1]:
-                if out and ours in out and theirs not in out:
-                    left_out[ours] = f"no link with {apis[theirs][0].entry.engine_id}: {why}"
-        return _Group(name, set(apis), left_out, degraded)
+
+def _rank(group: Group, outliers: Outliers) -> tuple[int, bool, str]:
+    """A group with no working pair gives way, but not to one of less than half its size."""
+    works = outliers.has_working_pair
+    return group.size * (2 if works else 1), works, group.name
 
 
-_OTHER = {PREFILL: DECODE, DECODE: PREFILL}
-
-
-def _worded(cause: str, last_seen: float, now: float) -> str:
-    return cause if last_seen == now else f"{cause} (over, but for less than {WELL_FOR:g} s)"
-
-
-def _unfit_pairs(
-    apis: _Apis, decoders: Iterable[str], prefillers: Iterable[str]
-) -> dict[Pair, str]:
-    """A lenient decoder joins kinds into one group that others cannot both read from."""
-    by_kind: dict[bytes, list[str]] = {}
-    for prefiller in prefillers:
-        for kind in {engine.kind for engine in apis[prefiller]}:
-            by_kind.setdefault(kind, []).append(prefiller)
-    return {
-        (decoder, prefiller): why
-        for decoder in decoders
-        for engine in apis[decoder]
-        for kind, of_that_kind in by_kind.items()
-        if (why := kind_obstacle(engine.kind, kind))
-        for prefiller in of_that_kind
-    }
-
-
-def _lonely(verdict: Verdict, engine: RosterEngine, kinds: Mapping[str, set[bytes]]) -> Verdict:
-    other = "decoder" if engine.role == PREFILL else "prefiller"
-    if (theirs := min(kinds[_OTHER[engine.role]], default=None)) is None:
+def _lonely(verdict: Verdict, ours: Kinds, sides: Mapping[str, ByKinds]) -> Verdict:
+    if verdict.role == PREFILL:
+        other, found = "decoder", [pairs.obstacle_between(k, ours) for k in sides[DECODE]]
+    else:
+        other, found = "prefiller", [pairs.obstacle_between(ours, k) for k in sides[PREFILL]]
+    if not found:
         return verdict.excluded(f"no {other} is up", Exclusion.ALONE)
-    pair = (theirs, engine.kind) if engine.role == PREFILL else (engine.kind, theirs)
-    return verdict.excluded(f"no {other} that is up can pair with it: {kind_obstacle(*pair)}")
+    why = min(filter(None, found), default="those that could are in another group")
+    return verdict.excluded(f"no {other} that is up can pair with it: {why}")

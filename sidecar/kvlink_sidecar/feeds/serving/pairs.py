@@ -5,66 +5,70 @@ Every choice here follows from the input alone, so that two feeds for one router
 
 import functools
 import hashlib
-from collections.abc import Iterable, Iterator
-
-import networkx
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from kvlink_proto.pairing import obstacle
 from kvlink_proto.v1.record_pb2 import Profile
 
-Pair = tuple[str, str]  # A decoder and a prefiller.
+Kinds = frozenset[bytes]  # Of the engines behind one API.
+ByKinds = Mapping[Kinds, list[str]]  # Addresses.
+
+
+class Group(NamedTuple):
+    """Each of its decoders can pair with each of its prefillers."""
+
+    name: str  # It outlasts the members.
+    prefillers: list[str]
+    decoders: list[str]
+
+    @property
+    def size(self) -> int:
+        return len(self.prefillers) + len(self.decoders)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def obstacle_between(decoder: Kinds, prefiller: Kinds) -> str | None:
+    pairs = ((_profile(d), _profile(p)) for d in sorted(decoder) for p in sorted(prefiller))
+    return next(filter(None, (obstacle(*pair) for pair in pairs)), None)
+
+
+def groups(prefillers: ByKinds, decoders: ByKinds) -> Iterator[Group]:
+    """The largest first. A lenient decoder could be in several, and is in the first."""
+    reads = {d: frozenset(p for p in prefillers if not obstacle_between(d, p)) for d in decoders}
+    while options := set(reads.values()) - {frozenset()}:
+        found = {
+            sources: Group(
+                min(map(name_of, sources)),
+                [address for p in sources for address in prefillers[p]],
+                [address for d in reads if sources <= reads[d] for address in decoders[d]],
+            )
+            for sources in options
+        }
+        taken, group = max(found.items(), key=lambda item: _rank(item[1]))
+        yield group
+        # A router tells groups apart by their names alone.
+        gone = taken | {p for p in prefillers if name_of(p) == group.name}
+        reads = {d: sources - gone for d, sources in reads.items() if not taken <= sources}
+
+
+def _rank(group: Group) -> tuple[int, int, str, list[str]]:
+    return group.size, len(group.decoders), group.name, sorted(group.prefillers)
 
 
 @functools.lru_cache(maxsize=4096)
-def kind_obstacle(decoder: bytes, prefiller: bytes) -> str | None:
-    return obstacle(Profile.FromString(decoder), Profile.FromString(prefiller))
-
-
-def groups(decoders: set[bytes], prefillers: set[bytes]) -> Iterator[tuple[str, set[bytes]]]:
-    """The sets of kinds that pair, each with a name that outlasts its members."""
-    graph = networkx.Graph((d, p) for d in decoders for p in prefillers if not kind_obstacle(d, p))
-    for kinds in networkx.connected_components(graph):
-        yield min(map(_name, kinds & prefillers)), kinds
-
-
-@functools.lru_cache(maxsize=16)
-def fewest_to_leave_out(
-    broken: frozenset[Pair], decoders: frozenset[str], prefillers: frozenset[str]
-) -> frozenset[str] | None:
-    """So that no broken pair is left, and both roles are. None if no pair works."""
-    cover = _cover(broken)
-    if decoders - cover and prefillers - cover:
-        return cover
-    # Then some pair that works must stay, and all that either side cannot pair with must go.
-    foes_of_decoders = {d: frozenset(p for x, p in broken if x == d) for d in decoders}
-    foes_of_prefillers = {p: frozenset(d for d, x in broken if x == p) for p in prefillers}
-    forced = {
-        ours | foes_of_prefillers[p]
-        for ours in set(foes_of_decoders.values())
-        for p in prefillers - ours
-    }
-    options = (out | _cover(pair for pair in broken if out.isdisjoint(pair)) for out in forced)
-    return min(options, key=lambda o: (len(o), len(o & decoders), sorted(o)), default=None)
-
-
-def _cover(broken: Iterable[Pair]) -> frozenset[str]:
-    """Of the smallest, the one with most prefillers: a decoder's requests last far longer."""
-    pairs = list(broken)
-    graph, prefillers = networkx.Graph(pairs), {prefiller for _, prefiller in pairs}
-    matching = networkx.bipartite.maximum_matching(graph, prefillers)
-    return frozenset(networkx.bipartite.to_vertex_cover(graph, matching, prefillers))
-
-
-def _name(kind: bytes) -> str:
+def name_of(kinds: Kinds) -> str:
     """Feeds of two releases can serve one router, so the name must not change between releases.
 
     The layout hash tells wire versions apart.
     """
-    profile = Profile.FromString(kind)
-    deciding = Profile(
-        weights=profile.weights,
-        layout_hash=profile.layout_hash,
-        settings=profile.settings,
-        config=profile.config,
+    deciding = (
+        Profile(weights=p.weights, layout_hash=p.layout_hash, settings=p.settings, config=p.config)
+        for p in map(_profile, kinds)
     )
-    return hashlib.sha256(deciding.SerializeToString(deterministic=True)).hexdigest()[:16]
+    digests = (hashlib.sha256(p.SerializeToString(deterministic=True)) for p in deciding)
+    return min(digest.hexdigest()[:16] for digest in digests)
+
+
+def _profile(kind: bytes) -> Profile:
+    return Profile.FromString(kind)

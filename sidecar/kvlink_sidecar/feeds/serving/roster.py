@@ -4,60 +4,73 @@ A silent sidecar is not a dead engine. So an engine that nobody vouches for any 
 last seen, until it is retired, its API refuses a connection, or another has its address.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 
 from kvlink_proto.v1.serving_pb2 import Candidate
 from kvlink_sidecar.core.directory import whole_id
-from kvlink_sidecar.feeds.serving.terms import Health, RosterEngine
+from kvlink_sidecar.feeds.serving.terms import RosterEngine
 
 
 class Roster:
     def __init__(self) -> None:
+        self.apis: dict[str, list[RosterEngine]] = {}  # By address.
+        self.outdated = False  # The feed's own sidecar is away.
+        # Their APIs have died meanwhile, so whatever answers there now is unknown.
+        self.restarted: set[str] = set()
         self._engines: dict[str, RosterEngine] = {}  # By incarnation.
         self._listed: set[str] = set()
+        self._vouched_for: set[str] = set()
         self._ended: set[str] = set()  # They are still in the record of a sidecar that is away.
 
-    def by_address(self) -> dict[str, list[RosterEngine]]:
-        found = defaultdict(list)
-        for engine in sorted(self._engines.values(), key=lambda engine: engine.entry.engine_id):
-            found[engine.entry.http_address].append(engine)
-        return found
+    def has_witness(self, life: str) -> bool:
+        """Whether news of this engine reaches the feed."""
+        return not self.outdated and life in self._vouched_for
+
+    def is_unreachable(self, life: str) -> bool:
+        """Whether, as last heard, other sidecars cannot reach the engine's."""
+        return life not in self._vouched_for
 
     def on_fleet(self, candidates: Iterable[Candidate], retired: Iterable[str]) -> None:
-        self.on_sidecar_away()
+        self._end(self._engines[life] for life in self.restarted)
         listed = {candidate.entry.incarnation: candidate for candidate in candidates}
-        self._listed = set(listed)
-        self._ended = {life for life in self._ended & self._listed if not listed[life].vouched_for}
+        self.outdated, self._listed = False, set(listed)
+        self._vouched_for = {life for life, candidate in listed.items() if candidate.vouched_for}
+        self._ended &= self._listed - self._vouched_for
         for life, candidate in listed.items():
             if candidate.vouched_for or not (life in self._engines or life in self._ended):
-                self._engines[life] = RosterEngine.of(candidate)
-        self._end(retired)
-        for engines in self.by_address().values():
-            if present := {engine.entry.engine_id for engine in engines if engine.vouched_for}:
-                self._end(e.life for e in engines if not e.vouched_for and _superseded(e, present))
+                self._engines[life] = RosterEngine.of(candidate.entry)
+        self.apis = {}
+        for engine in sorted(self._engines.values()):
+            self.apis.setdefault(engine.address, []).append(engine)
+        self._end(self._engines[life] for life in retired if life in self._engines)
+        for engines in [engines for engines in self.apis.values() if len(engines) > 1]:
+            if present := {e.engine_id for e in engines if self.has_witness(e.life)}:
+                unheard = (e for e in engines if not self.has_witness(e.life))
+                self._end(e for e in unheard if _superseded(e, present))
 
-    def on_sidecar_away(self) -> None:
-        self._engines = {life: replace(e, vouched_for=False) for life, e in self._engines.items()}
+    def on_dead(self, address: str) -> None:
+        engines = self.apis.get(address, [])
+        if self.outdated:  # The feed would not hear of a successor.
+            self.restarted.update(engine.life for engine in engines)
+        else:
+            self._end(engine for engine in engines if not self.has_witness(engine.life))
 
-    def on_health(self, address: str, health: Health) -> None:
-        if health.fault:
-            self._end(
-                life
-                for life, engine in self._engines.items()
-                if engine.entry.http_address == address
-                and not engine.vouched_for
-                and (health.dead or life not in self._listed)
-            )
+    def on_long_silence(self, address: str) -> None:
+        self._end(e for e in self.apis.get(address, ()) if e.life not in self._listed)
 
-    def _end(self, lives: Iterable[str]) -> None:
-        for life in list(lives):
-            if self._engines.pop(life, None):
-                self._ended.add(life)
+    def clear(self) -> None:
+        self._end(self._engines.values())
+
+    def _end(self, engines: Iterable[RosterEngine]) -> None:
+        for engine in set(engines):
+            del self._engines[engine.life]
+            self._ended.add(engine.life)
+            self.restarted.discard(engine.life)
+            self.apis[engine.address].remove(engine)
+            if not self.apis[engine.address]:
+                del self.apis[engine.address]
 
 
 def _superseded(engine: RosterEngine, present: set[str]) -> bool:
     """Only the data-parallel ranks of one server share an address."""
-    engine_id = engine.entry.engine_id
-    return engine_id in present or whole_id(engine_id) not in map(whole_id, present)
+    return engine.engine_id in present or whole_id(engine.engine_id) not in map(whole_id, present)

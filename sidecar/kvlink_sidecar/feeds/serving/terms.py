@@ -1,34 +1,30 @@
 """What goes into the serving set, and what comes out."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
-from kvlink_proto.v1.record_pb2 import EngineEntry, Role
-from kvlink_proto.v1.serving_pb2 import Candidate
+from kvlink_proto.v1.record_pb2 import EngineEntry, Halt, Role
 
 PREFILL, DECODE = "prefill", "decode"
 _ROLES = {Role.ROLE_KV_PRODUCER: PREFILL, Role.ROLE_KV_CONSUMER: DECODE}
 
 
-@dataclass(frozen=True)
-class RosterEngine:
-    entry: EngineEntry
-    vouched_for: bool
+class RosterEngine(NamedTuple):
+    engine_id: str
+    life: str  # Its incarnation.
+    address: str
+    scheme: str
+    role: str  # Empty for kv_both.
     kind: bytes  # Its profile. A large fleet has few kinds, and pairing is judged by kind.
+    draining: bool
+    halt: Halt.ValueType
 
     @classmethod
-    def of(cls, candidate: Candidate) -> "RosterEngine":
-        kind = candidate.entry.profile.SerializeToString(deterministic=True)
-        return cls(candidate.entry, candidate.vouched_for, kind)
-
-    @property
-    def life(self) -> str:
-        return self.entry.incarnation
-
-    @property
-    def role(self) -> str:
-        """Empty for kv_both."""
-        return _ROLES.get(self.entry.profile.role, "")
+    def of(cls, entry: EngineEntry) -> "RosterEngine":
+        names = entry.engine_id, entry.incarnation, entry.http_address, entry.scheme or "http"
+        kind = entry.profile.SerializeToString(deterministic=True)
+        return cls(*names, _ROLES.get(entry.profile.role, ""), kind, entry.draining, entry.halt)
 
 
 @dataclass(frozen=True)
@@ -44,20 +40,33 @@ class Exclusion(Enum):
 
     EXITED = auto()
     DRAINING = auto()
+    HALTED = auto()  # It is paused, or shutting down.
     ALONE = auto()  # No engine of the other role is up.
     FAULT = auto()  # Anything else. Only this is reported to `kvlink doctor`.
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Alarm(Enum):
+    """A fault of the whole set."""
+
+    TOO_MANY_SUSPECTS = auto()
+    NO_PREFILLER = auto()
+
+
+class Verdict(NamedTuple):
     """On one API, which one engine or several data-parallel ranks are behind."""
 
     name: str
     role: str
+    scheme: str = "http"
+    draining: bool = False
     exclusion: Exclusion | None = None  # None if it is offered.
     reason: str = ""  # The exclusion, in words for people.
     group: str = ""  # Equal for the APIs that may be paired.
-    draining: bool = False
+    prefills_too: bool = False  # It is a decoder, and no prefiller is left.
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return (PREFILL, DECODE) if self.prefills_too else (self.role,)
 
     def excluded(self, reason: str, exclusion: Exclusion = Exclusion.FAULT) -> "Verdict":
-        return replace(self, exclusion=exclusion, reason=reason)
+        return self._replace(exclusion=exclusion, reason=reason)
