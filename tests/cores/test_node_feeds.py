@@ -6,6 +6,7 @@ from kvlink_proto.v1.engine_pb2 import (
     LINK_STATE_CLOSED,
     LINK_STATE_CONNECTING,
     LINK_STATE_FAILED,
+    LINK_STATE_INCOMPATIBLE,
     LINK_STATE_READY,
     LINK_STATE_STALLED,
     Activity,
@@ -102,6 +103,14 @@ def test_a_link_is_a_fault_while_it_is_slow_to_make_and_from_a_failure_to_a_succ
     assert site.faults(1) == [("D", "P", "x" * MAX_REASON_LENGTH)]
     site.link(LINK_STATE_READY)
     assert site.node.planner.faults(99) == []
+
+
+def test_only_an_incompatible_link_is_listed_as_certain():
+    site = Site()
+    for state in LINK_STATE_STALLED, LINK_STATE_FAILED, LINK_STATE_INCOMPATIBLE:
+        site.link(state, "down")
+        (trouble,) = site.node.planner.faults(0)
+        assert trouble.incompatible == (state == LINK_STATE_INCOMPATIBLE)
 
 
 def test_a_scheduler_hangs_by_missed_beats_and_not_by_the_clock():

@@ -81,6 +81,22 @@ def test_a_large_version_that_stalls_does_not_give_way_to_a_small_one(groups):
         assert fleet.lists(*old, *new, troubles=stalled) >= set(old)
 
 
+@pytest.mark.parametrize(
+    ("barred", "kept"),
+    [
+        (links(["D1"], ["P1"]), "P2 P3 P4 D1 D2 D3 D4"),
+        (links(["D1", "D2"], ["P3", "P4"]) + links(["D3", "D4"], ["P1", "P2"]), "P1 P2 D1 D2"),
+        (links(names("D", 4), ["P1", "P2", "P3"]), "P4 D1 D2 D3 D4"),
+        (links(names("D", 4), names("P", 4)), "P1 P2 P3 P4 D1 D2 D3 D4"),
+    ],
+    ids=["one pair", "two racks", "three prefillers", "all"],
+)
+def test_incompatible_pairs_need_no_budget_and_empty_no_role(barred, kept):
+    everyone = [*names("P", 4), *names("D", 4)]
+    troubles = [(*pair, True) for pair in barred]
+    assert Fleet(*everyone).lists(*everyone, troubles=troubles) == set(kept.split())
+
+
 PREFILLERS, DECODERS = names("P", 5), names("D", 8)
 EVERY = links(DECODERS, PREFILLERS)
 

@@ -31,8 +31,8 @@ def candidate(
     return Candidate(entry=entry, vouched_for=vouched_for)
 
 
-def trouble(engine, prefiller=""):
-    return Trouble(incarnation=engine, prefiller=prefiller, reason="ill")
+def trouble(engine, prefiller="", incompatible=False):
+    return Trouble(incarnation=engine, prefiller=prefiller, reason="ill", incompatible=incompatible)
 
 
 class Fleet(ServingSet):

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvlink_proto/v1/record.proto\x12\x0fkvlink_proto.v1\"\x8f\x02\n\x06Record\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x12\n\ngeneration\x18\x03 \x01(\x04\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12\x0c\n\x04left\x18\x05 \x01(\x08\x12-\n\x07workers\x18\x06 \x03(\x0b\x32\x1c.kvlink_proto.v1.WorkerEntry\x12-\n\x07\x65ngines\x18\x07 \x03(\x0b\x32\x1c.kvlink_proto.v1.EngineEntry\x12\x17\n\x0fmetrics_address\x18\x08 \x01(\t\x12\x10\n\x08has_feed\x18\t \x01(\x08\x12*\n\x08troubles\x18\n \x03(\x0b\x32\x18.kvlink_proto.v1.Trouble\"A\n\x07Trouble\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x11\n\tprefiller\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\x98\x01\n\x0bWorkerEntry\x12\x12\n\nagent_name\x18\x01 \x01(\t\x12\x11\n\tengine_id\x18\x02 \x01(\t\x12\x0f\n\x07tp_rank\x18\x03 \x01(\r\x12\x0f\n\x07pp_rank\x18\x04 \x01(\r\x12*\n\x05state\x18\x05 \x01(\x0e\x32\x1b.kvlink_proto.v1.AgentState\x12\x14\n\x0cpayload_hash\x18\x06 \x01(\x0c\"\xb1\x02\n\x0b\x45ngineEntry\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12)\n\x07profile\x18\x03 \x01(\x0b\x32\x18.kvlink_proto.v1.Profile\x12$\n\x05ranks\x18\x04 \x03(\x0b\x32\x15.kvlink_proto.v1.Rank\x12\x10\n\x08\x64raining\x18\x05 \x01(\x08\x12\x0f\n\x07retired\x18\x06 \x01(\x08\x12\x10\n\x08replaces\x18\x07 \x03(\t\x12\x14\n\x0chttp_address\x18\x08 \x01(\t\x12\x14\n\x0cserved_model\x18\t \x01(\t\x12\x13\n\x0bstock_peers\x18\n \x01(\x08\x12#\n\x04halt\x18\x0b \x01(\x0e\x32\x15.kvlink_proto.v1.Halt\x12\x0e\n\x06scheme\x18\x0c \x01(\t\">\n\x04Rank\x12\x0f\n\x07pp_rank\x18\x01 \x01(\r\x12\x0f\n\x07tp_rank\x18\x02 \x01(\r\x12\x14\n\x0cpayload_hash\x18\x03 \x01(\x0c\"\xd8\x04\n\x07Profile\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12#\n\x04role\x18\x02 \x01(\x0e\x32\x15.kvlink_proto.v1.Role\x12\r\n\x05reads\x18\x03 \x01(\x08\x12\x0e\n\x06serves\x18\x04 \x01(\x08\x12\r\n\x05model\x18\x05 \x01(\t\x12\x34\n\x06traits\x18\x07 \x03(\x0b\x32$.kvlink_proto.v1.Profile.TraitsEntry\x12\x0f\n\x07lenient\x18\t \x01(\x08\x12\x1b\n\x13load_failure_policy\x18\n \x01(\t\x12\x0f\n\x07weights\x18\x0b \x01(\t\x12\x14\n\x0cweights_name\x18\x0c \x01(\t\x12\x13\n\x0blayout_hash\x18\r \x01(\t\x12\x38\n\x08settings\x18\x0e \x03(\x0b\x32&.kvlink_proto.v1.Profile.SettingsEntry\x12\x34\n\x06\x63onfig\x18\x0f \x03(\x0b\x32$.kvlink_proto.v1.Profile.ConfigEntry\x12\x14\n\x0cquantization\x18\x10 \x01(\t\x12\x14\n\x0cwire_version\x18\x11 \x01(\r\x12\x15\n\rweights_error\x18\x12 \x01(\t\x1a-\n\x0bTraitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0b\x43onfigEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x06\x10\x07J\x04\x08\x08\x10\t*W\n\x04Halt\x12\x14\n\x10HALT_UNSPECIFIED\x10\x00\x12\x0f\n\x0bHALT_PAUSED\x10\x01\x12\x10\n\x0cHALT_KEEPING\x10\x02\x12\x16\n\x12HALT_SHUTTING_DOWN\x10\x03*Z\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x14\n\x10ROLE_KV_PRODUCER\x10\x01\x12\x14\n\x10ROLE_KV_CONSUMER\x10\x02\x12\x10\n\x0cROLE_KV_BOTH\x10\x03*\x90\x01\n\nAgentState\x12\x1b\n\x17\x41GENT_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13\x41GENT_STATE_CREATED\x10\x01\x12\x19\n\x15\x41GENT_STATE_PUBLISHED\x10\x02\x12\x18\n\x14\x41GENT_STATE_DRAINING\x10\x03\x12\x17\n\x13\x41GENT_STATE_RETIRED\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvlink_proto/v1/record.proto\x12\x0fkvlink_proto.v1\"\x8f\x02\n\x06Record\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x12\n\ngeneration\x18\x03 \x01(\x04\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12\x0c\n\x04left\x18\x05 \x01(\x08\x12-\n\x07workers\x18\x06 \x03(\x0b\x32\x1c.kvlink_proto.v1.WorkerEntry\x12-\n\x07\x65ngines\x18\x07 \x03(\x0b\x32\x1c.kvlink_proto.v1.EngineEntry\x12\x17\n\x0fmetrics_address\x18\x08 \x01(\t\x12\x10\n\x08has_feed\x18\t \x01(\x08\x12*\n\x08troubles\x18\n \x03(\x0b\x32\x18.kvlink_proto.v1.Trouble\"W\n\x07Trouble\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x11\n\tprefiller\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x14\n\x0cincompatible\x18\x04 \x01(\x08\"\x98\x01\n\x0bWorkerEntry\x12\x12\n\nagent_name\x18\x01 \x01(\t\x12\x11\n\tengine_id\x18\x02 \x01(\t\x12\x0f\n\x07tp_rank\x18\x03 \x01(\r\x12\x0f\n\x07pp_rank\x18\x04 \x01(\r\x12*\n\x05state\x18\x05 \x01(\x0e\x32\x1b.kvlink_proto.v1.AgentState\x12\x14\n\x0cpayload_hash\x18\x06 \x01(\x0c\"\xb1\x02\n\x0b\x45ngineEntry\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12)\n\x07profile\x18\x03 \x01(\x0b\x32\x18.kvlink_proto.v1.Profile\x12$\n\x05ranks\x18\x04 \x03(\x0b\x32\x15.kvlink_proto.v1.Rank\x12\x10\n\x08\x64raining\x18\x05 \x01(\x08\x12\x0f\n\x07retired\x18\x06 \x01(\x08\x12\x10\n\x08replaces\x18\x07 \x03(\t\x12\x14\n\x0chttp_address\x18\x08 \x01(\t\x12\x14\n\x0cserved_model\x18\t \x01(\t\x12\x13\n\x0bstock_peers\x18\n \x01(\x08\x12#\n\x04halt\x18\x0b \x01(\x0e\x32\x15.kvlink_proto.v1.Halt\x12\x0e\n\x06scheme\x18\x0c \x01(\t\">\n\x04Rank\x12\x0f\n\x07pp_rank\x18\x01 \x01(\r\x12\x0f\n\x07tp_rank\x18\x02 \x01(\r\x12\x14\n\x0cpayload_hash\x18\x03 \x01(\x0c\"\xd8\x04\n\x07Profile\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12#\n\x04role\x18\x02 \x01(\x0e\x32\x15.kvlink_proto.v1.Role\x12\r\n\x05reads\x18\x03 \x01(\x08\x12\x0e\n\x06serves\x18\x04 \x01(\x08\x12\r\n\x05model\x18\x05 \x01(\t\x12\x34\n\x06traits\x18\x07 \x03(\x0b\x32$.kvlink_proto.v1.Profile.TraitsEntry\x12\x0f\n\x07lenient\x18\t \x01(\x08\x12\x1b\n\x13load_failure_policy\x18\n \x01(\t\x12\x0f\n\x07weights\x18\x0b \x01(\t\x12\x14\n\x0cweights_name\x18\x0c \x01(\t\x12\x13\n\x0blayout_hash\x18\r \x01(\t\x12\x38\n\x08settings\x18\x0e \x03(\x0b\x32&.kvlink_proto.v1.Profile.SettingsEntry\x12\x34\n\x06\x63onfig\x18\x0f \x03(\x0b\x32$.kvlink_proto.v1.Profile.ConfigEntry\x12\x14\n\x0cquantization\x18\x10 \x01(\t\x12\x14\n\x0cwire_version\x18\x11 \x01(\r\x12\x15\n\rweights_error\x18\x12 \x01(\t\x1a-\n\x0bTraitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0b\x43onfigEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x06\x10\x07J\x04\x08\x08\x10\t*W\n\x04Halt\x12\x14\n\x10HALT_UNSPECIFIED\x10\x00\x12\x0f\n\x0bHALT_PAUSED\x10\x01\x12\x10\n\x0cHALT_KEEPING\x10\x02\x12\x16\n\x12HALT_SHUTTING_DOWN\x10\x03*Z\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x14\n\x10ROLE_KV_PRODUCER\x10\x01\x12\x14\n\x10ROLE_KV_CONSUMER\x10\x02\x12\x10\n\x0cROLE_KV_BOTH\x10\x03*\x90\x01\n\nAgentState\x12\x1b\n\x17\x41GENT_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13\x41GENT_STATE_CREATED\x10\x01\x12\x19\n\x15\x41GENT_STATE_PUBLISHED\x10\x02\x12\x18\n\x14\x41GENT_STATE_DRAINING\x10\x03\x12\x17\n\x13\x41GENT_STATE_RETIRED\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,28 +37,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROFILE_SETTINGSENTRY']._serialized_options = b'8\001'
   _globals['_PROFILE_CONFIGENTRY']._loaded_options = None
   _globals['_PROFILE_CONFIGENTRY']._serialized_options = b'8\001'
-  _globals['_HALT']._serialized_start=1520
-  _globals['_HALT']._serialized_end=1607
-  _globals['_ROLE']._serialized_start=1609
-  _globals['_ROLE']._serialized_end=1699
-  _globals['_AGENTSTATE']._serialized_start=1702
-  _globals['_AGENTSTATE']._serialized_end=1846
+  _globals['_HALT']._serialized_start=1542
+  _globals['_HALT']._serialized_end=1629
+  _globals['_ROLE']._serialized_start=1631
+  _globals['_ROLE']._serialized_end=1721
+  _globals['_AGENTSTATE']._serialized_start=1724
+  _globals['_AGENTSTATE']._serialized_end=1868
   _globals['_RECORD']._serialized_start=50
   _globals['_RECORD']._serialized_end=321
   _globals['_TROUBLE']._serialized_start=323
-  _globals['_TROUBLE']._serialized_end=388
-  _globals['_WORKERENTRY']._serialized_start=391
-  _globals['_WORKERENTRY']._serialized_end=543
-  _globals['_ENGINEENTRY']._serialized_start=546
-  _globals['_ENGINEENTRY']._serialized_end=851
-  _globals['_RANK']._serialized_start=853
-  _globals['_RANK']._serialized_end=915
-  _globals['_PROFILE']._serialized_start=918
-  _globals['_PROFILE']._serialized_end=1518
-  _globals['_PROFILE_TRAITSENTRY']._serialized_start=1365
-  _globals['_PROFILE_TRAITSENTRY']._serialized_end=1410
-  _globals['_PROFILE_SETTINGSENTRY']._serialized_start=1412
-  _globals['_PROFILE_SETTINGSENTRY']._serialized_end=1459
-  _globals['_PROFILE_CONFIGENTRY']._serialized_start=1461
-  _globals['_PROFILE_CONFIGENTRY']._serialized_end=1506
+  _globals['_TROUBLE']._serialized_end=410
+  _globals['_WORKERENTRY']._serialized_start=413
+  _globals['_WORKERENTRY']._serialized_end=565
+  _globals['_ENGINEENTRY']._serialized_start=568
+  _globals['_ENGINEENTRY']._serialized_end=873
+  _globals['_RANK']._serialized_start=875
+  _globals['_RANK']._serialized_end=937
+  _globals['_PROFILE']._serialized_start=940
+  _globals['_PROFILE']._serialized_end=1540
+  _globals['_PROFILE_TRAITSENTRY']._serialized_start=1387
+  _globals['_PROFILE_TRAITSENTRY']._serialized_end=1432
+  _globals['_PROFILE_SETTINGSENTRY']._serialized_start=1434
+  _globals['_PROFILE_SETTINGSENTRY']._serialized_end=1481
+  _globals['_PROFILE_CONFIGENTRY']._serialized_start=1483
+  _globals['_PROFILE_CONFIGENTRY']._serialized_end=1528
 # @@protoc_insertion_point(module_scope)

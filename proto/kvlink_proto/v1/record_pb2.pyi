@@ -156,18 +156,22 @@ class Trouble(google.protobuf.message.Message):
     INCARNATION_FIELD_NUMBER: builtins.int
     PREFILLER_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    INCOMPATIBLE_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     prefiller: builtins.str
     """The incarnation at the link's other end. Empty if the fault is the engine's own."""
     reason: builtins.str
+    incompatible: builtins.bool
+    """The link is no suspect: it will not work in this life of the two engines."""
     def __init__(
         self,
         *,
         incarnation: builtins.str = ...,
         prefiller: builtins.str = ...,
         reason: builtins.str = ...,
+        incompatible: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["incarnation", b"incarnation", "prefiller", b"prefiller", "reason", b"reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["incarnation", b"incarnation", "incompatible", b"incompatible", "prefiller", b"prefiller", "reason", b"reason"]) -> None: ...
 
 global___Trouble = Trouble
 

@@ -222,12 +222,17 @@ class Planner:
     def faults(self, now: float) -> list[Trouble]:
         """One for each pair of engines with a link that does not work."""
         found = {
-            (reader.own, target): reason[:MAX_REASON_LENGTH]
+            (reader.own, target): Trouble(
+                incarnation=reader.own,
+                prefiller=target,
+                reason=reason[:MAX_REASON_LENGTH],
+                incompatible=link.state == INCOMPATIBLE,
+            )
             for reader in self._linking_ahead.values()
             for target, link in reader.links.items()
             if reader.own and (reason := link.fault(now))
         }
-        return [Trouble(incarnation=d, prefiller=p, reason=why) for (d, p), why in found.items()]
+        return list(found.values())
 
     def _choose_candidates(self, reader: Reader, changed: Collection[str]) -> None:
         owner = self._directory.owners.get(reader.payload_hash)

@@ -48,6 +48,7 @@ class Evidence:
         self.inherited: set[str] | None = None  # The incarnations that ran before the feed did.
         self._roster = roster
         self._troubles: dict[tuple[str, str], str] = {}
+        self._incompatible: set[tuple[str, str]] = set()
         self._gossiped, self._unhealthy = _Lingering(), _Lingering()
         self._has_been_up: set[str] = set()  # Incarnations.
         self._silent_since: dict[str, float] = {}  # By address.
@@ -58,7 +59,10 @@ class Evidence:
         return min([*self._gossiped.ends.values(), *self._unhealthy.ends.values(), math.inf])
 
     def on_troubles(self, troubles: Iterable[Trouble]) -> None:
-        self._troubles = {(t.incarnation, t.prefiller): t.reason for t in troubles}
+        listed = {(trouble.incarnation, trouble.prefiller): trouble for trouble in troubles}
+        self._troubles = {key: trouble.reason for key, trouble in listed.items()}
+        self._incompatible &= self._gossiped.reasons.keys()
+        self._incompatible |= {key for key, trouble in listed.items() if trouble.incompatible}
 
     def update(self, now: float) -> None:
         roster = self._roster
@@ -98,6 +102,7 @@ class Evidence:
         engines = {engine.life: engine for api in self._roster.apis.values() for engine in api}
         hung: dict[str, str] = {}
         links: dict[str, dict[str, str]] = {}
+        barred: dict[str, dict[str, str]] = {}
         for (life, other), why in self._gossiped.reasons.items():
             if life in engines and not other:
                 hung[engines[life].address] = why
@@ -106,6 +111,8 @@ class Evidence:
                 for ours, theirs in pair, pair[::-1]:
                     reason = f"no link with {theirs.engine_id}: {why}"
                     links.setdefault(ours.address, {})[theirs.address] = reason
+                    if (life, other) in self._incompatible:
+                        barred.setdefault(ours.address, {})[theirs.address] = reason
         unhealthy = self._unhealthy.reasons.items()
         silent = {engines[life].address: why for (life, _), why in unhealthy if life in engines}
-        return Suspicions(hung, silent, links)
+        return Suspicions(hung, silent, links, barred)

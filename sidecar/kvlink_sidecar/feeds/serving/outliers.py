@@ -13,7 +13,7 @@ for the budget is most likely not the engines', and leaving out some of them wou
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from kvlink_sidecar.feeds.serving.pairs import Group
+from kvlink_sidecar.feeds.serving.pairs import Group, Links, keep_apart
 
 
 class Suspicions(NamedTuple):
@@ -21,7 +21,8 @@ class Suspicions(NamedTuple):
 
     hung: Mapping[str, str]
     silent: Mapping[str, str]
-    links: Mapping[str, Mapping[str, str]]  # By the other end too. Each link is under both ends.
+    links: Links
+    incompatible: Links  # Those of the links that are certain not to work, and need no budget.
 
 
 def budget(engines: int) -> int:
@@ -30,16 +31,17 @@ def budget(engines: int) -> int:
 
 
 class _Role:
-    def __init__(self, members: list[str]) -> None:
-        self.staying = set(members)
+    def __init__(self, members: set[str]) -> None:
+        self.staying = members
         self.room = budget(len(members))
 
 
 class Outliers:
     def __init__(self, group: Group, suspicions: Suspicions) -> None:
-        self.left_out: dict[str, str] = {}  # With the reasons.
+        self.left_out = keep_apart(group, suspicions.incompatible)  # With the reasons.
         self._links = suspicions.links
-        prefillers, decoders = _Role(group.prefillers), _Role(group.decoders)
+        prefillers = _Role(group.prefillers - self.left_out.keys())
+        decoders = _Role(group.decoders - self.left_out.keys())
         # Prefillers go first, since a decoder's requests last far longer.
         self._sides = (prefillers, decoders), (decoders, prefillers)
         self.has_working_pair = self._has_working_pair({*suspicions.hung, *suspicions.silent})

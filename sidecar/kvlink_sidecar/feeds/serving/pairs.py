@@ -13,6 +13,7 @@ from kvlink_proto.v1.record_pb2 import Profile
 
 Kinds = frozenset[bytes]  # Of the engines behind one API.
 ByKinds = Mapping[Kinds, list[str]]  # Addresses.
+Links = Mapping[str, Mapping[str, str]]  # Reasons, by the address of either end and of the other.
 
 
 class Group(NamedTuple):
@@ -50,6 +51,25 @@ def groups(prefillers: ByKinds, decoders: ByKinds) -> Iterator[Group]:
         # A router tells groups apart by their names alone.
         gone = taken | {p for p in prefillers if name_of(p) == group.name}
         reads = {d: sources - gone for d, sources in reads.items() if not taken <= sources}
+
+
+def keep_apart(group: Group, barred: Links) -> dict[str, str]:
+    """Those to leave out so that no barred pair stays, with the reasons. It empties no role."""
+    sides = set(group.prefillers), set(group.decoders)
+    foes = [{a: barred[a].keys() & sides[1 - n] for a in sides[n] & barred.keys()} for n in (0, 1)]
+    left_out = {}
+    while shares := [
+        (len(its) / len(sides[1 - side]), -side, address)
+        for side in (0, 1)
+        for address, its in foes[side].items()
+        if its and len(sides[side]) > 1
+    ]:
+        _, negated, address = max(shares)
+        sides[side := -negated].remove(address)
+        left_out[address] = barred[address][min(foes[side][address])]
+        for other in foes[side].pop(address):
+            foes[1 - side][other].remove(address)
+    return {} if any(foes[0].values()) else left_out
 
 
 def _rank(group: Group) -> tuple[int, int, str, list[str]]:
