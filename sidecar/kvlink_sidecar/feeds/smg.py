@@ -54,8 +54,8 @@ class Smg(Router):
         self._strays: dict[str, str] = {}
         self._asked: dict[tuple[str, str], float] = {}  # When, by method and URL or id.
         self._added: set[str] = set()  # The URLs that SMG has got since the feed last wanted them.
-        self._unusable_since: dict[str, float] = {}  # By URL.
-        self._resting: tuple[Turn, float] | None = None  # A turn that was all done, and until when.
+        self._unusable: dict[str, tuple[str, float]] = {}  # By URL: why, and since when.
+        self._resting: tuple[Turn, float] | None = None  # A turn that was all told, and until when.
 
     def strays(self) -> Mapping[str, str]:
         return self._strays
@@ -65,8 +65,14 @@ class Smg(Router):
 
     async def tell(self, turn: Turn) -> None:
         resting, now = self._resting, time.monotonic()
-        if resting and now < resting[1] and resting[0].verdicts == turn.verdicts:
-            return
+        if not (resting and now < resting[1] and resting[0].verdicts == turn.verdicts):
+            await self._reconcile(turn, now)
+        late = {u: why for u, (why, at) in self._unusable.items() if now - at > 2 * ASK_AGAIN_AFTER}
+        if why := min(late.values(), default=""):
+            alike = sorted(url for url in late if late[url] == why)
+            raise RouterError(why.format(", ".join(alike[:NAMES_SHOWN])))
+
+    async def _reconcile(self, turn: Turn, now: float) -> None:
         self._resting, wanted = None, dict(self._specs(turn))
         workers = await self._list()
         self._asked = {key: at for key, at in self._asked.items() if now - at < ASK_AGAIN_AFTER}
@@ -83,8 +89,12 @@ class Smg(Router):
         for result in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(result, BaseException):
                 raise result
-        self._check_use({url: listed.get(url) for url in present | missing}, now)
-        if not (self._asked or self._unusable_since):
+        self._unusable = {
+            url: (why, self._unusable.get(url, ("", now))[1])
+            for url in present | missing
+            if (why := _fault(listed.get(url)))
+        }
+        if not self._asked:
             self._resting = turn, now + len(workers) / WORKERS_LISTED_A_SECOND
 
     def _specs(self, turn: Turn) -> Iterator[tuple[str, _Spec]]:
@@ -123,15 +133,6 @@ class Smg(Router):
                 if unwell or (is_ours and not turn.outdated):
                     yield self._ask("DELETE", worker.id)
 
-    def _check_use(self, workers: Mapping[str, _Worker | None], now: float) -> None:
-        """Raises RouterError if SMG has long had an order for a worker, and does not use it."""
-        faults = {url: fault for url, worker in workers.items() if (fault := _fault(worker))}
-        self._unusable_since = {url: self._unusable_since.get(url, now) for url in faults}
-        late = sorted(u for u, at in self._unusable_since.items() if now - at > 2 * ASK_AGAIN_AFTER)
-        if late:
-            alike = [url for url in late if faults[url] == faults[late[0]]]
-            raise RouterError(faults[late[0]].format(", ".join(alike[:NAMES_SHOWN])))
-
     async def _add(self, url: str, spec: _Spec) -> None:
         await self._ask("POST", url, spec)
         self._added.add(url)
@@ -168,7 +169,7 @@ class Smg(Router):
                 content = await answer.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             if getattr(error, "errno", None) == errno.ECONNREFUSED:  # It will start empty.
-                self._listed, self._asked, self._unusable_since = set(), {}, {}
+                self._listed, self._asked, self._unusable = set(), {}, {}
                 raise RouterError("nothing listens there") from None
             raise RouterError(str(error) or "it does not answer") from None
         if answer.status in (401, 403):
@@ -183,6 +184,7 @@ class Smg(Router):
 
 
 def _fault(worker: _Worker | None) -> str:
+    """Why SMG does not use a worker that it was given, with a place for its URL."""
     if worker is None:
         return "it has not added {}: see its log"
     if worker.model_id == NO_MODEL:
