@@ -22,7 +22,7 @@ from stand_ins import channel_to, states
 
 ENGINES_A_NODE = 250
 KEEP_ALIVE = 5  # As vLLM's server has it.
-STALL = 3
+STALL, FLAP = 3, 0.2
 MODELS = b'{"object": "list", "data": [{"id": "m", "object": "model", "owned_by": "vllm"}]}'
 
 
@@ -64,7 +64,7 @@ class Process:
                     self.say(activity=api.Activity())
 
 
-async def trial(fleet, kind, count, share, seconds):
+async def trial(fleet, kind, count, share, flaps, seconds):
     seed, port = fleet.sidecar("router"), free_port()
     nodes = [
         fleet.sidecar(f"node-{first}", "--max-links", 0, join=seed)
@@ -89,8 +89,11 @@ async def trial(fleet, kind, count, share, seconds):
     process, logged = psutil.Process(feed.pid), len(feed.log)
     started, used = time.monotonic(), sum(process.cpu_times()[:2])
     pairs = [(d, p) for d in workers if d[0] == "D" for p in workers if p[0] == "P"]
-    stalled = Random(0).sample(pairs, round(share * len(pairs)))
-    for state, pause in (api.LINK_STATE_STALLED, STALL), (api.LINK_STATE_READY, seconds - STALL):
+    stalled = Random(0).sample(pairs, flaps or round(share * len(pairs)))
+    phases = [(api.LINK_STATE_STALLED, STALL), (api.LINK_STATE_READY, seconds - STALL)]
+    if flaps:  # So that the feed has news at each beat.
+        phases = [(state, FLAP) for state, _ in phases] * round(seconds / FLAP / 2)
+    for state, pause in phases:
         for decoder, prefiller in stalled:
             report = api.LinkReport(incarnation=prefiller, state=state, reason="no answer")
             workers[decoder].say(link=report)
@@ -114,12 +117,12 @@ def main():
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     print("| Router | Engines | Stalled links | Feed's CPU | Left out | Entries expired | Alarm |")
-    trials = [(VllmRouter, 64, 0.15), (VllmRouter, 128, 0.05), (VllmRouter, options.most // 2, 0)]
-    trials += [(VllmRouter, options.most, 0), (Smg, options.most, 0)]
+    trials = [(VllmRouter, 64, 0.15, 0), (VllmRouter, 128, 0.05, 0), (Smg, options.most, 0, 0)]
+    trials += [(VllmRouter, options.most, 0, flaps) for flaps in (0, 1)]
     with asyncio.Runner() as runner:
-        for kind, count, share in trials:
+        for row in trials:
             with Fleet() as fleet:
-                runner.run(trial(fleet, kind, count, share, options.seconds))
+                runner.run(trial(fleet, *row, options.seconds))
 
 
 if __name__ == "__main__":

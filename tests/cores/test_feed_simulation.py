@@ -2,7 +2,6 @@
 
 import pytest
 
-from kvlink_sidecar.feeds.serving.outliers import budget
 from rig.outages import BREAKING, DELAYS, HARMLESS, Fault, Story
 
 pytestmark = pytest.mark.slow
@@ -29,7 +28,7 @@ def test_false_accusations_cost_no_more_than_the_budget():
     for seed in range(15):
         for second in (story := Story(seed, ["blamed", "cut", "away"])).play():
             for role in story.prefillers, story.decoders:
-                assert len(set(role) - second.offered) <= budget(len(role)), story
+                assert len(set(role) - second.offered) <= max(1, len(role) / 4), story
 
 
 @pytest.mark.parametrize("kind", ["hung", "cut"])

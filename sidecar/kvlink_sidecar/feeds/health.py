@@ -4,7 +4,7 @@ import asyncio
 import errno
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import aiohttp
 import grpc
@@ -16,9 +16,10 @@ from kvlink_sidecar.feeds.serving.terms import Health
 TIMEOUT = 3.0
 PAUSE_WHEN_WELL = 0.5
 PAUSE_WHEN_NOT = 0.2
-# A second, for the APIs that are well, and again for the rest. A large fleet's are asked less
-# often: its sidecars still report exits and hangs at once.
-MOST_CALLS = 125
+# Calls a second. A large fleet's APIs are asked less often, as its sidecars report exits and hangs.
+RATE_WHEN_WELL = 60
+RATE_WHEN_NOT = 120
+RATE_AT_FIRST = 500  # All at once, they would time out on the feed's own CPU.
 _SILENT = Health(f"its /health gives no answer within {TIMEOUT:g} s")
 
 
@@ -45,10 +46,22 @@ class HealthWatch:
             self._watches.pop(api).cancel()
             self.latest.pop(api[0], None)
             self._unwell.discard(api[0])
-        for api in schemes.items() - self._watches.keys():
-            self._watches[api] = self._tasks.create_task(self._keep_asking(*api))
+        self._start(schemes.items() - self._watches.keys())
 
-    async def _keep_asking(self, address: str, scheme: str) -> None:
+    def ask_soon(self, addresses: set[str]) -> None:
+        """Those of them that were well."""
+        due = [api for api in self._watches if api[0] in addresses and api[0] not in self._unwell]
+        for api in due:
+            self._watches[api].cancel()
+        self._start(due)
+
+    def _start(self, apis: Iterable[tuple[str, str]]) -> None:
+        for place, api in enumerate(apis):
+            asking = self._keep_asking(*api, delay=place / RATE_AT_FIRST)
+            self._watches[api] = self._tasks.create_task(asking)
+
+    async def _keep_asking(self, address: str, scheme: str, delay: float) -> None:
+        await asyncio.sleep(delay)
         while True:
             asked_at = time.monotonic()
             health = await (_ask_grpc(address) if scheme == "grpc" else self._ask(scheme, address))
@@ -57,8 +70,10 @@ class HealthWatch:
             self.latest[address] = health
             self._on_health(address, health)
             (self._unwell.add if health.fault else self._unwell.discard)(address)
-            least = PAUSE_WHEN_NOT if health.fault else PAUSE_WHEN_WELL
-            paced = len(self._unwell if health.fault else self._watches) / MOST_CALLS
+            if health.fault:
+                least, paced = PAUSE_WHEN_NOT, len(self._unwell) / RATE_WHEN_NOT
+            else:
+                least, paced = PAUSE_WHEN_WELL, len(self._watches) / RATE_WHEN_WELL
             await asyncio.sleep(max(least, paced * random.uniform(0.5, 1.5)))
 
     async def _ask(self, scheme: str, address: str) -> Health:

@@ -22,6 +22,7 @@ from kvlink_sidecar.feeds.serving.terms import Alarm, Exclusion, Health, Verdict
 log = logging.getLogger(__name__)
 
 BEAT = 0.2
+ENGINES_A_BEAT = 400  # After news of a larger fleet, the feed lets some beats pass.
 SIDECAR_TIMEOUT = 2.0
 # For the first health checks, where the router is about to forget what the last feed told it.
 START_PATIENCE = 1.0
@@ -41,6 +42,7 @@ class Feed:
         self._warnings: dict[str, bool] = {}  # With whether each is a fault.
         self._alarms: dict[Alarm, str] = {}
         self._faulty_since: dict[str | Alarm, float] = {}
+        self._unreachable: set[str] = set()
         self._serving = False
         self._sidecar_away = False
         self._router_fault = ""
@@ -87,12 +89,21 @@ class Feed:
                         self._revision = answer.revision
                         self._on_fleet(answer.fleet)
                         self._watch(health)
+                        self._ask_the_unreachable(answer.fleet, health)
                 if away and not self._sidecar_away:
                     log.warning("the sidecar at %s does not answer: keeping the last set", path)
                 elif self._sidecar_away and not away:
                     log.info("the sidecar answers again")
                 self._sidecar_away = away
+                if not away:
+                    await asyncio.sleep(len(answer.fleet.engines) // ENGINES_A_BEAT * BEAT)
                 await _beat(0)
+
+    def _ask_the_unreachable(self, fleet: Fleet, health: HealthWatch) -> None:
+        """When a sidecar goes away, only the API can tell whether its node has gone too."""
+        known = self._unreachable
+        self._unreachable = {c.entry.http_address for c in fleet.engines if not c.vouched_for}
+        health.ask_soon(self._unreachable - known)
 
     def _on_fleet(self, fleet: Fleet) -> None:
         chosen = self._scope.chosen
