@@ -8,7 +8,7 @@ import pytest
 from kvlink_connector.settings import read_settings
 from kvlink_proto.address import Address
 from kvlink_sidecar.run.address import api_address
-from kvlink_sidecar.run.command import BadCommand, read
+from kvlink_sidecar.run.command import LOCAL_RANKS, MULTI_PORT, BadCommand, read
 from kvlink_sidecar.run.transfer import Connector
 
 FLAG, EXTRA = "--kv-transfer-config", "kv_connector_extra_config"
@@ -132,10 +132,16 @@ def test_the_socket_to_drain_by_is_the_one_that_the_connector_takes(extra):
         ("--host ::", "127.0.0.1:7410", "127.0.0.1:8000"),
         ("--host=fd00::5 --port 81 --port 82", "never asked", "[fd00::5]:82"),
         ("--host gpu-1", "never asked", "gpu-1:8000"),
+        ("--host a --ssl_certfile=c --ssl-keyfile k", "never asked", "https://a:8000"),
+        ("--grpc --host a", "never asked", "grpc://a:8000"),
+        ("--host a -dpm -dpl 4 --data-parallel-size 8", "never asked", "a:8000-8003"),
+        (f"--host a --{MULTI_PORT} --{LOCAL_RANKS}=2 -dp 8", "never asked", "a:8000-8001"),
+        ("--host a -dpl=4", "never asked", "a:8000"),
     ],
 )
 def test_the_address_follows_from_the_flags_and_the_sidecar(flags, sidecar, expected):
     assert address(flags, sidecar) == expected
+    assert read_settings({"kvlink_http_address": expected}).http_address == expected
 
 
 def test_an_api_on_ipv4_cannot_serve_a_fleet_on_ipv6():
@@ -167,6 +173,7 @@ def test_a_command_without_vllm_serve_is_refused(line):
         ("--port $PORT", "'.PORT' is not a port"),
         ("--port 0", "is not a port"),
         ("--host http://a", "is not a host name"),
+        ("-dpm -dp 4", "needs a number for --data-parallel-size-local"),
         ("--uds /s", "no router can dial"),
         ("--config /no/such.yaml", "cannot read --config /no/such.yaml"),
         ("--kv-offloading-size 4", "in KVLink's place"),

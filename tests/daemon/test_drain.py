@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from kvlink_proto.v1.engine_pb2 import LINK_STATE_STALLED
+from kvlink_proto.v1.record_pb2 import HALT_PAUSED
 from rig.apis import health_endpoint
 from rig.pretend_vllm import PretendEngine
 from rig.processes import BIN, clean_environment
@@ -133,6 +134,15 @@ def test_a_decoder_waits_for_a_long_step_and_for_a_prefiller_without_its_sidecar
     assert drain.popen.wait(60) == 0
 
 
+def test_with_no_prefiller_a_decoder_waits_for_prefills_on_other_decoders(fleet, engine):
+    engine(node := fleet.sidecar("node"), "D", CONSUMER)
+    (other := engine(node, "E", CONSUMER)).busy = {"requests": 1, "oldest_prefill_seconds": 600}
+    drain = fleet.tool(node, "drain", "D")
+    wait_for(lambda: "waits for prefills on E" in drain.log)
+    other.busy = {}
+    assert drain.popen.wait(60) == 0
+
+
 def test_a_drain_waits_for_a_feed_that_outlives_its_sidecar_and_not_for_one_that_left_with_it(
     fleet, nodes, engine
 ):
@@ -155,9 +165,11 @@ def test_a_drain_waits_for_a_feed_that_outlives_its_sidecar_and_not_for_one_that
 def test_an_engine_is_ready_with_no_link_and_without_its_sidecar(fleet, engine):
     node = fleet.sidecar("node", "--max-links", 0)
     assert ready(node, "D") == (1, "no engine 'D' is known")
-    engine(node, "P", PRODUCER), engine(node, "D_dp0", CONSUMER)
+    prefiller, _ = engine(node, "P", PRODUCER), engine(node, "D_dp0", CONSUMER)
     see(node, P="ready", D_dp0="ready")
     assert (ready(node), ready(node, "D"), node.links()) == ((0, "ready"), (0, "ready"), [])
+    prefiller.halt(HALT_PAUSED)
+    wait_equal(lambda: ready(node), (1, "P is paused"))
     node.process.kill()
     assert ready(node) == (0, f"taken to be ready, since no sidecar answers at {node.socket}")
     node.socket = str(fleet.folder / "not mounted/sidecar.sock")

@@ -62,6 +62,11 @@ class PretendEngine(ExitStack):
             client = _Process(self, at, state).client
             client.attach(60)
             self.callback(client.close)
+        self._scheduler, self._client = state.scheduler, client
+
+    def halt(self, why):
+        self._scheduler.engine.halt = why
+        self._client.resend_state()
 
     def activity(self):
         return api.Activity(**{"quiet_seconds": 5} | self.busy)

@@ -389,21 +389,43 @@ class ListEnginesResponse(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class HaltedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: kvlink_proto.v1.record_pb2.Halt.ValueType
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: kvlink_proto.v1.record_pb2.Halt.ValueType = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ENGINES_FIELD_NUMBER: builtins.int
     HUNG_FIELD_NUMBER: builtins.int
+    HALTED_FIELD_NUMBER: builtins.int
     @property
     def engines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EngineInfo]: ...
     @property
     def hung(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """By engine id, how each hangs, among those with their scheduler on this node."""
 
+    @property
+    def halted(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, kvlink_proto.v1.record_pb2.Halt.ValueType]:
+        """By engine id, why each starts no new request."""
+
     def __init__(
         self,
         *,
         engines: collections.abc.Iterable[global___EngineInfo] | None = ...,
         hung: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        halted: collections.abc.Mapping[builtins.str, kvlink_proto.v1.record_pb2.Halt.ValueType] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engines", b"engines", "hung", b"hung"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engines", b"engines", "halted", b"halted", "hung", b"hung"]) -> None: ...
 
 global___ListEnginesResponse = ListEnginesResponse
 

@@ -145,8 +145,11 @@ class Draining:
             life: engine
             for life, engine in self._node.directory.engines.items()
             if _service(engine.entry, Role.ROLE_KV_PRODUCER) == service
-            and engine.entry.profile.serves
         }
+        serving = {life: engine for life, engine in engines.items() if engine.entry.profile.serves}
+        # Once the last prefiller is out, feeds offer the decoders in its place.
+        if any(e.state == ENGINE_STATE_READY and not e.entry.halt for e in serving.values()):
+            engines = serving
         answers, _ = await self._survey.ask({e.scheduler_node for e in engines.values()}, FOR_DRAIN)
         heard = {life: a for answer in answers.values() for life, a in answer.activity.items()}
         return {

@@ -53,7 +53,9 @@ class AdminService(AdminServiceServicer):
             for session, engine in self.node.agents.schedulers.items()
             if (fault := self.node.pulses.fault(session, HUNG_AFTER))
         }
-        return admin.ListEnginesResponse(engines=rows, hung=hung)
+        entries = (e.entry for e in self.node.directory.engines.values() if e.vouched_for)
+        halted = {entry.engine_id: entry.halt for entry in entries if entry.halt}
+        return admin.ListEnginesResponse(engines=rows, hung=hung, halted=halted)
 
     async def ListAgents(self, request: object, context: object) -> admin.ListAgentsResponse:
         return admin.ListAgentsResponse(agents=listings.agents(self.node))

@@ -8,6 +8,7 @@ import click
 from kvlink_proto.v1 import admin_pb2 as admin
 from kvlink_proto.v1.admin_pb2_grpc import AdminServiceStub
 from kvlink_proto.v1.engine_pb2 import LINK_STATE_CLOSING, LINK_STATE_CONNECTING, LINK_STATE_READY
+from kvlink_proto.v1.record_pb2 import HALT_SHUTTING_DOWN
 from kvlink_sidecar.cli import render
 from kvlink_sidecar.cli.connection import NoSidecar, sidecar
 from kvlink_sidecar.cli.waiting import POLL, REATTACH, engine_argument, engines_named
@@ -58,6 +59,8 @@ def _objections(stub: AdminServiceStub, engine: str, started: float) -> Iterator
         # An unreachable life is either an earlier one, or one whose other sidecar is away.
         if "ready" not in states and states != {"unreachable"}:
             yield f"{name} is {min(states)}"
+        elif halt := listing.halted.get(name):
+            yield f"{name} is {'shutting down' if halt == HALT_SHUTTING_DOWN else 'paused'}"
         elif name in listing.hung:
             yield f"{name} hangs: {listing.hung[name]}"
         elif broken := _all_broken(links(name)):

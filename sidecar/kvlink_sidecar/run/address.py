@@ -4,7 +4,7 @@ import socket
 from collections.abc import Callable, Mapping
 
 from kvlink_proto.address import Address, http_address
-from kvlink_sidecar.run.command import TRANSFER, BadCommand
+from kvlink_sidecar.run.command import LOCAL_RANKS, MULTI_PORT, TRANSFER, BadCommand
 
 VLLM_PORT = "8000"
 _OR_SET = f"or --{TRANSFER}.kv_connector_extra_config.kvlink_http_address"
@@ -20,9 +20,15 @@ def api_address(flags: Mapping[str, str], sidecar: Callable[[], Address]) -> str
     if (bound := Address(host, int(port))).wildcard:
         host = _own_host(sidecar(), bound.family)
     try:
-        return str(http_address(str(Address(host, bound.port))))
+        address = str(http_address(str(Address(host, bound.port))))
     except ValueError:
         raise BadCommand(f"--host {host!r} is not a host name or an IP address") from None
+    if MULTI_PORT in flags:
+        if not (ranks := flags.get(LOCAL_RANKS, "")).isdecimal():
+            raise BadCommand(f"--{MULTI_PORT} needs a number for --{LOCAL_RANKS}")
+        address += f"-{bound.port + int(ranks) - 1}"
+    scheme = "grpc://" if "grpc" in flags else "https://" if flags.get("ssl-certfile") else ""
+    return scheme + address
 
 
 def _own_host(sidecar: Address, bound: socket.AddressFamily) -> str:

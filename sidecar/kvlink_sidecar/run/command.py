@@ -10,9 +10,12 @@ from typing import Any
 import msgspec
 
 TRANSFER = "kv-transfer-config"
-_VALUED = TRANSFER, "host", "port", "uds", "kv-offloading-size"
-_SWITCHES = ("headless",)
-_FLAG = re.compile(r"--([\w-]{3,})((?:\.[^=]*)?)(?:=(.*))?", re.S)
+LOCAL_RANKS, MULTI_PORT = "data-parallel-size-local", "data-parallel-multi-port-external-lb"
+_VALUED = TRANSFER, LOCAL_RANKS, "host", "port", "uds", "ssl-certfile", "kv-offloading-size"
+_SWITCHES = MULTI_PORT, "grpc", "headless"
+# Names that are not read as the beginning of one of those.
+_WHOLE = {"config": "config", "dpl": LOCAL_RANKS, "dpm": MULTI_PORT, "data-parallel-size": ""}
+_FLAG = re.compile(r"(?:--|-(?=dp[lm]))([\w-]{3,})((?:\.[^=]*)?)(?:=(.*))?", re.S)
 # In JSON, vLLM takes numbers such as 80g. The first branch steps over strings.
 _SIZE = re.compile(r'"(?:[^"\\]|\\.)*"|\b(\d+(?:\.\d+)?)([kmgtKMGT])\b')
 
@@ -81,9 +84,8 @@ def _after_serve(words: Sequence[str]) -> int:
 
 def _full_name(typed: str) -> str:
     """Empty for a flag of no interest. vLLM takes underscores, and the beginning of a name."""
-    if typed == "config":
-        return typed
-    begun = typed.replace("_", "-")
+    if (begun := typed.replace("_", "-")) in _WHOLE:
+        return _WHOLE[begun]
     names = [name for name in (*_VALUED, *_SWITCHES) if name.startswith(begun)]
     return names[0] if len(names) == 1 else ""
 
