@@ -3,8 +3,8 @@
 Each event returns what it has timed, and asserts only that the routers come to the right set.
 """
 
+import json
 import re
-import shlex
 import signal
 import sys
 import time
@@ -16,7 +16,7 @@ from rig.connector_config import transfer_config
 from rig.fleet import Fleet
 from rig.model import prompt, write_model
 from rig.namespace import namespace
-from rig.processes import BIN, free_port
+from rig.processes import TESTS, free_port
 from rig.routers import Smg, VllmRouter
 from rig.streaming import Load
 from rig.waiting import wait_equal, wait_for
@@ -124,12 +124,11 @@ class Static:
         for engine in self.engines.values():  # What an engine does once is not an event's.
             engine.wait_healthy().complete(prompt("warm-up"))
 
-    def _start(self, name, python=None):
+    def _start(self, name):
         self.engines[name] = self.fleet.serve(
             name,
             self.model_dir,
             self._transfer(name),
-            python=python,
             port=self.ports[name],
             flags=("--shutdown-timeout", self._stop_timeout),
             env={
@@ -161,10 +160,10 @@ class Fed(Static):
     """KVLink's engines. Each router has two feeds, on nodes with no engine."""
 
     _stop_timeout = 0
-    under_run = ()  # The engines that `kvlink run` is to start. Those are not forked.
-    _parents = frozenset()
+    under_run = ()  # The engines that `kvlink run` sets up, and stops on a SIGTERM.
 
     def start(self):
+        self._parents = {}
         seed = self.fleet.sidecar("routers")
         self.nodes = {
             name: self.fleet.sidecar(f"of-{name}", join=seed) for name in (*ROLES, "spare")
@@ -220,36 +219,40 @@ class Fed(Static):
         return sum(self.nodes[node].metric(name, **labels) for node in ROLES)
 
     def _start(self, name):
-        if name not in self.under_run:
-            self._parents -= {name}
-            return super()._start(name)
-        self._parents |= {name}
-        tool = BIN / "kvlink", "--socket", self.nodes[name].socket
-        words = map(str, (*tool, "run", "--role", ROLES[name], "--", sys.executable))
-        script = self.fleet.folder / f"run-{name}"
-        script.write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
-        script.chmod(0o755)
-        return super()._start(name, python=script)
+        super()._start(name)
+        (self.fleet.folder / f"{name}.pid").write_text(str(self.engines[name].process.pid))
 
     def _transfer(self, name):
-        if name in self._parents:  # Only its name, and what the rig gives every engine.
-            config = transfer_config(name, None, "")
-            kept = "engine_id", "kv_load_failure_policy", "kv_connector_extra_config"
-            return {key: config[key] for key in kept}
+        if name in self.under_run:
+            return self._start_parent(name)
         address = f"127.0.0.1:{self.ports[name]}"
         role, socket = KV_ROLES[ROLES[name]], self.nodes[name].socket
         return transfer_config(name, role, socket, kvlink_http_address=address)
 
+    def _start_parent(self, name):
+        """Returns the config that `kvlink run` has made of the engine's name and policy."""
+        kept = "engine_id", "kv_load_failure_policy", "kv_connector_extra_config"
+        given = {
+            key: value for key, value in transfer_config(name, None, "").items() if key in kept
+        }
+        parent = self._parents[name] = self.fleet.tool(
+            self.nodes[name],
+            *("run", "--role", ROLES[name], "--", sys.executable, "-m", "rig.relay_vllm"),
+            *("serve", f"{name}.pid", "--port", self.ports[name]),
+            *("--kv-transfer-config", json.dumps(given)),
+            PYTHONPATH=str(TESTS),
+        )
+        said = wait_for(lambda: parent.check_running() or re.search(r"config: (.*)\n", parent.log))
+        return json.loads(said[1])
+
     def _take_down(self, name):
-        """Nothing but the drain protects its requests, as vLLM has no time to end them."""
-        engine = self.engines[name]
-        if name in self._parents:
-            processes = engine.processes()
-            assert engine.process.stop() == 0, engine.process.log[-6000:]
-            assert [process for process in processes if process.is_running()] == []
+        """Nothing but the drain protects its requests, as vLLM is given no time to end them."""
+        if parent := self._parents.pop(name, None):
+            assert (parent.stop(), f"{name} is drained\n" in parent.log) == (0, True), parent.log
+            self.engines[name].process.popen.wait(60)
         else:
             assert self.nodes[name].run_tool("drain", name).stderr == ""
-            engine.process.kill()
+        self.engines[name].process.kill()
 
     def _until_without(self, name):
         return self._until(*(other for other in ROLES if other != name))

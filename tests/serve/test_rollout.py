@@ -9,20 +9,20 @@ from rig.rollout import ROLES, Fed, deployment
 from rig.waiting import wait_equal, wait_for
 
 pytestmark = pytest.mark.timeout(1200)
-UNDER_RUN = "P2", "D2"
 
 
 @pytest.fixture(scope="module")
 def fed(tiny_model, tmp_path_factory):
     """Its engines begin on KVLink's previous release, and are rolled to this one under load.
 
-    From then on `kvlink run` is the parent of one engine of each role.
+    A roll stops one engine of each role by a SIGTERM to `kvlink run`, and the other by
+    `kvlink drain` and a SIGKILL.
     """
     previous = released.install(released.PREVIOUS, tmp_path_factory.mktemp("previous"))
     with deployment(Fed, tiny_model) as fed:
-        fed.kvlink = previous
+        fed.kvlink, fed.under_run = previous, ("P2", "D2")
         fed.start()
-        fed.kvlink, fed.reasons, fed.under_run = "", {}, UNDER_RUN
+        fed.kvlink, fed.reasons = "", {}
 
         def after_each(name):
             fed.reasons[name] = [row["reason"] for row in fed.nodes["D2"].rows("links")]
@@ -30,7 +30,6 @@ def fed(tiny_model, tmp_path_factory):
         with fed.loaded() as fed.upgrade:
             fed.roll(after_each)
             wait_for_traffic(fed, *ROLES)
-        fed.under_run = ()
         yield fed
 
 
@@ -116,8 +115,6 @@ def test_a_killed_engine_leaves_and_its_successor_joins(fed):
 
 
 def test_each_engine_is_drained_stopped_and_started_with_new_weights(fed):
-    """Those under `kvlink run` get only a SIGTERM. The others get `kvlink drain` and a SIGKILL."""
-    parents = {name: fed.engines[name].process for name in UNDER_RUN}
     vllm_router, smg = fed.routers
 
     def after_each(name):
@@ -136,7 +133,5 @@ def test_each_engine_is_drained_stopped_and_started_with_new_weights(fed):
         fed.roll(after_each)
         wait_for_traffic(fed, *ROLES)
     assert_none_failed(loads)  # One that crossed versions would have failed.
-    for name, parent in parents.items():
-        assert f"{name} is drained\n" in parent.log
     wait_equal(lambda: fed.metric("kvlink_leases"), 0)
     assert fed.metric("kvlink_lease_releases_total", cause="expired") == expired
