@@ -41,18 +41,19 @@ class VllmRouter(Router):
         self._socket.connect(f"tcp://{address}")
         # By address and role: the entry's group, and its end.
         self._entries: dict[tuple[str, str], tuple[str, int]] = {}
-        self._started = time.time()
+        self._started = time.monotonic()
 
     def may_use(self, address: str) -> bool:
         entries = (self._entries.get((address, role)) for role in (PREFILL, DECODE))
+        if ends := [entry[1] for entry in entries if entry]:
+            return time.time() < max(ends)
         # A feed before this one may have announced it.
-        end = max((entry[1] for entry in entries if entry), default=self._started + ENTRY_LIFE)
-        return time.time() < end
+        return time.monotonic() < self._started + ENTRY_LIFE
 
     async def tell(self, turn: Turn) -> None:
         offered, now = turn.offered, time.time()
         if not self._socket.poll(0, zmq.POLLOUT):
-            if now < self._started + CONNECT_PATIENCE:
+            if time.monotonic() < self._started + CONNECT_PATIENCE:
                 return
             raise RouterError("nothing answers there: is it the router's --vllm-discovery-address?")
         self._entries = {key: e for key, e in self._entries.items() if now < e[1]}
