@@ -3,8 +3,10 @@
 Each event returns what it has timed, and asserts only that the routers come to the right set.
 """
 
+import json
 import re
 import signal
+import sys
 import time
 from contextlib import ExitStack, contextmanager
 
@@ -14,7 +16,7 @@ from rig.connector_config import transfer_config
 from rig.fleet import Fleet
 from rig.model import prompt, write_model
 from rig.namespace import namespace
-from rig.processes import free_port
+from rig.processes import TESTS, free_port
 from rig.routers import Smg, VllmRouter
 from rig.streaming import Load
 from rig.waiting import wait_equal, wait_for
@@ -158,8 +160,10 @@ class Fed(Static):
     """KVLink's engines. Each router has two feeds, on nodes with no engine."""
 
     _stop_timeout = 0
+    under_run = ()  # The engines that `kvlink run` sets up, and stops on a SIGTERM.
 
     def start(self):
+        self._parents = {}
         seed = self.fleet.sidecar("routers")
         self.nodes = {
             name: self.fleet.sidecar(f"of-{name}", join=seed) for name in (*ROLES, "spare")
@@ -214,14 +218,40 @@ class Fed(Static):
     def metric(self, name, **labels):
         return sum(self.nodes[node].metric(name, **labels) for node in ROLES)
 
+    def _start(self, name):
+        super()._start(name)
+        (self.fleet.folder / f"{name}.pid").write_text(str(self.engines[name].process.pid))
+
     def _transfer(self, name):
+        if name in self.under_run:
+            return self._start_parent(name)
         address = f"127.0.0.1:{self.ports[name]}"
         role, socket = KV_ROLES[ROLES[name]], self.nodes[name].socket
         return transfer_config(name, role, socket, kvlink_http_address=address)
 
+    def _start_parent(self, name):
+        """Returns the config that `kvlink run` has made of the engine's name and policy."""
+        kept = "engine_id", "kv_load_failure_policy", "kv_connector_extra_config"
+        given = {
+            key: value for key, value in transfer_config(name, None, "").items() if key in kept
+        }
+        parent = self._parents[name] = self.fleet.tool(
+            self.nodes[name],
+            *("run", "--role", ROLES[name], "--", sys.executable, "-m", "rig.relay_vllm"),
+            *("serve", f"{name}.pid", "--port", self.ports[name]),
+            *("--kv-transfer-config", json.dumps(given)),
+            PYTHONPATH=str(TESTS),
+        )
+        said = wait_for(lambda: parent.check_running() or re.search(r"config: (.*)\n", parent.log))
+        return json.loads(said[1])
+
     def _take_down(self, name):
-        """Nothing but the drain protects its requests."""
-        assert self.nodes[name].run_tool("drain", name).stderr == ""
+        """Nothing but the drain protects its requests, as vLLM is given no time to end them."""
+        if parent := self._parents.pop(name, None):
+            assert (parent.stop(), f"{name} is drained\n" in parent.log) == (0, True), parent.log
+            self.engines[name].process.popen.wait(60)
+        else:
+            assert self.nodes[name].run_tool("drain", name).stderr == ""
         self.engines[name].process.kill()
 
     def _until_without(self, name):

@@ -13,10 +13,14 @@ pytestmark = pytest.mark.timeout(1200)
 
 @pytest.fixture(scope="module")
 def fed(tiny_model, tmp_path_factory):
-    """Its engines begin on KVLink's previous release, and are rolled to this one under load."""
+    """Its engines begin on KVLink's previous release, and are rolled to this one under load.
+
+    A roll stops one engine of each role by a SIGTERM to `kvlink run`, and the other by
+    `kvlink drain` and a SIGKILL.
+    """
     previous = released.install(released.PREVIOUS, tmp_path_factory.mktemp("previous"))
     with deployment(Fed, tiny_model) as fed:
-        fed.kvlink = previous
+        fed.kvlink, fed.under_run = previous, ("P2", "D2")
         fed.start()
         fed.kvlink, fed.reasons = "", {}
 
