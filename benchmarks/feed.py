@@ -1,29 +1,30 @@
-"""A feed at a fleet's size: its CPU, and what its router loses while links stall all over.
+"""A feed at a fleet's size: its CPU, and what its router loses while links stall.
 
-The sidecars, the feed and the router are real. Engines and their APIs are stand-ins.
+The feed, its sidecar and the router are real. The other nodes are imaginary, and their engines'
+APIs are stand-ins.
 """
 
 import argparse
 import asyncio
+import itertools
 import resource
 import time
 from random import Random
 
 import psutil
 
-from kvlink_proto.v1 import engine_pb2 as api
-from kvlink_proto.v1.engine_pb2_grpc import EngineServiceStub
+import imaginary
+from kvlink_proto.v1.record_pb2 import Record, Trouble
 from rig import records
 from rig.fleet import Fleet
 from rig.processes import free_port
 from rig.routers import Smg, VllmRouter
-from rig.waiting import wait_equal
-from stand_ins import channel_to, states
+from rig.waiting import wait_for
 
-ENGINES_A_NODE = 250
 KEEP_ALIVE = 5  # As vLLM's server has it.
 STALL, FLAP = 3, 0.2
 MODELS = b'{"object": "list", "data": [{"id": "m", "object": "model", "owned_by": "vllm"}]}'
+COLUMNS = "Router", "Engines", "Links down", "To fill", "CPU", "Left out", "Expired", "Alarm"
 
 
 class Api(asyncio.Protocol):
@@ -38,92 +39,80 @@ class Api(asyncio.Protocol):
         self._idle = asyncio.get_running_loop().call_later(KEEP_ALIVE, self._transport.close)
 
 
-class Process:
-    """A worker or scheduler that answers for its life."""
-
-    def __init__(self, channel, session, state):
-        self._outbox = asyncio.Queue()
-        self._outbox.put_nowait(
-            api.AttachRequest(**records.GREETING, session=session, events=[state])
-        )
-        self._task = asyncio.create_task(self._run(EngineServiceStub(channel)))
-
-    def say(self, **event):
-        self._outbox.put_nowait(api.AttachRequest(events=[api.Event(**event)]))
-
-    async def _run(self, stub):
-        async def requests():
-            while True:
-                yield await self._outbox.get()
-
-        async for message in stub.Attach(requests()):
-            for order in message, *message.more:
-                if order.roll_call:
-                    self.say(roll_call=order.roll_call)
-                elif order.pulse:
-                    self.say(activity=api.Activity())
+def copy_of(others, name):
+    return Record.FromString(others.members.by_name[name].record.SerializeToString())
 
 
-async def trial(fleet, kind, count, share, flaps, seconds):
-    seed, port = fleet.sidecar("router"), free_port()
-    nodes = [
-        fleet.sidecar(f"node-{first}", "--max-links", 0, join=seed)
-        for first in range(0, count, ENGINES_A_NODE)
-    ]
-    channels, workers, schedulers, servers = list(map(channel_to, nodes)), {}, [], []
-    for number in range(count):
-        name, host = f"{'PD'[number % 2]}{number}", f"127.1.{number // 250}.{number % 250 + 1}"
+async def start_apis(others):
+    """Makes every other node's engine a decoder. Returns the servers."""
+    port, servers = free_port(), []
+    for number, name in enumerate(others.names):
+        host, record = f"127.1.{number // 250}.{number % 250 + 1}", copy_of(others, name)
         role = records.CONSUMER if number % 2 else records.PRODUCER
-        scheduler, worker = states(name, role, payload_bytes=0, **records.LARGE_MODEL)
-        scheduler.scheduler.engine.http_address = f"{host}:{port}"
-        scheduler.scheduler.warm_up_seconds = 0
-        channel = channels[number // ENGINES_A_NODE]
-        workers[name] = Process(channel, f"{name}/worker", worker)
-        schedulers.append(Process(channel, name, scheduler))
+        record.engines[0].profile.CopyFrom(records.profile(role, **records.LARGE_MODEL))
+        record.engines[0].http_address = f"{host}:{port}"
+        others.publish(record)
         servers.append(await asyncio.get_running_loop().create_server(Api, host, port))
-    router = kind(fleet, flags=("--log-level", "warn") if kind is Smg else ())
-    feed = router.feed(seed)
-    await asyncio.to_thread(wait_equal, lambda: len(router.engines()), count)
-    await asyncio.sleep(3)
+    return servers
 
+
+def list_links(others, pairs, down):
+    for decoder, its in itertools.groupby(sorted(pairs), key=lambda pair: pair[0]):
+        record = copy_of(others, decoder)
+        del record.troubles[:]
+        for _, prefiller in its if down else ():
+            ends = (each.engines[0].incarnation for each in (record, copy_of(others, prefiller)))
+            record.troubles.append(Trouble(incarnation=next(ends), prefiller=next(ends)))
+        others.publish(record)
+
+
+async def trial(fleet, others, kind, share, seconds):
+    """With no `share` of links that stall, one link flaps, so the feed has news at each beat."""
+    count, servers = len(others.names), await start_apis(others)
+    node = await asyncio.to_thread(fleet.sidecar, "real", "--join", others.address)
+    router = await asyncio.to_thread(kind, fleet, flags=("--log-level", "warn") * (kind is Smg))
+    feed, started = router.feed(node), time.monotonic()
+    await asyncio.to_thread(wait_for, lambda: len(router.engines()) == count, longest_pause=1)
+    filled = time.monotonic() - started
+    await asyncio.sleep(2)
+
+    pairs = list(itertools.product(others.names[1::2], others.names[::2]))
+    stalled = Random(0).sample(pairs, 1 if share is None else round(share * len(pairs)))
+    phases = [FLAP] * round(seconds / FLAP) if share is None else [STALL, seconds - STALL]
     process, logged = psutil.Process(feed.pid), len(feed.log)
-    started, used = time.monotonic(), sum(process.cpu_times()[:2])
-    pairs = [(d, p) for d in workers if d[0] == "D" for p in workers if p[0] == "P"]
-    stalled = Random(0).sample(pairs, flaps or round(share * len(pairs)))
-    phases = [(api.LINK_STATE_STALLED, STALL), (api.LINK_STATE_READY, seconds - STALL)]
-    if flaps:  # So that the feed has news at each beat.
-        phases = [(state, FLAP) for state, _ in phases] * round(seconds / FLAP / 2)
-    for state, pause in phases:
-        for decoder, prefiller in stalled:
-            report = api.LinkReport(incarnation=prefiller, state=state, reason="no answer")
-            workers[decoder].say(link=report)
+    process.cpu_percent()
+    for down, pause in zip(itertools.cycle([True, False]), phases):
+        list_links(others, stalled, down)
         await asyncio.sleep(pause)
-    cpu = (sum(process.cpu_times()[:2]) - used) / (time.monotonic() - started)
-    log = feed.log[logged:]
-    expired = router.process.log.count("Remove ") if kind is VllmRouter else "-"
-    cells = router.name, count, len(stalled), f"{cpu:.1%}", log.count("is not offered"), expired
-    print("|", " | ".join(map(str, cells)), "|", "too many" in log, "|", flush=True)
+    cpu, log = process.cpu_percent(), feed.log[logged:]
+    left_out = {line.split()[3] for line in log.splitlines() if "is not offered" in line}
+    expired = router.process.log.count("Remove ") if kind is VllmRouter else ""
+    links = "1, flapping" if share is None else len(stalled)
+    cells = links, f"{filled:.0f} s", f"{cpu:.0f}%", len(left_out), expired, "too many" in log
+    print_row(router.name, count, *cells)
     for server in servers:
         server.close()
-    for channel in channels:
-        await channel.close()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=15)
-    parser.add_argument("--most", type=int, default=1000, help="engines in the largest fleet")
-    options = parser.parse_args()
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    print("| Router | Engines | Stalled links | Feed's CPU | Left out | Entries expired | Alarm |")
-    trials = [(VllmRouter, 64, 0.15, 0), (VllmRouter, 128, 0.05, 0), (Smg, options.most, 0, 0)]
-    trials += [(VllmRouter, options.most, 0, flaps) for flaps in (0, 1)]
-    with asyncio.Runner() as runner:
-        for row in trials:
+def print_row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+async def main(most, seconds):
+    print_row(*COLUMNS)
+    for kind, count, share in (
+        *((VllmRouter, 64, 0.15), (VllmRouter, 128, 0.05)),
+        *((VllmRouter, most, 0), (VllmRouter, most, None), (Smg, most, 0)),
+    ):
+        async with imaginary.cluster(count + 1) as others:
             with Fleet() as fleet:
-                runner.run(trial(fleet, *row, options.seconds))
+                await trial(fleet, others, kind, share, seconds)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--most", type=int, default=1000, help="engines in the largest fleet")
+    parser.add_argument("--seconds", type=float, default=15)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    asyncio.run(main(**vars(parser.parse_args())))

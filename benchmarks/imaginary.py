@@ -52,6 +52,12 @@ class Others(PeerServiceServicer):
         self.members.merge(record := Record(workers=workers, engines=[engine], **stamp), 0)
         self._tell_all(*pages([record]))
 
+    def publish(self, record):
+        """As the next version of its node's."""
+        record.version += 1
+        self.members.merge(record, 0)
+        self._tell_all(*pages([record]))
+
     async def keep_pinging(self):
         while True:
             self._tell_all(peer_api.Gossip(ping=peer_api.Ping(summary=self.members.summary)))

@@ -226,15 +226,21 @@ def test_both_routers_use_https_engines(fleet, node):
         assert schemes.count("https") == 2
 
 
-def test_a_grpc_engine_is_asked_by_grpcs_health_check(fleet, node, pair):
+def test_smg_gets_grpc_engines_and_a_feed_says_if_it_cannot_route_to_them(fleet, node):
     with (
-        grpc_health_endpoint() as (address, servicer),
-        engine(node, "G", records.CONSUMER, address=address, entry={"scheme": "grpc"}),
+        grpc_health_endpoint() as (one, _),
+        grpc_health_endpoint() as (other, servicer),
+        engine(node, "P", records.PRODUCER, address=one, entry={"scheme": "grpc"}),
+        engine(node, "D", records.CONSUMER, address=other, entry={"scheme": "grpc"}),
     ):
-        feed = start_feed(fleet, node, "smg", f"127.0.0.1:{free_port()}")
-        wait_for(lambda: f"G at {address} is offered" in feed.log)
+        smg = Smg(fleet, flags=["--enable-igw"])
+        feed = smg.feed(node)
+        wait_equal(smg.engines, {f"grpc://{one}": "prefill", f"grpc://{other}": "decode"})
+        for_http = Smg(fleet).feed(node)
+        wait_for(lambda: "start it with --enable-igw" in for_http.log)
+        assert "--enable-igw" not in feed.log
         servicer.set("", HealthCheckResponse.NOT_SERVING)
-        wait_for(lambda: "not offered: its health check says NOT_SERVING" in feed.log)
+        wait_equal(smg.workers, [])
 
 
 def test_smg_with_dp_aware_has_a_workers_role_corrected(fleet, node, pair):

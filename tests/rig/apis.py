@@ -66,10 +66,23 @@ def health_endpoint(key="", tls=None, behind_proxy=False):
             server.shutdown()
 
 
+class _VllmEngine(grpc.GenericRpcHandler):
+    """As much of `vllm serve --grpc` as SMG needs to list it. Each answer has only its field 1."""
+
+    def service(self, details):
+        answers = {
+            "HealthCheck": b"\x08\x01",
+            "GetModelInfo": b"\x0a\x04tiny",
+            "GetServerInfo": b"",
+        }
+        answer = answers.get(details.method.removeprefix("/vllm.grpc.engine.VllmEngine/"))
+        return None if answer is None else grpc.unary_unary_rpc_method_handler(lambda *_: answer)
+
+
 @contextmanager
 def grpc_health_endpoint():
     """Gives its address, and the servicer that sets its status."""
-    server, servicer = grpc.server(ThreadPoolExecutor(2)), health.HealthServicer()
+    server, servicer = grpc.server(ThreadPoolExecutor(2), [_VllmEngine()]), health.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
     server.add_insecure_port(address := f"127.0.0.1:{free_port()}")
     server.start()

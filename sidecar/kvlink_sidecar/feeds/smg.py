@@ -6,12 +6,14 @@ import functools
 import re
 import time
 from collections.abc import Awaitable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import aiohttp
 import msgspec
 
 from kvlink_sidecar.feeds.router import Router, RouterError, Turn
+from kvlink_sidecar.feeds.serving.terms import PREFILL
 
 TIMEOUT = aiohttp.ClientTimeout(2)
 ASK_AGAIN_AFTER = 2.0
@@ -55,6 +57,7 @@ class Smg(Router):
         self._asked: dict[tuple[str, str], float] = {}  # When, by method and URL or id.
         self._added: set[str] = set()  # The URLs that SMG has got since the feed last wanted them.
         self._unusable: dict[str, tuple[str, float]] = {}  # By URL: why, and since when.
+        self._grpc_check = 0.0, False  # When it is next due, and its result.
         self._resting: tuple[Turn, float] | None = None  # A turn that was all told, and until when.
 
     def strays(self) -> Mapping[str, str]:
@@ -89,10 +92,17 @@ class Smg(Router):
         for result in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(result, BaseException):
                 raise result
+        faults = {url: _fault(listed.get(url)) for url in present | missing}
+        over_grpc = [url for url, why in faults.items() if url.startswith("grpc:") and not why]
+        if (
+            any(listed[url].worker_type == PREFILL for url in over_grpc)
+            and await self._lacks_grpc()
+        ):
+            faults |= dict.fromkeys(
+                over_grpc, "it does not route to {}: start it with --enable-igw"
+            )
         self._unusable = {
-            url: (why, self._unusable.get(url, ("", now))[1])
-            for url in present | missing
-            if (why := _fault(listed.get(url)))
+            url: (why, self._unusable.get(url, ("", now))[1]) for url, why in faults.items() if why
         }
         if not self._asked:
             self._resting = turn, now + len(workers) / WORKERS_LISTED_A_SECOND
@@ -132,6 +142,16 @@ class Smg(Router):
                 unwell = address in turn.health and turn.health[address].fault
                 if unwell or (is_ours and not turn.outdated):
                     yield self._ask("DELETE", worker.id)
+
+    async def _lacks_grpc(self) -> bool:
+        """For when it lists a healthy gRPC prefiller. Its router for HTTP then still has none."""
+        if time.monotonic() >= self._grpc_check[0]:
+            url, code = self._url.removesuffix("workers") + "get_server_info", ""
+            with suppress(aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError):
+                async with self._session.get(url, headers=self._headers, timeout=TIMEOUT) as answer:
+                    code = (await answer.json())["error"]["code"]
+            self._grpc_check = time.monotonic() + ASK_AGAIN_AFTER, code == "no_prefill_servers"
+        return self._grpc_check[1]
 
     async def _add(self, url: str, spec: _Spec) -> None:
         await self._ask("POST", url, spec)
