@@ -1,7 +1,10 @@
 import pytest
 
 from rig.chaos import Chaos
+from rig.marks import soak
 from rig.traffic import WrongBytes
+
+pytestmark = soak
 
 
 def test_a_short_chaos_run(weightless):

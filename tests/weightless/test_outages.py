@@ -8,16 +8,15 @@ from random import Random
 import psutil
 import pytest
 
-from rig import calls, engines
+from rig import calls
 from rig.engines import assert_loaded
 from rig.fleet import ONE_SIDED, TCP
+from rig.marks import soak
 from rig.model import prompt
 from rig.traffic import Seat, Traffic, lasting, until
 from rig.waiting import wait_equal
 
 RELEASES = "kvlink_lease_releases_total"
-SOAKED = engines.RELEASES if os.environ.get("SOAK_ALL") else engines.RELEASES[-1:]
-soak = pytest.mark.parametrize("release", SOAKED)
 
 
 def test_requests_go_on_without_sidecars_which_then_catch_up(weightless, nodes):
