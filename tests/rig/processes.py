@@ -49,6 +49,8 @@ def vllm_environment(**more):
     if BUILT_VLLM:
         settings["PYTHONPATH"] += os.pathsep + BUILT_VLLM
         settings["TRITON_INTERPRET"] = "1"
+        # With any value, data-parallel ranks may share a NUMA node.
+        settings["VLLM_CPU_SIM_MULTI_NUMA"] = "0"
     return clean_environment(**settings)
 
 

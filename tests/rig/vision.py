@@ -77,6 +77,7 @@ def _add_tower(path):
         for name, weight in load_file(path).items()
     }
     patches = torch.randn(WIDTH, 3, PATCH, PATCH, generator=generator)
+    patches -= patches.mean((1, 2, 3), keepdim=True)  # All noise is equally bright.
     projection = torch.randn(HIDDEN, WIDTH, generator=generator) / WIDTH**0.5
     tower = {
         "vision_model.embeddings.patch_embedding.weight": patches,

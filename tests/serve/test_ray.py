@@ -10,13 +10,14 @@ from rig.connector_config import transfer_config
 from rig.fleet import Fleet
 from rig.namespace import namespace
 from rig.pairs import EXACT, check_pair
-from rig.processes import BIN, vllm_environment
+from rig.processes import BIN, BUILT_VLLM, vllm_environment
 from rig.waiting import wait_for
 
 pytestmark = pytest.mark.timeout(1200)
 HOSTS = ["10.0.0.1", "10.0.0.2"]
 
 
+@pytest.mark.skipif(bool(BUILT_VLLM), reason="with a device visible, vLLM refuses PyPI's Triton")
 def test_a_prefiller_under_ray_spans_two_nodes(tiny_model):
     forking_vllm.context()  # Later tests fork from it too, so it starts outside this network.
     # Ray listens on every address that it finds, so it gets a network of its own.
