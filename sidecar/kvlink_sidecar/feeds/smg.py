@@ -80,6 +80,8 @@ class Smg(Router):
         workers = await self._list()
         self._asked = {key: at for key, at in self._asked.items() if now - at < ASK_AGAIN_AFTER}
         listed = {_plain(worker.url): worker for worker in workers}
+        for url in listed:  # That order is done, so a next one need not wait.
+            self._asked.pop(("POST", url), None)
         calls = [*self._corrections(workers, wanted, turn)]
         present = wanted.keys() & listed.keys()
         self._added = (self._added & wanted.keys()) | present if present else set()
