@@ -1,9 +1,11 @@
 """Which prefills a decoder's drain waits for."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from kvlink_connector.sidecar import pulse
 from kvlink_proto.address import Address
 from kvlink_proto.v1.engine_pb2 import Activity
 from kvlink_proto.v1.serving_pb2 import FeedReport, Standing
@@ -64,3 +66,13 @@ def test_vllm_router_is_known_to_forget_an_engine_after_the_clock_was_set_back(m
     assert router.may_use("d:1")  # An earlier feed may have announced it.
     monkeypatch.setattr(time, "monotonic", lambda: steady() + ENTRY_LIFE)
     assert not router.may_use("d:1")
+
+
+def test_a_prefill_keeps_its_age_when_the_clock_is_set_back(monkeypatch):
+    clock = SimpleNamespace(time=lambda: 5000, monotonic=lambda: 100)
+    monkeypatch.setattr(pulse, "time", clock)
+    (engine := pulse.Pulse()).on_arrival("prefill", reached_api=4998)
+    clock.time, clock.monotonic = lambda: 1400, lambda: 106
+    assert engine.take(1, True, ["prefill"]).oldest_prefill_seconds == 8
+    engine.on_end("prefill")
+    assert engine.take(0, False, []).oldest_prefill_seconds == 0

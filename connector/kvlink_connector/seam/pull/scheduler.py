@@ -106,7 +106,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._listing.attach()
 
     def on_new_request(self, request: Any) -> None:
-        self._pulse.on_request()
+        self._pulse.on_arrival(request.request_id, request.arrival_time)
         if request.lora_request:
             self._drop_replaced_adapters()
         given, marks = read_request(request, self._takes_embeddings), dict[str, Any]()
@@ -185,7 +185,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._absent.forget(request_id)
         if request_id not in self._claims:  # Or its read has yet to be reported.
             self._traces.forget(request_id)
-        self._pulse.on_request()
+        self._pulse.on_end(request_id)
         return params is not None, params
 
     def shutdown(self) -> None:
@@ -255,9 +255,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
     def _activity(self) -> Activity:
         requests = [r for r in list(self._scheduler.requests.values()) if not r.is_finished()]
         prefills = (r for r in requests if (r.kv_transfer_params or {}).get("do_remote_decode"))
-        oldest = next((request.arrival_time for request in prefills), None)
         due_a_step = self._scheduler.get_num_unfinished_requests() > 0
-        return self._pulse.take(len(requests), due_a_step, oldest)
+        return self._pulse.take(len(requests), due_a_step, (r.request_id for r in prefills))
 
     def _halt(self) -> Halt.ValueType:
         if getattr(self._core, "shutdown_state", 0):  # Only a core in its own process has one.
