@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
 
 from rig.model import prompt
+from rig.processes import BUILT_VLLM
 from rig.waiting import wait_for
 
-INTERVAL = 0.4
+INTERVAL = 4 if BUILT_VLLM else 0.4  # That build interprets its kernels.
 _numbers = itertools.count()
 
 
