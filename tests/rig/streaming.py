@@ -8,7 +8,7 @@ from http.client import HTTPException
 
 from rig.model import prompt
 from rig.processes import BUILT_VLLM
-from rig.waiting import wait_for
+from rig.waiting import DEADLINE, wait_for
 
 INTERVAL = 4 if BUILT_VLLM else 0.4  # That build interprets its kernels.
 _numbers = itertools.count()
@@ -45,7 +45,7 @@ class Load:
 
     def send_more(self, count):
         goal = self.requests + count
-        wait_for(lambda: self.requests >= goal)
+        wait_for(lambda: self.requests >= goal, timeout=DEADLINE + count * INTERVAL)
 
     def _run(self):
         with ThreadPoolExecutor(256) as pool:
