@@ -53,7 +53,7 @@ class Pulses:
         """The latest answer. A prefill that has just ended counts until it reaches its decoder."""
         if not (answers := self._answers.get(session)):
             return None
-        if self._unanswered[session] > MISSED_BEATS:  # Nothing is known, until it must be a hang.
+        if self.is_silent(session):  # Nothing is known, until it must be a hang.
             silence = now - answers[-1][0]
             return Activity(still_seconds=silence) if silence > HUNG_AFTER else None
         then, earlier = answers[0]
