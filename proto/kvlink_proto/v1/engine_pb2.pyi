@@ -281,6 +281,7 @@ class Activity(google.protobuf.message.Message):
     STILL_SECONDS_FIELD_NUMBER: builtins.int
     QUIET_SECONDS_FIELD_NUMBER: builtins.int
     OLDEST_PREFILL_SECONDS_FIELD_NUMBER: builtins.int
+    HELD_KV_SHARE_FIELD_NUMBER: builtins.int
     requests: builtins.int
     """Those that wait or run."""
     still_seconds: builtins.float
@@ -289,6 +290,8 @@ class Activity(google.protobuf.message.Message):
     """Since it last took or ended a request, or was ordered to drain."""
     oldest_prefill_seconds: builtins.float
     """Every prefill that arrived longer ago than this has ended."""
+    held_kv_share: builtins.float
+    """The share of its KV cache that leases hold for decoders, from 0 to 1."""
     def __init__(
         self,
         *,
@@ -296,8 +299,11 @@ class Activity(google.protobuf.message.Message):
         still_seconds: builtins.float = ...,
         quiet_seconds: builtins.float = ...,
         oldest_prefill_seconds: builtins.float = ...,
+        held_kv_share: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["oldest_prefill_seconds", b"oldest_prefill_seconds", "quiet_seconds", b"quiet_seconds", "requests", b"requests", "still_seconds", b"still_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_held_kv_share", b"_held_kv_share", "held_kv_share", b"held_kv_share"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_held_kv_share", b"_held_kv_share", "held_kv_share", b"held_kv_share", "oldest_prefill_seconds", b"oldest_prefill_seconds", "quiet_seconds", b"quiet_seconds", "requests", b"requests", "still_seconds", b"still_seconds"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_held_kv_share", b"_held_kv_share"]) -> typing.Literal["held_kv_share"] | None: ...
 
 global___Activity = Activity
 

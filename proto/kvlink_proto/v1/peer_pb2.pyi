@@ -437,6 +437,7 @@ class InspectResponse(google.protobuf.message.Message):
     ACTIVITY_FIELD_NUMBER: builtins.int
     FEEDS_FIELD_NUMBER: builtins.int
     SHUT_OUT_FIELD_NUMBER: builtins.int
+    MOVING_KV_FIELD_NUMBER: builtins.int
     node: builtins.str
     call_back_failure: builtins.str
     """Why the call back failed, if it did."""
@@ -456,6 +457,10 @@ class InspectResponse(google.protobuf.message.Message):
     def shut_out(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[kvlink_proto.v1.admin_pb2.Finding]:
         """Who keeps failing the TLS handshake with this node, if anyone does."""
 
+    @property
+    def moving_kv(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The incarnations here that KV has lately crossed to or from."""
+
     def __init__(
         self,
         *,
@@ -466,8 +471,9 @@ class InspectResponse(google.protobuf.message.Message):
         activity: collections.abc.Mapping[builtins.str, kvlink_proto.v1.engine_pb2.Activity] | None = ...,
         feeds: collections.abc.Iterable[kvlink_proto.v1.serving_pb2.FeedReport] | None = ...,
         shut_out: collections.abc.Iterable[kvlink_proto.v1.admin_pb2.Finding] | None = ...,
+        moving_kv: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "call_back_failure", b"call_back_failure", "feeds", b"feeds", "leases", b"leases", "links", b"links", "node", b"node", "shut_out", b"shut_out"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "call_back_failure", b"call_back_failure", "feeds", b"feeds", "leases", b"leases", "links", b"links", "moving_kv", b"moving_kv", "node", b"node", "shut_out", b"shut_out"]) -> None: ...
 
 global___InspectResponse = InspectResponse
 

@@ -92,10 +92,13 @@ class FeedReport(google.protobuf.message.Message):
     ROUTER_FIELD_NUMBER: builtins.int
     ENGINES_FIELD_NUMBER: builtins.int
     SNAGS_FIELD_NUMBER: builtins.int
+    DECIDED_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Random, and the same for the life of the process."""
     router: builtins.str
     """The router's kind and place, for people."""
+    decided: builtins.bool
+    """It has made its first choice, so `engines` is complete and has roles."""
     @property
     def engines(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Standing]:
         """By HTTP address, for each API that the feed answers for."""
@@ -109,8 +112,9 @@ class FeedReport(google.protobuf.message.Message):
         router: builtins.str = ...,
         engines: collections.abc.Mapping[builtins.str, global___Standing] | None = ...,
         snags: collections.abc.Iterable[global___Snag] | None = ...,
+        decided: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engines", b"engines", "id", b"id", "router", b"router", "snags", b"snags"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["decided", b"decided", "engines", b"engines", "id", b"id", "router", b"router", "snags", b"snags"]) -> None: ...
 
 global___FeedReport = FeedReport
 
@@ -148,19 +152,23 @@ class Standing(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
     UNROUTED_SECONDS_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
     reason: builtins.str
     """Why it is not offered. Empty if it is."""
     draining: builtins.bool
     """The feed knows that it is draining, and so will not offer it."""
     unrouted_seconds: builtins.float
     """For how long the router has not had it. Zero while it may."""
+    role: builtins.str
+    """`prefill` or `decode`. Empty for kv_both."""
     def __init__(
         self,
         *,
         reason: builtins.str = ...,
         draining: builtins.bool = ...,
         unrouted_seconds: builtins.float = ...,
+        role: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "reason", b"reason", "unrouted_seconds", b"unrouted_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draining", b"draining", "reason", b"reason", "role", b"role", "unrouted_seconds", b"unrouted_seconds"]) -> None: ...
 
 global___Standing = Standing
