@@ -33,6 +33,18 @@ def leases():
     return Prefiller()
 
 
+def test_the_held_share_counts_a_shared_block_once_and_ends_with_the_leases():
+    leases = Leases(10, Outlet())
+    leases.fill(orders := StepOrders(), ["a", "b"])
+    leases.hold("a", orders.granted["a"], [[1, 2], [3]])
+    leases.hold("b", orders.granted["b"], [[1, 2], [4]])
+    assert leases.held_share() == 0.4
+    leases.on_freed("a")
+    assert leases.held_share() == 0.3
+    leases.on_freed("b")
+    assert leases.held_share() == 0
+
+
 def test_each_request_gets_its_own_slot_and_token_once(leases):
     a, b = leases.step("a", "b").granted.values()
     assert ({a.slot, b.slot}, len(a.token), len(a.lease_id)) == ({0, 1}, 16, 32)

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from kvlink_connector.sidecar.client import Outlet
@@ -17,6 +17,7 @@ from kvlink_proto.v1.lease_pb2 import Cause, Notice
 @dataclass
 class _Held:
     request_id: str
+    blocks: Sequence[Sequence[int]]  # By cache group.
     cause: Cause.ValueType = Cause.CAUSE_UNSPECIFIED
     unfenced: bool = False
     # Claimants that NIXL has reported. True if one has claimed again since the ledger was told.
@@ -29,11 +30,12 @@ class _Held:
 
 
 class Leases:
-    """`on_release`, `held` and `take_claims` are for the client's threads."""
+    """`on_release`, `held`, `held_share` and `take_claims` are for the client's threads."""
 
     def __init__(self, slots: int, sidecar: Outlet) -> None:
         self._defer = sidecar.defer
         self._tally = sidecar.tally
+        self._cache_blocks = slots  # There is a slot for each block.
         self._free_slots = list(range(slots))
         self._grants: dict[str, Grant | None] = {}  # By request id. None where no slot was free.
         self._held: dict[str, _Held] = {}  # By lease id.
@@ -45,8 +47,8 @@ class Leases:
     def grant_of(self, request_id: str) -> Grant | None:
         return self._grants.get(request_id)
 
-    def hold(self, request_id: str, grant: Grant) -> None:
-        self._held[lease_id := grant.lease_id] = _Held(request_id)
+    def hold(self, request_id: str, grant: Grant, blocks: Sequence[Sequence[int]] = ()) -> None:
+        self._held[lease_id := grant.lease_id] = _Held(request_id, blocks)
         self._defer(
             lambda: Event(held=_lease(lease_id, request_id)) if lease_id in self._held else None
         )
@@ -122,6 +124,11 @@ class Leases:
 
     def held(self) -> list[Lease]:
         return [_lease(lease_id, held.request_id) for lease_id, held in self._held.copy().items()]
+
+    def held_share(self) -> float:
+        """Of the cache. A block of a prefix that several leases share counts once."""
+        groups = (group for held in self._held.copy().values() for group in held.blocks)
+        return len(set[int]().union(*groups)) / self._cache_blocks
 
     def take_claims(self, prefiller: str) -> list[Event]:
         """A claim is repeated for as long as its request waits, so a new ledger hears of it too."""

@@ -62,7 +62,7 @@ class PrefillScheduler:
         if self._leases.is_void(request.id):
             # Its load must fail. With no params, a decoder might compute placeholders as text.
             grant = replace(grant, token=secrets.token_bytes(TOKEN_BYTES))
-        self._leases.hold(request.id, grant)
+        self._leases.hold(request.id, grant, params["remote_block_ids"])
         adapter = self._adapters.identity(request.adapter)
         content = request.content(params["remote_num_tokens"], adapter)
         content = self._absent.restore(request.id, content)

@@ -256,7 +256,9 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         requests = [r for r in list(self._scheduler.requests.values()) if not r.is_finished()]
         prefills = (r for r in requests if (r.kv_transfer_params or {}).get("do_remote_decode"))
         due_a_step = self._scheduler.get_num_unfinished_requests() > 0
-        return self._pulse.take(len(requests), due_a_step, (r.request_id for r in prefills))
+        activity = self._pulse.take(len(requests), due_a_step, (r.request_id for r in prefills))
+        activity.held_kv_share = self._leases.held_share()
+        return activity
 
     def _halt(self) -> Halt.ValueType:
         if getattr(self._core, "shutdown_state", 0):  # Only a core in its own process has one.
