@@ -51,6 +51,15 @@ def test_each_exclusion_has_its_cause():
     }
 
 
+def test_an_engine_that_vanishes_with_its_sidecar_is_no_fault_but_one_that_is_only_silent_is():
+    fleet = Fleet(*FOUR, "P3")
+    fleet.lists("P1", "P2", "D1", "D2", candidate("P3", vouched_for=False))
+    fleet.answer(SILENT, "P2", "P3")
+    assert fleet.offered(after=LONG_SILENCE) == {"P1", "D1", "D2"}
+    exclusions = [fleet.verdicts[name].exclusion for name in ("P2", "P3")]
+    assert exclusions == [Exclusion.FAULT, Exclusion.EXITED]
+
+
 def test_data_parallel_ranks_stand_and_fall_together():
     first, second = (candidate(f"D_dp{rank}", "D") for rank in (0, 1))
     fleet = Fleet("P1", "D2", first, second)

@@ -151,9 +151,11 @@ class Feed:
             for address in self._verdicts
         }
         self._report.ClearField("engines")
+        self._report.decided = True
         for address, verdict in self._verdicts.items():
             standing = self._report.engines[address]
             standing.reason, standing.draining = verdict.reason, verdict.draining
+            standing.role = verdict.role
             standing.unrouted_seconds = now - self._last_routed[address]
         faults = self._faults()
         self._faulty_since = {subject: self._faulty_since.get(subject, now) for subject in faults}

@@ -115,7 +115,10 @@ class ServingSet:
         if Halt.HALT_SHUTTING_DOWN in halts:
             return verdict.excluded("it is shutting down", Exclusion.HALTED), None
         if health.dead or silence is Silence.GONE or (silence and address in self._written_off):
-            return verdict.excluded(health.fault), None
+            # If its sidecar is away too, the whole pod or machine has gone, as in a scale-down.
+            vanished = all(self._roster.is_unreachable(engine.life) for engine in engines)
+            exclusion = Exclusion.EXITED if vanished else Exclusion.FAULT
+            return verdict.excluded(health.fault, exclusion), None
         if halts:
             paused = verdict.excluded("it is paused", Exclusion.HALTED)
             may_answer = halts == {Halt.HALT_KEEPING} or not self._roster.has_witness(first.life)
