@@ -9,10 +9,8 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from kvlink_sidecar.cli.main import main
 from kvlink_sidecar.errors import StartupError
 from kvlink_sidecar.tls import trial
-from kvlink_sidecar.tls.credentials import Credentials
-from rig.certificates import DAY, Authority, CertManager, expiry_of, mount
-from rig.clone import run
-from rig.programs import need
+from kvlink_sidecar.tls.credentials import RETRY_AFTER, Credentials
+from rig.certificates import DAY, Authority, CertManager, expiry_of, mount, self_signed
 
 FILES = "ca.crt", "tls.crt", "tls.key"
 PEMS = re.compile(rb"-----BEGIN.*?END CERTIFICATE-----\n", re.S)
@@ -115,13 +113,7 @@ def test_files_as_people_save_and_join_them(tmp_path, issuer, name, spoil):
 
 
 def test_an_rsa_pss_key_is_named_and_grpc_would_refuse_it(tmp_path):
-    need("openssl")
-    run(
-        *("openssl", "req", "-x509", "-newkey", "rsa-pss", "-nodes", "-subj", "/CN=kvlink"),
-        *("-addext", "subjectAltName=DNS:kvlink", "-keyout", "tls.key", "-out", "tls.crt"),
-        cwd=tmp_path,
-    )
-    certificate, key = ((tmp_path / name).read_bytes() for name in FILES[1:])
+    certificate, key = self_signed(tmp_path, "rsa-pss")
     (tmp_path / "ca.crt").write_bytes(certificate)
     with pytest.raises(StartupError, match=r"tls\.crt needs a key .* not RSA-PSS"):
         Credentials(tmp_path)
@@ -129,14 +121,48 @@ def test_an_rsa_pss_key_is_named_and_grpc_would_refuse_it(tmp_path):
     assert trial.refusal_by_grpc(certificate, certificate, key)
 
 
+def test_a_curve_that_cryptography_lacks_is_named_and_harms_no_other_ca(tmp_path):
+    certificate, key = self_signed(tmp_path, "ec", "-pkeyopt", "ec_paramgen_curve:secp160k1")
+    ca = Authority(tmp_path / "ca")
+    (ca.folder / "ca.crt").write_bytes(certificate + ca.certificate)
+    secret = contents(tls := ca.issue("tls"))
+    assert Credentials(tls).expiry["ca"] - Credentials(tls).expiry["node"] > DAY
+    for name, content in ("tls.crt", certificate), ("tls.key", key):
+        with pytest.raises(StartupError, match=f"{name} (needs a key|is not the unencrypted)"):
+            Credentials(mount(tmp_path / "spoilt", secret | {name: content}))
+    (ca.folder / "ca.key").write_bytes(key)
+    assert "are not PEM" in certs("issue", "--ca", ca.folder, tls).output
+
+
+def test_a_pipe_in_place_of_a_file_is_not_read(tmp_path):
+    os.mkfifo(tmp_path / "ca.crt")
+    with pytest.raises(StartupError, match=r"ca\.crt is not a file"):
+        Credentials(tmp_path)
+
+
 def test_a_renewal_that_is_unusable_is_known_until_it_is_mended(tmp_path, issuer):
     credentials = Credentials(mount(tmp_path, secret := issuer.secret()))
     mount(tmp_path, secret | {"ca.crt": b""})
-    assert (credentials.reload(), credentials.rejection) == (False, "")  # It may be half written.
-    credentials.reload()
+    assert (credentials.reload(1), credentials.rejection) == (False, "")  # It may be half written.
+    credentials.reload(2)
     assert "ca.crt holds no PEM" in credentials.rejection
     mount(tmp_path, secret)
-    assert (credentials.reload(), credentials.rejection) == (False, "")
+    assert (credentials.reload(3), credentials.rejection) == (False, "")
+
+
+def test_rejected_files_are_tried_again_only_now_and_then(tmp_path, issuer, monkeypatch):
+    credentials, trials = Credentials(mount(tmp_path, issuer.secret())), []
+
+    def fail(*pems):
+        trials.append(pems)
+        raise OSError("an error that nobody foresaw")
+
+    mount(tmp_path, issuer.secret())
+    with monkeypatch.context() as patch:
+        patch.setattr(trial, "refusal_by_ssl", fail)
+        assert not any(credentials.reload(second) for second in range(int(RETRY_AFTER)))
+    assert (len(trials), "nobody foresaw" in credentials.rejection) == (1, True)
+    assert (credentials.reload(RETRY_AFTER), credentials.rejection) == (True, "")
 
 
 def test_the_expiry_of_the_ca_is_that_of_the_one_in_use(tmp_path):

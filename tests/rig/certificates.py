@@ -9,6 +9,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from kvlink_sidecar.tls import authority
+from rig.clone import run
+from rig.programs import need
 
 DAY = timedelta(days=1)
 PEM = serialization.Encoding.PEM
@@ -65,6 +67,17 @@ def mount(folder, secret):
     (folder / "..new").symlink_to(version.name)
     os.replace(folder / "..new", folder / "..data")
     return folder
+
+
+def self_signed(folder, *newkey):
+    """Writes tls.crt and tls.key, with a kind of key that only OpenSSL makes."""
+    need("openssl")
+    run(
+        *("openssl", "req", "-x509", "-newkey", *newkey, "-nodes", "-subj", "/CN=kvlink"),
+        *("-addext", "subjectAltName=DNS:kvlink", "-keyout", "tls.key", "-out", "tls.crt"),
+        cwd=folder,
+    )
+    return [(folder / name).read_bytes() for name in ("tls.crt", "tls.key")]
 
 
 def expiry_of(folder, name="tls.crt"):

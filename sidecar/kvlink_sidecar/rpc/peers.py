@@ -20,6 +20,7 @@ from kvlink_sidecar.tls.diagnosis import diagnose
 log = logging.getLogger(__name__)
 
 CLOSE_IDLE_AFTER = 120.0
+RELOAD_INTERVAL = 1.0
 
 
 class Peers:
@@ -69,14 +70,14 @@ class Peers:
             return None
         return await diagnose(str(failure), Address.parse(address), self._credentials)
 
-    def follow_certificates(self) -> None:
-        if self._credentials is None:
-            return
-        self._credentials.callers.tick()
-        if self._credentials.reload():
-            self._shared.clear()  # The old channels finish their calls, and close once idle.
-        elif expired := self._credentials.expired:
-            log.warning("%s: replace it, or peers will refuse this node", expired)
+    async def follow_certificates(self) -> None:
+        while self._credentials:
+            await asyncio.sleep(RELOAD_INTERVAL)
+            self._credentials.callers.tick()
+            if await asyncio.to_thread(self._credentials.reload, time.monotonic()):
+                self._shared.clear()  # The old channels finish their calls, and close once idle.
+            elif expired := self._credentials.expired:
+                log.warning("%s: replace it, or peers will refuse this node", expired)
 
     async def close_idle(self, idle_for: float = CLOSE_IDLE_AFTER) -> None:
         now = time.monotonic()

@@ -89,7 +89,7 @@ class Runtime:
     async def run_until(self, stop: asyncio.Event, *beside: Coroutine[Any, Any, None]) -> None:
         """A bug in any task ends the process, which is safe, rather than leave it half alive."""
         own = self._advance(), self._tick(), self._keep_house(), self._resolve_seeds()
-        for loop in *own, *beside:
+        for loop in *own, self._peers.follow_certificates(), *beside:
             self._spawn(loop)
         stopping: asyncio.Future[Any] = asyncio.create_task(stop.wait())
         await asyncio.wait([stopping, self._crash], return_when=asyncio.FIRST_COMPLETED)
@@ -150,7 +150,6 @@ class Runtime:
         while True:
             await asyncio.sleep(HOUSEKEEPING_INTERVAL)
             self._payloads.prune()
-            self._peers.follow_certificates()
             await self._peers.close_idle()
 
     async def _resolve_seeds(self) -> None:

@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from kvlink_sidecar.tls import AUTHORITY, CERTIFICATE, KEY, SERVER_NAME
+from kvlink_sidecar.tls.identity import UNREADABLE, public_key_of
 
 AUTHORITY_KEY = "ca.key"
 CLOCK_SKEW = timedelta(hours=1)
@@ -65,9 +66,9 @@ def _load(authority: Path) -> tuple[x509.Certificate, _Key]:
     try:
         key = serialization.load_pem_private_key(key_path.read_bytes(), None)
         trusted = x509.load_pem_x509_certificates(path.read_bytes())
-    except (ValueError, TypeError):
+    except UNREADABLE:
         raise ValueError(f"{path} and {key_path} are not PEM with an unencrypted key") from None
-    own = [certificate for certificate in trusted if certificate.public_key() == key.public_key()]
+    own = [each for each in trusted if public_key_of(each) == key.public_key()]
     if not own or not isinstance(key, _Key):
         raise ValueError(f"{key_path} is not an RSA or ECDSA key of a certificate in {path}")
     return own[0], key

@@ -1,6 +1,7 @@
 """Gives gRPC the current identity, and follows its files as they are replaced."""
 
 import logging
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -13,13 +14,23 @@ from kvlink_sidecar.tls.identity import Files, Identity
 
 log = logging.getLogger(__name__)
 
+# Files that were rejected can become good unchanged: a certificate may not have been valid yet.
+RETRY_AFTER = 30.0
+
+
+@dataclass(frozen=True)
+class _Failure:
+    files: Files | None  # None if they could not be read.
+    at: float
+    reason: str
+
 
 class Credentials:
     def __init__(self, folder: str) -> None:
         """Raises StartupError."""
         self._files = Files.read(Path(folder))
         self._identity = self._served = Identity.of(self._files)
-        self._rejected: Files | None = None
+        self._failure: _Failure | None = None
         self.rejection = ""  # Why the files that are there now are not in use.
         self.callers = Callers()
 
@@ -34,23 +45,34 @@ class Credentials:
             return None
         return f"{self._files.folder / CERTIFICATE} or its CA expired at {expiry:%F %T} UTC"
 
-    def reload(self) -> bool:
-        """Returns whether it has taken up new files. Unusable ones change nothing."""
-        found = None
+    def reload(self, now: float) -> bool:
+        """Returns whether it has taken up new files. Unusable ones change nothing.
+
+        It reads files and makes handshakes, so call it on a thread.
+        """
+        found, last = None, self._failure
         try:
             found = Files.read(self._files.folder)
             if found == self._files:
-                self.rejection = ""
+                self._failure, self.rejection = None, ""
                 return False
-            self._identity, self._files, self.rejection = Identity.of(found), found, ""
+            if last and found == last.files and now < last.at + RETRY_AFTER:
+                self._reject(last.reason)
+                return False
+            self._identity = Identity.of(found)
         except StartupError as error:
-            if found == self._rejected:  # At first sight they may be only half replaced.
-                self.rejection = str(error)
-                log.warning("keeping the certificate that is in use: %s", error)
-            self._rejected = found
+            self._failure = _Failure(found, now, str(error))
+            if last and found == last.files:  # At first sight they may be only half replaced.
+                self._reject(str(error))
             return False
+        self._files, self._failure, self.rejection = found, None, ""
         log.info("took up a new certificate, good until %s UTC", f"{self.expiry['node']:%F %T}")
         return True
+
+    def _reject(self, reason: str) -> None:
+        if reason != self.rejection:
+            log.warning("keeping the certificate that is in use: %s", reason)
+        self.rejection = reason
 
     def for_server(self) -> grpc.ServerCredentials:
         def at_each_handshake() -> grpc.ServerCertificateConfiguration | None:

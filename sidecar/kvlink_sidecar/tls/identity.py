@@ -1,5 +1,6 @@
 """The three files of --tls-dir, checked in the way that a peer would check them."""
 
+import stat
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,12 +9,18 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
-from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+from cryptography.hazmat.primitives.asymmetric.types import (
+    CertificatePublicKeyTypes,
+    PrivateKeyTypes,
+)
 
 from kvlink_sidecar.errors import StartupError
 from kvlink_sidecar.tls import AUTHORITY, CERTIFICATE, KEY, SERVER_NAME, trial
 
 _PEM = serialization.Encoding.PEM
+MAX_FILE_BYTES = 4 << 20
+# `cryptography` parses a certificate's fields only when they are used, so any use can raise these.
+UNREADABLE = (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion)
 _KEYS_TAKEN = "RSA, P-256 or P-384, and not RSA-PSS"
 
 
@@ -28,10 +35,7 @@ class Files:
 
     @classmethod
     def read(cls, folder: Path) -> "Files":
-        try:
-            return cls(folder, *((folder / n).read_bytes() for n in (AUTHORITY, CERTIFICATE, KEY)))
-        except OSError as error:
-            raise StartupError(f"cannot read {error.filename}: {error.strerror}") from None
+        return cls(folder, *(_read(folder / name) for name in (AUTHORITY, CERTIFICATE, KEY)))
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,19 @@ class Identity:
     @classmethod
     def of(cls, files: Files) -> "Identity":
         """Raises StartupError, which names the file at fault. gRPC would name no cause."""
+        try:
+            return cls._checked(files)
+        except StartupError:
+            raise
+        except Exception as error:  # No renewal may end a running sidecar.
+            raise StartupError(f"cannot check the files in {files.folder}: {error!r}") from None
+
+    @classmethod
+    def _checked(cls, files: Files) -> "Identity":
         ca_path, path, key_path = (files.folder / name for name in (AUTHORITY, CERTIFICATE, KEY))
         trusted, listed = _parse(ca_path, files.authority), _parse(path, files.certificate)
+        if not all(map(public_key_of, listed)):
+            raise StartupError(f"{path} needs a key that gRPC takes: {_KEYS_TAKEN}")
         key = _parse_key(key_path, files.key)
         chain = sorted(listed, key=lambda each: each.public_key() != key.public_key())
         if chain[0].public_key() != key.public_key():
@@ -76,17 +91,36 @@ class Identity:
         return cls(*pems, {"node": expiry, "ca": ca_expiry})
 
 
+def public_key_of(certificate: x509.Certificate) -> CertificatePublicKeyTypes | None:
+    """None for a broken key, and for a curve or algorithm that `cryptography` lacks."""
+    try:
+        return certificate.public_key()
+    except UNREADABLE:
+        return None
+
+
+def _read(path: Path) -> bytes:
+    try:
+        status = path.stat()
+        # A read of a pipe or a device may never end.
+        if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_FILE_BYTES:
+            raise StartupError(f"{path} is not a file of at most {MAX_FILE_BYTES} bytes")
+        return path.read_bytes()
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+
+
 def _parse(path: Path, content: bytes) -> list[x509.Certificate]:
     try:
         return x509.load_pem_x509_certificates(content)
-    except (ValueError, x509.InvalidVersion):
+    except UNREADABLE:
         raise StartupError(f"{path} holds no PEM certificate, or a broken one") from None
 
 
 def _parse_key(path: Path, content: bytes) -> PrivateKeyTypes:
     try:
         return serialization.load_pem_private_key(content, None)
-    except (ValueError, TypeError, UnsupportedAlgorithm):
+    except UNREADABLE:
         raise StartupError(f"{path} is not the unencrypted PEM key of any certificate") from None
 
 
@@ -101,6 +135,6 @@ def _suits_grpc(certificate: x509.Certificate) -> bool:
 def _has_issued(issuer: x509.Certificate, certificate: x509.Certificate) -> bool:
     try:
         certificate.verify_directly_issued_by(issuer)
-    except (ValueError, TypeError, InvalidSignature):
+    except (*UNREADABLE, InvalidSignature):
         return False
     return True
