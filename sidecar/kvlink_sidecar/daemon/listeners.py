@@ -1,10 +1,12 @@
 """Takes the socket and the ports, without harm to whoever has them already."""
 
+import asyncio
 import fcntl
+import logging
 import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import grpc
@@ -13,9 +15,63 @@ from kvlink_proto.address import Address
 from kvlink_proto.channels import socket_target
 from kvlink_sidecar.errors import StartupError, cannot_listen
 
+log = logging.getLogger(__name__)
+
+LOOK_INTERVAL = 1.0
+_FOREVER = 1e9  # gRPC takes no infinite grace.
+
+
+class LocalSocket:
+    """Serves the Unix socket, and creates it again if its file is deleted."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._lock = ExitStack()
+        self._lock.enter_context(_socket_lock(path))
+        self._servers: list[grpc.aio.Server] = []  # The last one listens.
+
+    async def serve(self, new_server: Callable[[], Awaitable[grpc.aio.Server]]) -> None:
+        self._new_server = new_server
+        server = await new_server()
+        _bind_socket(server, self._path)
+        self._file = self._file_now()
+        self._servers.append(server)
+        await server.start()
+
+    async def watch(self) -> None:
+        """Raises StartupError if the socket cannot be had again: then no engine could attach."""
+        retiring: set[asyncio.Task[None]] = set()
+        while True:
+            await asyncio.sleep(LOOK_INTERVAL)
+            if self._file and self._file_now() == self._file:
+                continue
+            log.warning("the socket %s was deleted or replaced: creating it again", self._path)
+            self._lock.close()  # Its file may be gone too.
+            self._lock.enter_context(_socket_lock(self._path))
+            retiring.add(task := asyncio.create_task(self._retire(self._servers[-1])))
+            task.add_done_callback(retiring.discard)
+            # gRPC deletes the path as it stops listening, which must come before the new bind.
+            await asyncio.wait([task], timeout=LOOK_INTERVAL / 10)
+            await self.serve(self._new_server)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(server.stop(None) for server in self._servers))
+        self._lock.close()
+
+    async def _retire(self, server: grpc.aio.Server) -> None:
+        """Its streams go on, since the end of a stream would retire a running engine."""
+        await server.stop(_FOREVER)
+        self._servers.remove(server)
+
+    def _file_now(self) -> tuple[int, int] | None:
+        with suppress(OSError):
+            status = os.stat(self._path)
+            return status.st_dev, status.st_ino
+        return None
+
 
 @contextmanager
-def socket_lock(path: str) -> Iterator[None]:
+def _socket_lock(path: str) -> Iterator[None]:
     """gRPC would replace a live socket in silence, and delete the newcomer's on exit."""
     try:
         Path(path).parent.mkdir(mode=0o750, parents=True, exist_ok=True)
@@ -43,7 +99,7 @@ def _check_is_leftover(path: str) -> None:
             raise StartupError(f"another program is serving the socket {path}")
 
 
-def bind_socket(server: grpc.aio.Server, path: str) -> None:
+def _bind_socket(server: grpc.aio.Server, path: str) -> None:
     umask = os.umask(0o117)  # gRPC gives no peer credentials, so the file's mode is the guard.
     try:
         server.add_insecure_port(socket_target(path))

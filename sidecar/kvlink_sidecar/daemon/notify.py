@@ -1,6 +1,7 @@
 """systemd's readiness, status line and watchdog: sd_notify(3)."""
 
 import asyncio
+import functools
 import logging
 import os
 import socket
@@ -11,14 +12,16 @@ log = logging.getLogger(__name__)
 STATUS_INTERVAL = 3.0
 
 
+@functools.cache
+def _datagrams() -> socket.socket:
+    """Stays open, so that the watchdog is fed also when no descriptor is left."""
+    return socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+
+
 def notify(state: str) -> None:
-    path = os.environ.get("NOTIFY_SOCKET")
-    if not path:
-        return
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as datagrams:
-        datagrams.setblocking(False)
+    if path := os.environ.get("NOTIFY_SOCKET"):
         try:
-            datagrams.sendto(state.encode(), "\0" + path[1:] if path[0] == "@" else path)
+            _datagrams().sendto(state.encode(), "\0" + path[1:] if path[0] == "@" else path)
         except OSError as error:
             log.warning("cannot notify systemd at %s: %s", path, error)
 

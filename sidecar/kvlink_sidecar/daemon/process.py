@@ -57,7 +57,8 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
         asyncio.get_running_loop().add_signal_handler(signum, stop.set)
 
     async with contextlib.AsyncExitStack() as stack:
-        stack.enter_context(listeners.socket_lock(settings.socket))
+        local = listeners.LocalSocket(settings.socket)
+        stack.push_async_callback(local.close)
         metrics = MetricsServer(settings.metrics_listen)
         stack.callback(metrics.close)
         refusals, callers = Refusals(), credentials.callers if credentials else None
@@ -66,16 +67,12 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
             interceptors=[Guard(refusals, MAX_PEER_MESSAGE_BYTES, callers, users)],
             options=SERVER_OPTIONS + (_ageing() if credentials else []),
         )
-        local_server = grpc.aio.server(
-            interceptors=[Guard(refusals, MAX_MESSAGE_BYTES)], options=SERVER_OPTIONS
-        )
         secured = credentials.for_server() if credentials else None
         port = listeners.bind_port(peer_server, settings.listen, secured)
         if callers:
             callers.port = port
         if users:
             users.on_bound(replace(settings.listen, port=port))
-        listeners.bind_socket(local_server, settings.socket)
 
         address = settings.advertise or settings.listen
         address = replace(address, port=address.port or port)
@@ -104,13 +101,10 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
             draining.here,
         )
         add_PeerServiceServicer_to_server(for_peers, peer_server)
-        add_EngineServiceServicer_to_server(EngineService(runtime), local_server)
         admin = AdminService(node, runtime.wake, survey, doctor, measuring, draining, about)
-        add_AdminServiceServicer_to_server(admin, local_server)
-        await _describe(local_server)
-        for server in (peer_server, local_server):
-            await server.start()
-            stack.push_async_callback(server.stop, None)
+        await local.serve(lambda: _local_server(EngineService(runtime), admin, refusals))
+        await peer_server.start()
+        stack.push_async_callback(peer_server.stop, None)
         metrics.serve(node, SecurityCollector(refusals, credentials), doctor)
 
         log.info("node %s serves %s, and peers at %s", node.name, settings.socket, address)
@@ -118,12 +112,23 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
             log.warning("%s", warning)
         notify("READY=1")
         informing = keep_informed(lambda: listings.status_line(node))
-        await runtime.run_until(stop, informing, reach.watch())
+        await runtime.run_until(stop, informing, reach.watch(), local.watch())
         notify("STOPPING=1")
     # The calls that the servers have just ended need a moment, or gRPC logs each as a crash.
     if unfinished := asyncio.all_tasks() - {asyncio.current_task()}:
         await asyncio.wait(unfinished, timeout=1)
     log.info("stopped")
+
+
+async def _local_server(
+    engines: EngineService, admin: AdminService, refusals: Refusals
+) -> grpc.aio.Server:
+    guard = Guard(refusals, MAX_MESSAGE_BYTES)
+    server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
+    add_EngineServiceServicer_to_server(engines, server)
+    add_AdminServiceServicer_to_server(admin, server)
+    await _describe(server)
+    return server
 
 
 async def _describe(server: grpc.aio.Server) -> None:

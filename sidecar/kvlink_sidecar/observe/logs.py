@@ -94,4 +94,8 @@ def set_up(log_format: str, never_wait: bool = False) -> None:
     layout = "%(message)s" if journal else "%(asctime)s %(levelname)s %(message)s"
     handler.setFormatter(_Json() if log_format == "json" else _OneLine(layout))
     handler.addFilter(_QuietRepeats())
+    # With no descriptor left, gRPC puts raw bytes in a dial's error and logs a traceback for them.
+    logging.getLogger("grpc._cython.cygrpc").addFilter(
+        lambda record: not str(record.msg).startswith("Invalid encoding")
+    )
     logging.basicConfig(level=logging.INFO, handlers=[handler])

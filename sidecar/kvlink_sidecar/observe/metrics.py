@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import replace
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
-from socketserver import ThreadingTCPServer
 from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -31,6 +30,7 @@ from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.errors import cannot_listen
 from kvlink_sidecar.observe import listings
 from kvlink_sidecar.observe.refusals import Refusals
+from kvlink_sidecar.observe.tcp_server import BoundedTCPServer
 from kvlink_sidecar.tls.credentials import Credentials
 
 LOOP_TIMEOUT = 2.0
@@ -116,7 +116,7 @@ class SecurityCollector(Collector):
             yield expiry
 
 
-class MetricsServer(ThreadingTCPServer):
+class MetricsServer(BoundedTCPServer):
     """Answers on threads, and asks the event loop for each answer, so a hung loop shows."""
 
     daemon_threads = True
