@@ -34,8 +34,8 @@ class Decoder(Claims):
         """The notices that have left at once, and those of the next batch."""
         return [[e.notice for e in events] for events in (self.outlet.urgent, self.outlet.batch())]
 
-    def unsent(self, now):
-        return [event.notice for event in self.unsent_claims(now)]
+    def unsent(self, now, paused=False):
+        return [event.notice for event in self.unsent_claims(now, paused)]
 
     def step(self, now=0):
         self.fill(orders := StepOrders(), now)
@@ -81,6 +81,11 @@ def test_a_claim_goes_to_the_sidecar_only_while_no_step_carries_it(claims):
     claims.claim("second", replace(SOURCE, lease="another"))
     assert [each.attempt for each in claims.unsent(100 + 2 * RENEW_EVERY - 0.01)] == [1]
     assert [each.attempt for each in claims.unsent(100 + 2 * RENEW_EVERY)] == [0, 1]
+
+
+def test_an_engine_that_does_not_step_renews_its_leases_only_if_it_is_paused(claims):
+    claims.claim("request", SOURCE)
+    assert [claims.unsent(100, paused)[0].renews for paused in (True, False)] == [True, False]
 
 
 def test_a_request_is_to_load_and_needs_a_link_until_vllm_has_queued_its_read(claims):
@@ -206,10 +211,10 @@ def test_a_claim_is_renewed_in_its_first_step_and_then_with_all_others(claims):
 
     assert renewed(99.9) is None
     claims.begin("first")
-    assert renewed(100) == Renew([SOURCE.lease], [("D", 0)])
+    assert renewed(100) == Renew([SOURCE.lease], [("D", 0)], "node")
     claims.claim("waiting", replace(SOURCE, lease="waiting"))
     claims.begin("reading", replace(SOURCE, lease="reading"))
-    assert renewed(100.1) == Renew(["waiting", "reading"], [("D", 1), ("D", 2)])
+    assert renewed(100.1) == Renew(["waiting", "reading"], [("D", 1), ("D", 2)], "node")
     assert renewed(100.2) is None
     assert renewed(100 + RENEW_EVERY).lease_ids == [SOURCE.lease, "waiting", "reading"]
 

@@ -373,8 +373,9 @@ def test_a_claim_goes_through_the_sidecars_only_if_nixl_will_not_do(rank, obstac
     if obstacle != "no link":
         rank.link()
     rank.memory.fault = obstacle
-    rank.step(renewals={SOURCE.peer.key: Renew(["lease"], [("D", 7)])})
+    rank.step(renewals={SOURCE.peer.key: Renew(["lease"], [("D", 7)], "node")})
     claim = Notice(prefiller=SOURCE.peer.key, lease_id="lease", decoder="D", attempt=7)
+    claim.node_hint, claim.renews = "node", True
     assert [event.notice for event in rank.outlet.urgent] == [claim] * bool(obstacle)
 
 

@@ -151,3 +151,12 @@ def test_what_was_computed_is_void_until_the_request_ends_or_begins_anew(leases)
     assert (leases.step().granted, leases.step().granted) == ({"a": granted["a"]}, {})
     leases.revoke("b")
     assert not leases.is_void("b")
+
+
+@pytest.mark.parametrize("stalled", [True, False])
+def test_a_renewal_from_the_sidecar_counts_unless_leases_have_stalled_the_engine(leases, stalled):
+    for lease_id in leases.lease(), leases.lease("freed"), "unknown":
+        leases.on_renewal(lease_id)
+    leases.on_freed("freed")
+    leases.fill(orders := StepOrders(), [], stalled)
+    assert (orders.renewed, leases.step().renewed) == ([] if stalled else ["request"], [])

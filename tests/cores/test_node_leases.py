@@ -200,3 +200,14 @@ def test_a_notice_follows_its_hint_until_gossip_knows_better_and_stops_at_a_reti
     there.node.on_exit("P scheduler", 0)
     here.hear_of(there)
     assert route(hinted) == []
+
+
+def test_a_claim_that_renews_reaches_the_scheduler_while_its_attempt_is_open(host):
+    renewal = notice()
+    renewal.renews = True
+    assert host.orders("renew", 0) == []
+    host.tell("D scheduler", notice=renewal)
+    assert (host.orders("renew", 0), host.orders("renew", 0)) == ([("P scheduler", "lease")], [])
+    host.tell("D scheduler", notice=notice(OUTCOME_FAILED))
+    host.tell("D scheduler", notice=renewal)
+    assert host.orders("renew", 0) == []

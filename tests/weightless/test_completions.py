@@ -161,12 +161,15 @@ def test_an_abort_does_not_wait_for_the_link(weightless, nodes):
     wait_equal(lambda: node_p.metric(RELEASES, cause="aborted"), 1)
 
 
-def test_a_request_that_queues_on_the_decoder_keeps_its_lease_for_three_lengths(weightless, nodes):
+def test_a_request_keeps_its_lease_while_it_queues_or_its_decoder_is_paused(weightless, nodes):
     node_p, node_d = nodes
     short = {"kv_lease_duration": 6}
     prefiller = weightless.prefiller(node_p, extra=short)
     decoder = weightless.decoder(node_d, extra=short)
     decoder.hold_back("queued")
+    paused = weightless.decoder(node_d, "paused", extra=short)
+    paused.set_paused("keep")
+    kept = paused.send(prompt(2), prefiller.prefill(prompt(2)))
     request = decoder.send(prompt(1), prefiller.prefill(prompt(1)), request_id="queued")
 
     for expired in (1, 2, 3):  # Leases that nobody claims are the clock.
@@ -174,3 +177,6 @@ def test_a_request_that_queues_on_the_decoder_keeps_its_lease_for_three_lengths(
         wait_equal(lambda: node_p.metric(RELEASES, cause="expired"), expired)
     decoder.hold_back(None)
     assert_loaded(decoder.wait(request), prompt(1))
+    assert paused.result(kept) is None
+    paused.set_paused(None)
+    assert_loaded(paused.wait(kept), prompt(2))

@@ -83,9 +83,10 @@ class Claims:
         if self._claims and now >= self._renewal_due:
             due, self._renewal_due = list(self._claims.values()), now + RENEW_EVERY
         for attempt in (claim.attempt for claim in due if not claim.reported):
-            if attempt.source.proof:  # vLLM's own heartbeats renew a stock prefiller's leases.
-                renewal = orders.renewals.setdefault(attempt.source.peer.key, Renew([], []))
-                renewal.lease_ids.append(attempt.source.lease)
+            source = attempt.source
+            if source.proof:  # vLLM's own heartbeats renew a stock prefiller's leases.
+                renewal = orders.renewals.setdefault(source.peer.key, Renew([], [], source.node))
+                renewal.lease_ids.append(source.lease)
                 renewal.claimants.append((attempt.decoder, attempt.number))
 
     @property
@@ -133,12 +134,17 @@ class Claims:
     def waiting_prefillers(self) -> set[Peer]:
         return {claim.attempt.source.peer for claim in self._claims.values() if not claim.committed}
 
-    def unsent_claims(self, now: float) -> list[Event]:
-        """Workers carry claims in each step. These are for an engine that does not step."""
+    def unsent_claims(self, now: float, paused: bool) -> list[Event]:
+        """Workers carry claims in each step. These are for an engine that does not step.
+
+        They renew their leases only in a pause, so that an engine which hangs loses them.
+        """
         stopped = now >= self._renewal_due + RENEW_EVERY
         claims = self._claims.copy().values() if stopped else self._new.copy()
-        events = (claim.attempt.claim() for claim in claims if not claim.reported)
-        return [event for event in events if event]
+        events = [e for claim in claims if not claim.reported and (e := claim.attempt.claim())]
+        for event in events:
+            event.notice.renews = paused
+        return events
 
     def _attempt(self, source: Source, shared: bool = False) -> Attempt:
         return Attempt(source, self.decoder, next(self._numbers), shared)

@@ -18,7 +18,6 @@ from kvlink_connector.wire.messages import Renew, StepOrders, StepReport, Timing
 from kvlink_connector.wire.source import Attempt
 from kvlink_proto.metrics import REQUEST_WAIT
 from kvlink_proto.v1.engine_pb2 import Event
-from kvlink_proto.v1.lease_pb2 import Notice
 
 # A verdict that comes within this time costs no extra engine step.
 FENCE_SPIN = 0.0005
@@ -210,8 +209,7 @@ class DecodeWorker:
             self._links.unpin(link)
             if sent:
                 return
-        for lease_id, (decoder, attempt) in zip(renewal.lease_ids, renewal.claimants, strict=True):
-            claim = Notice(prefiller=key, lease_id=lease_id, decoder=decoder, attempt=attempt)
+        for claim in renewal.notices(key):
             self._sidecar.send(Event(notice=claim))
 
     def _give_back(self, attempt: Attempt) -> None:

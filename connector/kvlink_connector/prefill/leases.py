@@ -30,7 +30,7 @@ class _Held:
 
 
 class Leases:
-    """`on_release`, `held`, `held_share` and `take_claims` are for the client's threads."""
+    """The client's threads call `on_release`, `on_renewal`, `held`, `held_share`, `take_claims`."""
 
     def __init__(self, slots: int, sidecar: Outlet) -> None:
         self._defer = sidecar.defer
@@ -43,6 +43,7 @@ class Leases:
         self._void: set[str] = set()  # Request ids, as is the next.
         self._begun_anew: list[str] = []
         self._releases: deque[Release] = deque()
+        self._renewals: deque[str] = deque()  # Lease ids.
 
     def grant_of(self, request_id: str) -> Grant | None:
         return self._grants.get(request_id)
@@ -75,11 +76,19 @@ class Leases:
             self._begun_anew.append(request_id)
 
     def release_all(self) -> None:
-        for lease_id in self._held:
-            self.on_release(Release(lease_id=lease_id, cause=Cause.CAUSE_ABORTED))
+        for held in self._held.values():
+            self.withdraw(held.request_id)
+
+    def withdraw(self, request_id: str) -> None:
+        if grant := self.grant_of(request_id):
+            self.on_release(Release(lease_id=grant.lease_id, cause=Cause.CAUSE_ABORTED))
 
     def on_release(self, release: Release) -> None:
         self._releases.append(release)
+
+    def on_renewal(self, lease_id: str) -> None:
+        if lease_id in self._held:
+            self._renewals.append(lease_id)
 
     def on_report(self, report: StepReport) -> None:
         for held in self._held_for(report.expired):
@@ -103,8 +112,12 @@ class Leases:
                 self._tally.count(UNFENCED_READS, "prefiller")
             self._defer(lambda: Event(freed=grant.lease_id))
 
-    def fill(self, orders: StepOrders, scheduled: Iterable[str]) -> None:
-        """Tokens go out with a request's first step, as a decoder may read right after its last."""
+    def fill(self, orders: StepOrders, scheduled: Iterable[str], stalled: bool = False) -> None:
+        """Tokens go out with a request's first step, as a decoder may read right after its last.
+
+        An engine that is `stalled` for lack of blocks ignores the renewals that sidecars bring.
+        Otherwise one paused decoder could fill its cache and stop it for all the others.
+        """
         orders.revoked, self._revoked = self._revoked, []
         for request_id in scheduled:
             if self.grant_of(request_id) is None:
@@ -121,6 +134,9 @@ class Leases:
             if (held := self._held.get(release.lease_id)) and not held.outlives(release):
                 held.cause = held.cause or release.cause
                 orders.released.append(held.request_id)
+        while self._renewals:
+            if (held := self._held.get(self._renewals.popleft())) and not stalled:
+                orders.renewed.append(held.request_id)
 
     def held(self) -> list[Lease]:
         return [_lease(lease_id, held.request_id) for lease_id, held in self._held.copy().items()]

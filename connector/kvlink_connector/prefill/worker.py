@@ -52,6 +52,8 @@ class PrefillWorker:
             self._holds[request_id] = _Hold(grant)
             self._request_ids[grant.lease_id] = request_id
         self._released.update(id_ for id_ in orders.released if id_ in self._holds)
+        if orders.renewed:
+            self._renew(orders.renewed)
 
     def void_all(self) -> None:
         """The KV is about to be lost. The holds stay, to end in the usual ways."""

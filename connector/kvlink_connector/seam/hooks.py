@@ -103,7 +103,9 @@ def ignore_hits(connector: Any, applies: Callable[[Any], bool]) -> None:
     wrap(connector, "get_num_new_matched_tokens", around)
 
 
-def guard_first_token(cache: Any, may_compute: Callable[[Any, int], bool]) -> None:
+def guard_allocations(
+    cache: Any, may_compute: Callable[[Any, int], bool], on_full: Callable[[], None]
+) -> None:
     """Keeps a request out of a step, unless it may be computed after that many newly found tokens.
 
     vLLM allocates once it has settled where a request starts, whatever the connector told it.
@@ -113,9 +115,12 @@ def guard_first_token(cache: Any, may_compute: Callable[[Any, int], bool]) -> No
         # These come by name. If they ever do not, the count is too low, which is the safe side.
         hits = options.get("num_new_computed_tokens", 0)
         found = hits + options.get("num_external_computed_tokens", 0)
-        if options.get("delay_cache_blocks") or may_compute(request, found):  # The first is a load.
-            return allocate(request, *arguments, **options)
-        return None
+        loads = options.get("delay_cache_blocks")
+        if not (loads or may_compute(request, found)):
+            return None
+        if (blocks := allocate(request, *arguments, **options)) is None:
+            on_full()
+        return blocks
 
     wrap(cache, "allocate_slots", around)
 

@@ -1,5 +1,6 @@
 """What KVLink adds to the traffic between a scheduler and its workers, and between workers."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -7,6 +8,7 @@ import msgspec
 from kvlink_connector.wire.fence import Grant, RemoteTable
 from kvlink_connector.wire.region import Mark, Region, RemoteCache
 from kvlink_connector.wire.source import Attempt, Peer
+from kvlink_proto.v1.lease_pb2 import Notice
 
 Claimant = tuple[str, int]  # A decoder's incarnation, and the number of its attempt.
 UNFENCED = "unfenced"  # In place of the incarnation of a decoder that checks no fence.
@@ -19,6 +21,7 @@ class StepOrders:
     revoked: list[str] = field(default_factory=list)
     granted: dict[str, Grant] = field(default_factory=dict)
     released: list[str] = field(default_factory=list)
+    renewed: list[str] = field(default_factory=list)
     attempts: dict[str, Attempt] = field(default_factory=dict)
     # The prefillers that queued requests will read from.
     needed: set[Peer] = field(default_factory=set)
@@ -122,6 +125,13 @@ class Renew(msgspec.Struct, frozen=True, tag="renew", array_like=True):
 
     lease_ids: list[str]
     claimants: list[Claimant]  # One for each lease.
+    node: str = ""  # The prefiller's, for when sidecars have to carry the claims.
+
+    def notices(self, prefiller: str) -> Iterator[Notice]:
+        for lease_id, claimant in zip(self.lease_ids, self.claimants, strict=True):
+            notice = Notice(prefiller=prefiller, node_hint=self.node, lease_id=lease_id)
+            (notice.decoder, notice.attempt), notice.renews = claimant, True
+            yield notice
 
 
 _NOTIFICATIONS = msgspec.msgpack.Decoder(Done | Renew)

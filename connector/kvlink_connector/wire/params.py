@@ -85,7 +85,7 @@ class Ticketed(Source):
         return replace(self, peer=peer, media_digest=ticket.media_digest)
 
     def claim(self, decoder: str, attempt: int) -> Event:
-        notice = Notice(prefiller=self.peer.key, node_hint=self.ticket.node, lease_id=self.lease)
+        notice = Notice(prefiller=self.peer.key, node_hint=self.node, lease_id=self.lease)
         notice.decoder, notice.attempt = decoder, attempt
         return Event(notice=notice)
 
@@ -125,6 +125,7 @@ def read_ticket(params: Mapping[str, Any]) -> Ticketed:
         ticket=ticket,
         peer=Peer("", ticket.incarnation),
         lease=ticket.lease,
+        node=ticket.node,
         proof=Proof(int(ticket.slot), ticket.digest, ticket.seal),
         media_end=int(ticket.media_end),
     )

@@ -44,6 +44,7 @@ class Source(ABC):
 
     peer: Peer
     lease: str
+    node: str = ""  # Of the prefiller's scheduler.
     proof: Proof | None = None  # With none, no fence can show that a read was in time.
     media_end: int | None = None  # None where the params cannot say.
     media_digest: str = ""

@@ -153,6 +153,7 @@ class AttachResponse(google.protobuf.message.Message):
     ROLL_CALL_FIELD_NUMBER: builtins.int
     PULSE_FIELD_NUMBER: builtins.int
     MEASURE_FIELD_NUMBER: builtins.int
+    RENEW_FIELD_NUMBER: builtins.int
     MORE_FIELD_NUMBER: builtins.int
     close: builtins.str
     """Close the link to this incarnation once its reads have ended, and forget its payloads."""
@@ -166,6 +167,8 @@ class AttachResponse(google.protobuf.message.Message):
     """Send all news now, and then this number."""
     pulse: builtins.bool
     """Send `activity`."""
+    renew: builtins.str
+    """Put off the expiry of the lease with this id."""
     @property
     def assignment(self) -> global___Assignment: ...
     @property
@@ -197,11 +200,12 @@ class AttachResponse(google.protobuf.message.Message):
         roll_call: builtins.int = ...,
         pulse: builtins.bool = ...,
         measure: global___Measure | None = ...,
+        renew: builtins.str = ...,
         more: collections.abc.Iterable[global___AttachResponse] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "measure", b"measure", "order", b"order", "probe", b"probe", "pulse", b"pulse", "refusal", b"refusal", "release", b"release", "roll_call", b"roll_call", "warm", b"warm", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "measure", b"measure", "more", b"more", "order", b"order", "probe", b"probe", "pulse", b"pulse", "refusal", b"refusal", "release", b"release", "roll_call", b"roll_call", "warm", b"warm", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["assignment", "connect", "probe", "close", "refusal", "release", "warm", "welcome", "drain", "roll_call", "pulse", "measure"] | None: ...
+    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "measure", b"measure", "order", b"order", "probe", b"probe", "pulse", b"pulse", "refusal", b"refusal", "release", b"release", "renew", b"renew", "roll_call", b"roll_call", "warm", b"warm", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "measure", b"measure", "more", b"more", "order", b"order", "probe", b"probe", "pulse", b"pulse", "refusal", b"refusal", "release", b"release", "renew", b"renew", "roll_call", b"roll_call", "warm", b"warm", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["assignment", "connect", "probe", "close", "refusal", "release", "warm", "welcome", "drain", "roll_call", "pulse", "measure", "renew"] | None: ...
 
 global___AttachResponse = AttachResponse
 

@@ -77,6 +77,7 @@ class Notice(google.protobuf.message.Message):
     DECODER_FIELD_NUMBER: builtins.int
     ATTEMPT_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
+    RENEWS_FIELD_NUMBER: builtins.int
     prefiller: builtins.str
     """The prefiller's incarnation."""
     node_hint: builtins.str
@@ -86,6 +87,8 @@ class Notice(google.protobuf.message.Message):
     """The decoder's incarnation."""
     attempt: builtins.int
     """Tells apart one decoder's attempts on one lease."""
+    renews: builtins.bool
+    """The claim also puts off the lease's expiry, as one over NIXL does."""
     @property
     def report(self) -> global___Report:
         """How the attempt ended. A notice without it claims the lease."""
@@ -99,9 +102,10 @@ class Notice(google.protobuf.message.Message):
         decoder: builtins.str = ...,
         attempt: builtins.int = ...,
         report: global___Report | None = ...,
+        renews: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "decoder", b"decoder", "lease_id", b"lease_id", "node_hint", b"node_hint", "prefiller", b"prefiller", "report", b"report"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "decoder", b"decoder", "lease_id", b"lease_id", "node_hint", b"node_hint", "prefiller", b"prefiller", "renews", b"renews", "report", b"report"]) -> None: ...
 
 global___Notice = Notice
 

@@ -76,6 +76,7 @@ class Ledger:
         self._freed: OrderedDict[Key, None] = OrderedDict()
         self._pending: set[Key] = set()  # Those that may have a release time.
         self._retired: dict[str, float] = {}  # Since when.
+        self._renewed: set[Key] = set()
 
     def on_held(self, prefiller: str, lease: Lease, now: float) -> None:
         key = prefiller, lease.lease_id
@@ -113,6 +114,8 @@ class Ledger:
             return
         if notice.decoder not in self._retired:
             entry.resume(attempt)
+            if notice.renews and key in self._held:
+                self._renewed.add(key)
         if notice.HasField("report"):
             attempt.ended = True
             cause, grace = _ENDINGS.get(notice.report.outcome, (Cause.CAUSE_ABORTED, GRACE))
@@ -145,6 +148,10 @@ class Ledger:
                 self._pending.remove(key)
                 releases.append(DueRelease(key, entry.cause))
         return releases
+
+    def take_renewed(self) -> set[Key]:
+        renewed, self._renewed = self._renewed, set()
+        return renewed
 
     def attempts(self, key: Key) -> list[tuple[str, int]]:
         """The decoder and number of every attempt on a lease, also of those that ended."""

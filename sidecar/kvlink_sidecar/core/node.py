@@ -159,8 +159,12 @@ class Node:
         if self._replan:
             self._replan, self.planner.fed = False, bool(self.feeds.hosts)
             actions += self.planner.plan(now)
-        if releases := self.ledger.take_due(now):
+        releases, renewed = self.ledger.take_due(now), self.ledger.take_renewed()
+        if releases or renewed:
             sessions = {e.incarnation: session for session, e in self.agents.schedulers.items()}
+            for prefiller, lease_id in renewed:
+                if prefiller in sessions:
+                    actions.append(Order(sessions[prefiller], AttachResponse(renew=lease_id)))
             for release in releases:
                 prefiller, lease_id = release.key
                 order = Release(lease_id=lease_id, cause=release.cause)

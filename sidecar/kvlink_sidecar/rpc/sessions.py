@@ -6,7 +6,7 @@ from collections import OrderedDict
 from kvlink_proto.v1.engine_pb2 import AttachResponse
 from kvlink_sidecar.core.limits import PAGE_BYTES
 
-# Only releases can come to this many, and a lease that misses its release expires.
+# Only orders about leases can come to this many, and a lease that misses its release expires.
 MAX_WAITING = 50_000
 
 
@@ -20,7 +20,7 @@ class Session:
         self._called = self.answered = 0
 
     def put(self, order: AttachResponse) -> None:
-        if len(self._orders) < MAX_WAITING or not order.HasField("release"):
+        if len(self._orders) < MAX_WAITING or not (order.HasField("release") or order.renew):
             self._orders[subject := _subject(order)] = order
             self._orders.move_to_end(subject)
             self._changed.set()
@@ -62,6 +62,8 @@ def _subject(order: AttachResponse) -> tuple[str, str]:
             return kind, order.refusal.incarnation
         case "release":
             return kind, order.release.lease_id
+        case "renew":
+            return kind, order.renew
         case "warm":
             return kind, order.warm
     return str(kind), ""

@@ -53,6 +53,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         )
         self._old_kv = OldKv(self._scheduler, self, self._warn)
         self._steps_write = profile.steps_move_weights(vllm_config)
+        self._cache_full = False  # vLLM has failed to allocate blocks in this step.
         self._pulse = Pulse()
         self._traces = Traces(vllm_config)
         self._warnings = RateLimitedWarnings()
@@ -82,7 +83,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
 
     def bind_cache(self, cache: Any) -> None:
         self._cache = cache
-        hooks.guard_first_token(cache, self._may_compute)
+        hooks.guard_allocations(cache, self._may_compute, self._on_cache_full)
 
     def set_xfer_handshake_metadata(self, metadata: ByRanks) -> None:
         """Publishes the engine where stock vLLM opens its ZMQ port."""
@@ -147,9 +148,10 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
     def build_connector_meta(self, scheduler_output: Any) -> Any:
         meta, orders = super().build_connector_meta(scheduler_output), StepOrders()
         self._pulse.on_step()
-        self._leases.fill(orders, meta.reqs_in_batch)
-        reads = {request_id: read.awaiting_kvs for request_id, read in meta.reqs_to_recv.items()}
         computing = scheduler_output.total_num_scheduled_tokens > 0
+        full, self._cache_full = self._cache_full, False
+        self._leases.fill(orders, meta.reqs_in_batch, stalled=full and not computing)
+        reads = {request_id: read.awaiting_kvs for request_id, read in meta.reqs_to_recv.items()}
         self._decode.fill(orders, reads, computing, time.monotonic())
         orders.traced = [request_id for request_id in reads if request_id in self._traces.followed]
         if meta.heartbeat_by_engine:  # Renewals need a link too.
@@ -197,6 +199,13 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
     def _stock_count(self, request: Any, cached: int) -> int:
         return int(super().get_num_new_matched_tokens(request, cached)[0])
 
+    @property
+    def _paused(self) -> bool:
+        return bool(self._scheduler.pause_state != PauseState.UNPAUSED)
+
+    def _on_cache_full(self) -> None:
+        self._cache_full = True
+
     def _may_compute(self, request: Any, found: int) -> bool:
         """Fails a request that would compute the placeholders of media that it lacks."""
         if not (end := self._absent.end_of(request.request_id)):
@@ -240,11 +249,13 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
 
     def reminders(self) -> list[Event]:
         heard = self._leases.take_claims(self._listing.entry.incarnation)
-        return heard + self._claims.unsent_claims(time.monotonic())
+        return heard + self._claims.unsent_claims(time.monotonic(), self._paused)
 
     def on_order(self, order: AttachResponse) -> None:
         if order.HasField("release"):
             self._leases.on_release(order.release)
+        elif order.renew:
+            self._leases.on_renewal(order.renew)
         elif order.pulse or order.roll_call:
             self._client.send(Event(activity=self._activity()))
         else:
