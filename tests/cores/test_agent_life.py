@@ -105,9 +105,9 @@ def test_a_retirement_ends_on_time_also_for_a_life_that_another_has_replaced():
         agents.on_scheduler("scheduler", EngineEntry(incarnation=life), 100)
     agents.tick(100 + RETIRED_FOR - 1)
     assert [(e.incarnation, e.retired) for e in agents.engines()] == [("new", False), ("old", True)]
-    agents.changed = False
+    agents.take_changes()
     agents.tick(100 + RETIRED_FOR)
-    assert (len(agents.engines()), len(agents.agents()), agents.changed) == (1, 1, True)
+    assert (len(agents.engines()), len(agents.agents()), len(agents.take_changes())) == (1, 1, 2)
 
 
 def test_a_new_agent_has_its_ranks_and_the_sidecars_settings_until_it_states_its_own():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvlink_proto import payload_hash
 from kvlink_proto.v1.engine_pb2 import AgentSettings, Assignment, WorkerState
-from kvlink_proto.v1.record_pb2 import AgentState, EngineEntry, WorkerEntry
+from kvlink_proto.v1.record_pb2 import AgentState, EngineEntry, Record, WorkerEntry
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
 from kvlink_sidecar.core.limits import MAX_PAYLOAD_BYTES, MAX_RECORD_BYTES
 from kvlink_sidecar.errors import RefusalError
@@ -19,6 +19,7 @@ MAX_LIVE_BYTES = MAX_RECORD_BYTES - (MAX_RETIRED + 4) * (MAX_ENTRY_BYTES + 8)
 
 _Entry = WorkerEntry | EngineEntry
 _Identity = tuple[str, bytes] | str  # An agent's name and payload hash, or an incarnation.
+Part = tuple[str, _Identity]  # ("live", a session), or ("retired", an identity).
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Agents:
         self._sizes: dict[str, int] = {}  # In the record, by session.
         # Oldest first. A stream can break while its process lives, and its return takes these back.
         self._retired: dict[_Identity, tuple[float, Agent | EngineEntry]] = {}
-        self.changed = False  # Cleared by whoever publishes the entries.
+        self._changes: dict[Part, Record | None] = {}
 
     def on_worker(self, session: str, state: WorkerState, now: float) -> Assignment:
         # The session is random, so no two process starts share a name.
@@ -68,8 +69,8 @@ class Agents:
         if known is not None and known.payload not in (b"", state.payload):
             self.on_exit(session, now)  # It has gone to sleep, and that payload is void.
         self._agents[session], self._sizes[session] = Agent(entry, settings, state.payload), size
-        self._retired.pop((name, entry.payload_hash), None)
-        self.changed = True
+        self._forget((name, entry.payload_hash))
+        self._note_session(session)
         return Assignment(agent_name=name, settings=self._settings)
 
     def on_scheduler(self, session: str, engine: EngineEntry, now: float) -> None:
@@ -78,25 +79,33 @@ class Agents:
         if known is not None and known.incarnation != engine.incarnation:
             self.on_exit(session, now)
         self.schedulers[session], self._sizes[session] = engine, size
-        self._retired.pop(engine.incarnation, None)
-        self.changed = True
+        self._forget(engine.incarnation)
+        self._note_session(session)
 
     def on_exit(self, session: str, now: float) -> None:
         self._sizes.pop(session, None)
         if agent := self._agents.pop(session, None):
             agent.entry.state = AgentState.AGENT_STATE_RETIRED
             agent.payload = b""
-            self._retired[agent.entry.agent_name, agent.entry.payload_hash] = now, agent
+            identity = agent.entry.agent_name, agent.entry.payload_hash
+            self._retired[identity] = now, agent
+            self._changes["retired", identity] = Record(node=self._node, workers=[agent.entry])
         if engine := self.schedulers.pop(session, None):
             entry = EngineEntry(incarnation=engine.incarnation, retired=True)
             self._retired[engine.incarnation] = now, entry
-        self._retired = dict([*self._retired.items()][-MAX_RETIRED:])
-        self.changed = True
+            self._changes["retired", entry.incarnation] = Record(node=self._node, engines=[entry])
+        while len(self._retired) > MAX_RETIRED:
+            self._forget(next(iter(self._retired)))
+        self._changes["live", session] = None
 
     def tick(self, now: float) -> None:
         for identity in [i for i, (at, _) in self._retired.items() if now - at >= RETIRED_FOR]:
-            del self._retired[identity]
-            self.changed = True
+            self._forget(identity)
+
+    def take_changes(self) -> dict[Part, Record | None]:
+        """The parts of the node's record that have changed. None is one that is gone."""
+        changes, self._changes = self._changes, {}
+        return changes
 
     def agents(self) -> list[Agent]:
         retired = (item for _, item in self._retired.values() if isinstance(item, Agent))
@@ -117,6 +126,17 @@ class Agents:
     def payload(self, wanted: bytes) -> bytes | None:
         published = (agent for agent in self._agents.values() if agent.payload)
         return next((a.payload for a in published if a.entry.payload_hash == wanted), None)
+
+    def _note_session(self, session: str) -> None:
+        self._changes["live", session] = part = Record(node=self._node)
+        if agent := self._agents.get(session):
+            part.workers.append(agent.entry)
+        if engine := self.schedulers.get(session):
+            part.engines.append(engine)
+
+    def _forget(self, identity: _Identity) -> None:
+        if self._retired.pop(identity, None):
+            self._changes["retired", identity] = None
 
     def _check_room(self, session: str, entry: _Entry, retired: _Entry) -> int:
         """Returns what the entry takes of the record."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from kvlink_proto.v1.admin_pb2 import EngineState
 from kvlink_proto.v1.record_pb2 import AgentState, EngineEntry, Record
 from kvlink_sidecar.core.gossip.members import Member
 
+Source = Hashable
 RETIRED = AgentState.AGENT_STATE_RETIRED
 _VOUCHED_FOR = EngineState.ENGINE_STATE_READY, EngineState.ENGINE_STATE_DRAINING
 
@@ -62,34 +63,38 @@ class Directory:
     """Ranks are matched by payload hash, so the workers of two lives of one id never mix.
 
     Only the entries that have changed are joined again, whatever the size of the cluster.
+
+    Each record comes under a *source*. Another node's source is its name. This node's record comes
+    in small parts, each a source of its own, so that a change costs the same however many it hosts.
     """
 
     def __init__(self) -> None:
         self.engines: dict[str, Engine] = {}  # By incarnation.
         self.retired: set[str] = set()
         self.owners: dict[bytes, Engine] = {}  # By payload hash.
-        self._members: dict[str, Member] = {}
-        self._hosted: dict[str, _Hosted] = {}
+        self._readers: dict[str, Engine] = {}  # Those of `engines` that read KV.
+        self._members: dict[Source, Member] = {}
+        self._hosted: dict[Source, _Hosted] = {}
         # A sidecar can come back under a new name, so two nodes may list the same thing.
-        self._workers: dict[bytes, dict[str, AgentState.ValueType]] = {}  # By hash and node.
-        self._entries: dict[str, dict[str, EngineEntry]] = {}  # By incarnation and node.
-        self._listers: dict[bytes, dict[tuple[str, str], None]] = {}  # By hash: node, incarnation.
+        self._workers: dict[bytes, dict[Source, AgentState.ValueType]] = {}  # By hash.
+        self._entries: dict[str, dict[Source, EngineEntry]] = {}  # By incarnation.
+        self._listers: dict[bytes, dict[tuple[Source, str], None]] = {}  # Incarnations, by hash.
         self._unlisted: set[bytes] = set()  # Workers with no lister.
 
-    def update(self, changes: Mapping[str, Member | None]) -> list[str]:
+    def update(self, changes: Mapping[Any, Member | None]) -> list[str]:
         """Takes members that are new, changed or forgotten. Returns the incarnations affected."""
         affected: set[str] = set()
-        for name, member in changes.items():
-            before, gone = self._members.pop(name, None), self._hosted.pop(name, _Hosted())
+        for source, member in changes.items():
+            before, gone = self._members.pop(source, None), self._hosted.pop(source, _Hosted())
             come = _Hosted()
             if member:
-                self._members[name] = member
-                self._hosted[name] = come = _Hosted.of(member.record)
+                self._members[source] = member
+                self._hosted[source] = come = _Hosted.of(member.record)
                 if before and before.live == member.live:
                     gone, come = gone.without(come), come.without(gone)
             affected.update(self._touched_by(gone))
-            self._remove(name, gone)
-            self._add(name, come)
+            self._remove(source, gone)
+            self._add(source, come)
             affected.update(self._touched_by(come))
         for incarnation in affected:
             self._drop(incarnation)
@@ -100,11 +105,11 @@ class Directory:
     def unclaimed(self) -> dict[str, set[str]]:
         """The nodes of workers that no scheduler has listed yet, by engine id."""
         found: dict[str, set[str]] = defaultdict(set)
-        for node in {node for key in self._unlisted for node in self._workers[key]}:
-            member = self._members[node]
+        for source in {source for key in self._unlisted for source in self._workers[key]}:
+            member = self._members[source]
             for worker in member.record.workers if member.live else ():
                 if worker.payload_hash in self._unlisted and worker.state != RETIRED:
-                    found[worker.engine_id].add(node)
+                    found[worker.engine_id].add(member.record.node)
         return found
 
     def named(self, engine_id: str) -> list[Engine]:
@@ -123,7 +128,7 @@ class Directory:
         profile = source.entry.profile
         return {
             node
-            for engine in self.engines.values()
+            for engine in self._readers.values()
             if meant_to_pair(engine.entry.profile, profile)
             and engine.vouched_for
             and not obstacle(engine.entry.profile, profile)
@@ -135,32 +140,33 @@ class Directory:
         for key in hosted.workers:
             yield from (listed for _, listed in self._listers.get(key, ()))
 
-    def _add(self, node: str, hosted: _Hosted) -> None:
+    def _add(self, source: Source, hosted: _Hosted) -> None:
         for key, state in hosted.workers.items():
-            self._workers.setdefault(key, {})[node] = state
+            self._workers.setdefault(key, {})[source] = state
             if key not in self._listers:
                 self._unlisted.add(key)
         for entry in map(EngineEntry.FromString, hosted.engines.values()):
-            lister = node, entry.incarnation
-            self._entries.setdefault(entry.incarnation, {})[node] = entry
+            lister = source, entry.incarnation
+            self._entries.setdefault(entry.incarnation, {})[source] = entry
             for rank in entry.ranks:
                 self._listers.setdefault(rank.payload_hash, {})[lister] = None
                 self._unlisted.discard(rank.payload_hash)
 
-    def _remove(self, node: str, hosted: _Hosted) -> None:
+    def _remove(self, source: Source, hosted: _Hosted) -> None:
         for key in hosted.workers:
-            _discard(self._workers, key, node)
+            _discard(self._workers, key, source)
             if key not in self._workers:
                 self._unlisted.discard(key)
         for entry in map(EngineEntry.FromString, hosted.engines.values()):
-            _discard(self._entries, entry.incarnation, node)
+            _discard(self._entries, entry.incarnation, source)
             for key in (rank.payload_hash for rank in entry.ranks):
-                _discard(self._listers, key, (node, entry.incarnation))
+                _discard(self._listers, key, (source, entry.incarnation))
                 if key in self._workers and key not in self._listers:
                     self._unlisted.add(key)
 
     def _drop(self, incarnation: str) -> None:
         self.retired.discard(incarnation)
+        self._readers.pop(incarnation, None)
         if engine := self.engines.pop(incarnation, None):
             for key in engine.homes:
                 if self.owners.get(key) is engine:
@@ -169,23 +175,25 @@ class Directory:
     def _join(self, incarnation: str) -> None:
         if (entries := self._entries.get(incarnation)) is None:
             return
-        node = self._best(entries)
-        entry = entries[node]
+        entry = entries[lister := self._best(entries)]
         hashes = [rank.payload_hash for rank in entry.ranks]
         hosts = {key: self._workers[key] for key in hashes if key in self._workers}
-        states = {state for by_node in hosts.values() for state in by_node.values()}
+        states = {state for by_source in hosts.values() for state in by_source.values()}
         if RETIRED in states or any(listed.retired for listed in entries.values()):
             self.retired.add(incarnation)
             return
-        homes = {key: self._best(nodes) for key, nodes in hosts.items()}
-        reachable = all(self._members[name].live for name in {node, *homes.values()})
+        members = {key: self._members[self._best(sources)] for key, sources in hosts.items()}
+        homes, head = {key: m.record.node for key, m in members.items()}, self._members[lister]
+        reachable = all(member.live for member in (head, *members.values()))
         draining = entry.draining or AgentState.AGENT_STATE_DRAINING in states
         state = _state(reachable, len(homes) == len(hashes), draining)
-        engine = self.engines[incarnation] = Engine(entry, state, node, homes)
+        engine = self.engines[incarnation] = Engine(entry, state, head.record.node, homes)
         self.owners |= dict.fromkeys(homes, engine)
+        if entry.profile.reads:
+            self._readers[incarnation] = engine
 
-    def _best(self, nodes: Iterable[str]) -> str:
-        return max(nodes, key=lambda name: (self._members[name].live, name))
+    def _best(self, sources: Iterable[Source]) -> Source:
+        return max(sources, key=lambda s: (self._members[s].live, self._members[s].record.node))
 
 
 def whole_id(engine_id: str) -> str:

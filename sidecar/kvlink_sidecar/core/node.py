@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from kvlink_proto import payload_hash
 from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, Release, SchedulerState, WorkerState
 from kvlink_proto.v1.lease_pb2 import Notice
-from kvlink_proto.v1.record_pb2 import Trouble
-from kvlink_sidecar.core.agents import Agents
+from kvlink_proto.v1.record_pb2 import Record, Trouble
+from kvlink_sidecar.core.agents import Agents, Part
 from kvlink_sidecar.core.directory import Directory, whole_id
 from kvlink_sidecar.core.feeds import FeedBook
 from kvlink_sidecar.core.gossip import actions as gossip_actions
@@ -15,6 +15,7 @@ from kvlink_sidecar.core.gossip.members import Member
 from kvlink_sidecar.core.gossip.protocol import Protocol
 from kvlink_sidecar.core.ledger import Ledger
 from kvlink_sidecar.core.planner import CONNECTING, READY, Fetch, Order, Planner, Reader
+from kvlink_sidecar.core.publisher import Publisher
 from kvlink_sidecar.core.pulses import Pulses
 from kvlink_sidecar.core.state_log import StateLog
 from kvlink_sidecar.core.totals import TotalsBook
@@ -70,6 +71,7 @@ class Node:
     def __init__(self, gossip: Protocol, agents: Agents, max_links: int) -> None:
         self.gossip = gossip
         self.agents = agents
+        self.publisher = Publisher(agents, gossip)
         self.directory = Directory()
         self.planner = Planner(max_links, self.directory)
         self.ledger = Ledger()
@@ -146,15 +148,13 @@ class Node:
 
     def advance(self, now: float) -> list[Action]:
         """Brings each core up to date with the others, and returns what to do."""
-        if self.agents.changed:
-            self.agents.changed = False
-            workers = [agent.entry for agent in self.agents.agents()]
-            self.gossip.publish(workers, self.agents.engines())
+        own = self.agents.take_changes()
+        self.publisher.advance(bool(own), now)
         has_feed = bool(self.feeds.reports())
         if self._replan or has_feed != self.gossip.record.has_feed:
             self.gossip.remark(has_feed, self._faults(now) if self.feeds.hosts else [])
-        if changes := self.gossip.take_changes():
-            self._on_members(changes, now)
+        if (members := self.gossip.take_changes()) or own:
+            self._on_changes(members, own, now)
         actions, self._actions = self._actions, []
         if self._replan:
             self._replan, self.planner.fed = False, bool(self.feeds.hosts)
@@ -222,12 +222,16 @@ class Node:
             if engine and engine.entry.http_address:
                 yield session, engine.entry.incarnation
 
-    def _on_members(self, changes: Mapping[str, Member | None], now: float) -> None:
-        self.revision += 1
-        self.feeds.on_members(changes, now)
-        others = {name: member for name, member in changes.items() if name != self.name}
+    def _on_changes(
+        self, members: Mapping[str, Member | None], own: Mapping[Part, Record | None], now: float
+    ) -> None:
+        self.feeds.on_members(members, now)
+        others = {name: member for name, member in members.items() if name != self.name}
         self._actions += map(Tell, self._state_log.of_nodes(others))
-        if changed := self.directory.update(changes):
+        parts = {part: record and Member(record) for part, record in own.items()}
+        changed = self.directory.update(others | parts)
+        self.revision += bool(members or changed)
+        if changed:
             self.planner.on_engines(changed)
             self.ledger.on_retired(frozenset(self.directory.retired), now)
             engines = self.directory.engines

@@ -214,6 +214,7 @@ class Planner:
             and not any(
                 link.state == CONNECTING
                 for reader in self.readers.values()
+                if reader.links
                 for target, link in reader.links.items()
                 if target == incarnation or reader.payload_hash in engine.homes
             )

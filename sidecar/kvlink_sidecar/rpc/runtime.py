@@ -96,6 +96,7 @@ class Runtime:
         if self.node.feeds.reports() and not await self._feeds_go_on():
             self.node.gossip.remark(False, [])  # Or each drain would wait for word from them.
         # The record is final from here on, so the streams that now end retire nothing.
+        self.node.publisher.flush()
         self.node.gossip.leave()
         for action in self.node.gossip.take_actions():
             self._carry_out(action)
