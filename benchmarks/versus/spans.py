@@ -8,10 +8,8 @@ REST = "Sleep between steps, and the rest"
 PARTS = {
     "Checking params": ["scheduler.connector.on_new_request"],
     "vLLM's scheduler": ["scheduler.schedule", "scheduler.update_from_output"],
-    "Posting READs and renewals": ["worker.start_load_kv"],
-    "Polling for the data": ["worker.get_transfer_results"],
-    "Fence and seal": ["worker._decode.confirm"],
-    "Completion": ["worker._decode.finish"],
+    "Starting loads": ["worker.start_load_kv"],
+    "Collecting or awaiting them": ["worker.get_transfer_results"],
 }
 
 _switches = []  # When the thread took up which part.
@@ -35,8 +33,6 @@ def watch(host, name):
 
     for part, paths in PARTS.items():
         for root, *between, method in (path.split(".") for path in paths):
-            if "_decode" in between and not hasattr(roots[root], "_links"):
-                continue  # Stock has no fence.
             owner = functools.reduce(getattr, between, roots[root])
             setattr(owner, method, timed(part, getattr(owner, method)))
 

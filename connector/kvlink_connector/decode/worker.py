@@ -1,6 +1,7 @@
 """A decoder's rank: wait for the link, let vLLM move the data, check the fence, notify."""
 
 import time
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
@@ -14,17 +15,14 @@ from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.sidecar.client import Outlet
 from kvlink_connector.wire.fence import Check, FenceReader
-from kvlink_connector.wire.messages import Renew, StepOrders, StepReport, Timing
+from kvlink_connector.wire.messages import Renew, StepOrders, Timing
 from kvlink_connector.wire.source import Attempt
 from kvlink_proto.metrics import REQUEST_WAIT
 from kvlink_proto.v1.engine_pb2 import Event
 
-# A verdict that comes within this time costs no extra engine step.
-FENCE_SPIN = 0.0005
-# An engine that has nothing else to do sleeps 1 ms between steps. It waits this long in the step
-# instead, once for data and once for the fence, if that READ is young enough to end soon.
-IDLE_SPIN = 0.003
-YOUNG = 0.01
+# NIXL has no way to wait for a READ. One is polled often at first, and less often as it ages.
+FIRST_POLL = 0.00005
+LAST_POLL = 0.001
 # A read that takes this long gets its link probed.
 SLOW_READ = 1.0
 
@@ -33,10 +31,20 @@ class Reader(Protocol):
     """What moves the data: vLLM's worker, as `seam/pull/transfers.py` has it."""
 
     def post_read(self, request_id: str) -> None: ...
-    def retry_read(self, request_id: str) -> None: ...
-    def fail_read(self, request_id: str) -> None: ...
+    def poll_reads(self) -> tuple[set[str], set[str]]: ...
     def end_read(self, request_id: str) -> int: ...
     def count_failed_notification(self) -> None: ...
+
+
+@dataclass
+class Verdict:
+    """The end of a load. No READ of it is in flight."""
+
+    request_id: str
+    failed: bool
+    stale: bool = False
+    link: Link | None = None  # Still pinned, as vLLM needs the prefiller's layout to finish.
+    timing: Timing | None = None
 
 
 @dataclass
@@ -49,28 +57,29 @@ class _Read:
     last_seen_in_flight: float = 0.0
     aborted: bool = False
     void: bool = False
+    stale: bool = False
     traced_since: float = 0.0
     error: str = ""
 
 
 class DecodeWorker:
-    def __init__(
-        self, vllm: Reader, agent: Agent, links: Links, sidecar: Outlet, report: StepReport
-    ) -> None:
+    """For one thread at a time, but any thread may take from `verdicts`."""
+
+    def __init__(self, vllm: Reader, agent: Agent, links: Links, sidecar: Outlet) -> None:
+        self.verdicts: deque[Verdict] = deque()
         self._vllm = vllm
         self._agent = agent
         self._links = links
         self._sidecar = sidecar
-        self._report = report
         self._fence = FenceReader(agent)
         self._reads: dict[str, _Read] = {}  # By request id, as are the next two.
         self._waits: dict[str, Wait] = {}
         self._checks: dict[str, Check] = {}
         self._giving_back: dict[Wait, Attempt] = {}
-        self._next_look = self._looked = self._fence_spin_until = self._idle_spin_until = 0.0
+        self._next_look = self._looked = self._last_posted = 0.0
         self._warnings = RateLimitedWarnings()
 
-    def before_reads(self, orders: StepOrders) -> None:
+    def follow(self, orders: StepOrders) -> None:
         for request_id, attempt in orders.attempts.items():
             self._reads[request_id] = _Read(attempt)
         for request_id in orders.traced:
@@ -82,125 +91,142 @@ class DecodeWorker:
         # Before the READs, since over RDMA a claim would queue behind them.
         for key, renewal in orders.renewals.items():
             self._renew(key, renewal)
-        if self._waits or self._giving_back:
-            self._follow_waits()
-
-    def after_reads(self, orders: StepOrders) -> None:
-        if orders.only_loading:
-            self._idle_spin_until = time.monotonic() + IDLE_SPIN
 
     def start(self, request_id: str, loads: bool) -> None:
-        """Posts the read, fails it, or has it wait for its link."""
+        """Posts the read, or has it wait for its link."""
         read = self._reads[request_id]
         source, now = read.attempt.source, time.monotonic()
-        if read.aborted:
-            self._vllm.fail_read(request_id)
-            return
         link = read.link = self._links.pin(source.peer.key)
         if not loads:  # The prompt was in the local cache.
-            if link is None and not source.proof and not read.attempt.shared:
+            del self._reads[request_id]
+            self._vllm.end_read(request_id)
+            if link:
+                self._tell_done(read)
+                self._links.unpin(link)
+            elif not source.proof and not read.attempt.shared:
                 self._give_back(read.attempt)
-            self.finish(request_id, failed=False)
         elif link is None:
             read.waiting_since = read.waiting_since or now
             self._waits[request_id] = self._links.wait_for(source.peer, read.waiting_since)
         else:
             self._count_wait(read)
             read.posted = now
+            assert link.remote is not None
+            if source.proof and source.proof.slot >= link.remote.tables[0].slots:
+                self._fail(
+                    "post", request_id, f"the prefiller has no fence slot {source.proof.slot}"
+                )
+                return
             try:
-                assert link.remote is not None
-                if source.proof and source.proof.slot >= link.remote.tables[0].slots:
-                    raise ValueError(f"the prefiller has no fence slot {source.proof.slot}")
                 self._vllm.post_read(request_id)
             except Exception as error:  # vLLM asserts on block lists that do not fit.
-                self._warn("post", request_id, repr(error))
-                self._vllm.fail_read(request_id)
+                self._warn("post", request_id, repr(error))  # A poll will end it.
+            self._last_posted = time.monotonic()
 
-    def confirm(self, landed: set[str]) -> tuple[set[str], set[str]]:
-        """Takes the reads whose data is in, and returns those now proven good, and the bad."""
-        good: set[str] = set()
-        bad: set[str] = set()
-        if not self._reads:
-            return good, bad
-        now = time.monotonic()
-        looked, self._looked = self._looked, now
-        for request_id in landed:
-            read = self._reads[request_id]
-            read.landed, read.last_seen_in_flight = now, looked
-            if (proof := read.attempt.source.proof) is None:
-                good.add(request_id)
-                continue
-            assert read.link is not None
-            assert read.link.remote is not None
-            try:
-                self._checks[request_id] = self._fence.start(read.link.remote.tables[0], proof)
-            except ConnectionError as error:
-                self._warn("fence", request_id, f"cannot read the fence: {error}")
-                bad.add(request_id)
-        if landed and not self._fence_spin_until:
-            self._fence_spin_until = time.monotonic() + FENCE_SPIN
-            if self._idle_spin_until:
-                self._idle_spin_until = time.monotonic() + IDLE_SPIN
-        for request_id in list(self._checks):
-            if (verdict := self._verdict(request_id, now)) is not None:
-                del self._checks[request_id]
-                (good if verdict else bad).add(request_id)
-        self._probe_slow_links(now)
-        void = {request_id for request_id in good if self._reads[request_id].void}
-        for request_id in void:
-            self._warn("void", request_id, "this engine's weights were replaced meanwhile")
-        return good - void, bad | void
+    def advance(self) -> float | None:
+        """Returns how soon to call again. None means that nothing is under way."""
+        if self._waits or self._giving_back:
+            self._follow_waits()
+        if self._reads:
+            self._poll_reads()
+            self._poll_fences()
+            self._probe_slow_links()
+        if not (self._reads or self._giving_back):
+            return None
+        return min(max(FIRST_POLL, (time.monotonic() - self._last_posted) / 8), LAST_POLL)
 
     def void_all(self) -> None:
         """The reads that have begun run to their end, and then fail."""
         for read in self._reads.values():
             read.void = read.link is not None
-
-    def worth_waiting(self, any_ended: bool) -> bool:
-        """Whether to look at the reads again, rather than leave them to the next step."""
-        now = time.monotonic()
-        if self._checks and now < self._fence_spin_until:
-            return True
-        young = (now - max(read.posted, read.landed) < YOUNG for read in self._reads.values())
-        if now < self._idle_spin_until and not any_ended and any(young):
-            return True
-        self._fence_spin_until = self._idle_spin_until = 0.0
-        return False
+        for verdict in self.verdicts:
+            verdict.failed = True
 
     def on_aborted(self, request_ids: Iterable[str]) -> None:
         """A READ runs to its end, but frees nothing: the router may retry."""
         for request_id in request_ids:
             if read := self._reads.get(request_id):
                 read.aborted = True
-                if self._waits.pop(request_id, None):
-                    self._vllm.fail_read(request_id)
-
-    def finish(self, request_id: str, failed: bool) -> None:
-        read = self._reads.pop(request_id)
-        self._waits.pop(request_id, None)
-        if check := self._checks.pop(request_id, None):  # vLLM failed it before the verdict.
-            self._fence.abandon(check)
-        size = self._vllm.end_read(request_id)
-        if read.traced_since:
-            self._report.timings.add(self._timing(request_id, read, size, failed))
-        attempt, link = read.attempt, read.link
-        if link is None:
-            if failed:
-                self._count_wait(read)
-            return
-        if failed:
-            self._links.probe(link.key)
-        elif not (read.aborted or attempt.shared):
-            assert link.remote is not None
-            self._notify(link, attempt.done(link.remote.senders))
-        if read.posted and not failed:
-            moved = Moved(size, read.landed - read.posted, read.last_seen_in_flight - read.posted)
-            self._links.on_read(link, read.posted, moved)
-        self._links.unpin(link)
+                if request_id in self._waits:
+                    self._finish(request_id, failed=True)
 
     def abandon(self) -> None:
         while self._checks:
             self._fence.abandon(self._checks.popitem()[1])
+
+    def _poll_reads(self) -> None:
+        landed, failed = self._vllm.poll_reads()
+        looked, self._looked = self._looked, time.monotonic()
+        for request_id in failed:
+            self._finish(request_id, failed=True)
+        for request_id in landed:
+            read = self._reads[request_id]
+            read.landed, read.last_seen_in_flight = self._looked, looked
+            if (proof := read.attempt.source.proof) is None:
+                self._pass(request_id)
+                continue
+            assert read.link is not None
+            assert read.link.remote is not None
+            try:
+                self._checks[request_id] = self._fence.start(read.link.remote.tables[0], proof)
+                self._last_posted = self._looked
+            except ConnectionError as error:
+                self._fail("fence", request_id, f"cannot read the fence: {error}")
+
+    def _poll_fences(self) -> None:
+        for request_id, check in list(self._checks.items()):
+            read = self._reads[request_id]
+            try:
+                held = self._check(check, read)
+            except ConnectionError as error:
+                self._fence.abandon(check)  # Its READ lands in scratch memory, not in a block.
+                self._fail("fence", request_id, f"cannot read the fence: {error}")
+                continue
+            if held:
+                self._pass(request_id)
+            elif held is False:
+                read.stale = True
+                self._fail("stale", request_id, "its lease had ended, or its params are forged")
+
+    def _check(self, check: Check, read: _Read) -> bool | None:
+        held, link = self._fence.verdict(check), read.link
+        assert link is not None
+        # If the data has just landed, the prefiller may answer though its link is stalled.
+        if held is None and link.cause and time.monotonic() >= read.landed + link.patience:
+            raise ConnectionError(link.reason)
+        return held
+
+    def _pass(self, request_id: str) -> None:
+        if self._reads[request_id].void:
+            self._fail("void", request_id, "this engine's weights were replaced meanwhile")
+        else:
+            self._finish(request_id, failed=False)
+
+    def _fail(self, kind: str, request_id: str, why: str) -> None:
+        self._warn(kind, request_id, why)
+        self._finish(request_id, failed=True)
+
+    def _finish(self, request_id: str, failed: bool) -> None:
+        read = self._reads.pop(request_id)
+        self._waits.pop(request_id, None)
+        self._checks.pop(request_id, None)
+        size, link = self._vllm.end_read(request_id), read.link
+        if link is None:
+            self._count_wait(read)
+        elif failed:
+            self._links.probe(link.key)
+        else:
+            self._tell_done(read)
+            moved = Moved(size, read.landed - read.posted, read.last_seen_in_flight - read.posted)
+            self._links.on_read(link, read.posted, moved)
+        timing = self._timing(request_id, read, size, failed) if read.traced_since else None
+        self.verdicts.append(Verdict(request_id, failed, read.stale, link, timing))
+
+    def _tell_done(self, read: _Read) -> None:
+        assert read.link is not None
+        assert read.link.remote is not None
+        if not (read.aborted or read.attempt.shared):
+            self._notify(read.link, read.attempt.done(read.link.remote.senders))
 
     def _renew(self, key: str, renewal: Renew) -> None:
         """Claims go over NIXL, and through the sidecars only where that will not do."""
@@ -221,12 +247,10 @@ class DecodeWorker:
         for request_id in [each for each, wait in self._waits.items() if wait.over]:
             wait = self._waits.pop(request_id)
             if wait.error:
-                self._warn(
-                    "link", request_id, f"no link to {wait.peer.engine_id!r}: {wait.error!r}"
-                )
-                self._vllm.fail_read(request_id)
+                why = f"no link to {wait.peer.engine_id!r}: {wait.error!r}"
+                self._fail("link", request_id, why)
             else:
-                self._vllm.retry_read(request_id)
+                self.start(request_id, loads=True)
         for wait in [wait for wait in self._giving_back if wait.over]:
             attempt = self._giving_back.pop(wait)
             if link := self._links.pin(wait.peer.key):
@@ -265,25 +289,8 @@ class DecodeWorker:
             (read.error or "NIXL's READ failed") if failed else "",
         )
 
-    def _verdict(self, request_id: str, now: float) -> bool | None:
-        check, read = self._checks[request_id], self._reads[request_id]
-        assert read.link is not None
-        try:
-            verdict = self._fence.verdict(check)
-            # If the data has just landed, the prefiller may answer though its link is stalled.
-            if verdict is None and read.link.cause and now >= read.landed + read.link.patience:
-                raise ConnectionError(read.link.reason)
-        except ConnectionError as error:
-            self._fence.abandon(check)  # Its READ lands in scratch memory, not in a block.
-            self._warn("fence", request_id, f"cannot read the fence: {error}")
-            return False
-        if verdict is False:
-            self._report.stale.add(request_id)
-            self._warn("stale", request_id, "its lease had ended, or its params are forged")
-        return verdict
-
-    def _probe_slow_links(self, now: float) -> None:
-        if now < self._next_look:
+    def _probe_slow_links(self) -> None:
+        if (now := time.monotonic()) < self._next_look:
             return
         self._next_look = now + SLOW_READ / 2
         for read in self._reads.values():

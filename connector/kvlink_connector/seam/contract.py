@@ -47,11 +47,11 @@ TABLE = {
         _pop_done_transfers(transfers) _get_new_notifs() _send_heartbeats(metadata)
         _cleanup_remote_engine(engine_id,log_eviction) _cleanup_remote_engines()
         _evict_stale_engines() _add_remote_stage()@0.35
-        _engine_clock_offset _failed_recv_reqs _lease_extension _ready_requests _recv_failures
+        get_kv_connector_stats() _engine_clock_offset _lease_extension _recv_failures device_id
         _recving_metadata enable_permute_local_kv enable_heterogeneous_attn_post_process
         _recving_transfers _registered_descs _remote_agents _reqs_to_process _reqs_to_send
         backend_name compat_hash dcp_size device_type nixl_backends nixl_memory_type nixl_wrapper
-        pcp_dcp_sharded pcp_rank transfer_topo xfer_handshake_metadata xfer_stats
+        pcp_dcp_sharded pcp_rank transfer_topo use_host_buffer xfer_handshake_metadata xfer_stats
         ~add_remote_agent ~_read_blocks ~_handle_failed_transfer ~_reap_expired_send_leases""",
     f"{_NIXL}.base_worker": "NixlWrapper zmq_ctx(socket_type,addr)",
     f"{_NIXL}.metadata": "compute_nixl_compatibility_hash(vllm_config,attn_backend_name)",

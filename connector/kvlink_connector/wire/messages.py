@@ -34,6 +34,10 @@ class StepOrders:
     only_loading: bool = False
     traced: list[str] = field(default_factory=list)  # Those of `attempts` that want a Timing.
 
+    @property
+    def for_reads(self) -> bool:
+        return bool(self.attempts or self.needed or self.renewals or self.rejected or self.shared)
+
     def __bool__(self) -> bool:
         return any(vars(self).values())
 

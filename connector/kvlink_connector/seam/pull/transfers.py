@@ -9,12 +9,14 @@ import msgspec
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import NixlPullConnectorWorker
+from vllm.platforms import current_platform
 
 from kvlink_connector.seam import hooks
 from kvlink_connector.wire.region import Region
 
 Ranks = tuple[int, int]  # PP rank, TP rank.
 Conversion = tuple[bool, ...]
+_NO_CONVERSION: Conversion = False, False
 
 hooks.divert_handshakes(base_worker)
 
@@ -45,18 +47,20 @@ class _PayloadSocket:
         return [msgspec.msgpack.encode(payload), msgspec.msgpack.encode(time.perf_counter())]
 
 
-class _Flags(threading.local):
-    """How vLLM converts KV that has landed. A handshake sets these, and the step reads them."""
-
-    conversion: Conversion = (False, False)
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        # How vLLM converts KV that has landed. A handshake sets this, and the step reads it.
+        self.conversion = _NO_CONVERSION
+        # vLLM reports these at the step's next poll, so the reading thread keeps its own.
+        self.failures: set[str] = set()
 
 
 def _flag(index: int) -> Any:
     def set_one(worker: "Transfers", value: bool) -> None:
-        flags = worker._flags
-        flags.conversion = (*flags.conversion[:index], value, *flags.conversion[index + 1 :])
+        own = worker._own
+        own.conversion = (*own.conversion[:index], value, *own.conversion[index + 1 :])
 
-    return property(lambda worker: worker._flags.conversion[index], set_one)
+    return property(lambda worker: worker._own.conversion[index], set_one)
 
 
 class Transfers(NixlPullConnectorWorker):  # type: ignore[misc]
@@ -64,15 +68,25 @@ class Transfers(NixlPullConnectorWorker):  # type: ignore[misc]
     # of every link converted. Here each thread has its own, and each link's are kept apart.
     enable_permute_local_kv = _flag(0)
     enable_heterogeneous_attn_post_process = _flag(1)
+    _recv_failures: Any = property(
+        lambda worker: worker._own.failures,
+        lambda worker, failures: setattr(worker._own, "failures", failures),
+    )
 
     def __init__(self, *arguments: Any, build_agent: hooks.Method) -> None:
-        self._flags = _Flags()
+        self._own = _PerThread()
         self._conversions: dict[str, Conversion] = {}  # By engine key.
         self._unconverted: set[str] = set()  # Good reads, within one `get_transfer_results`.
         with hooks.building_agent(base_worker, build_agent):
             super().__init__(*arguments)
         self._unposted: dict[str, Any] = {}  # By request id, vLLM's description of its read.
         self._posted: dict[str, list[Any]] = {}  # By request id, the handles of its READs.
+        self._recording = threading.Lock()  # vLLM notes a READ's figures in several lists.
+
+    def use_device(self) -> None:
+        """A thread needs CUDA's context before it calls NIXL, or UCX will not use NVLink."""
+        if not self.use_host_buffer:
+            current_platform.set_device(self.device_id)
 
     def load_remote(
         self,
@@ -88,7 +102,7 @@ class Transfers(NixlPullConnectorWorker):  # type: ignore[misc]
         """
         pp_size, tp_size = (max(ranks) + 1 for ranks in zip(*payloads, strict=True))
         before = set(self.nixl_wrapper.loaded)
-        self._flags.conversion = _Flags.conversion
+        self._own.conversion = _NO_CONVERSION
         socket = _PayloadSocket(payloads, engine_key, self.compat_hash if compatible else "")
         try:
             with hooks.handshaking(socket):
@@ -98,7 +112,7 @@ class Transfers(NixlPullConnectorWorker):  # type: ignore[misc]
             self.unload_remote(engine_key)
             raise
         self._remote_agents[engine_key] = agents
-        self._conversions[engine_key] = self._flags.conversion
+        self._conversions[engine_key] = self._own.conversion
         if clock_offset is not None:
             self._engine_clock_offset[engine_key] = clock_offset
         return agents, self.transfer_topo.dcp_consumer_count(tp_size, dcp_size)
@@ -108,14 +122,31 @@ class Transfers(NixlPullConnectorWorker):  # type: ignore[misc]
         self._cleanup_remote_engine(engine_key, log_eviction=False)
 
     def post_read(self, request_id: str) -> None:
+        """A poll then ends the read, also if this raises."""
         try:
             super()._read_blocks_for_req(request_id, self._unposted.pop(request_id))
         except Exception:
             self._recv_failures.add(request_id)  # Or the part that was posted passes for the whole.
             raise
         finally:
-            handles = self._posted[request_id] = [*self._recving_transfers.get(request_id, ())]
+            handles = self._posted[request_id] = [*self._recving_transfers[request_id]]
             self.nixl_wrapper.moved.update(dict.fromkeys(handles, 0))
+
+    def poll_reads(self) -> tuple[set[str], set[str]]:
+        """Of the requests whose READs have all ended: those that landed, and those that failed."""
+        with self._recording:
+            ended, newly_failed = super()._pop_done_transfers(self._recving_transfers)
+        failures = self._recv_failures | newly_failed
+        self._recv_failures = failures - ended
+        return ended - failures, ended & failures
+
+    def get_kv_connector_stats(self) -> Any:
+        if not self._recording.acquire(blocking=False):
+            return None  # A later step gets them.
+        try:
+            return super().get_kv_connector_stats()
+        finally:
+            self._recording.release()
 
     def end_read(self, request_id: str) -> int:
         """Returns how many bytes it moved."""
@@ -135,11 +166,10 @@ class Transfers(NixlPullConnectorWorker):  # type: ignore[misc]
     def take_alike(self, good: Iterable[str]) -> set[str]:
         """Returns good reads that need one conversion, and has vLLM make it. The rest wait."""
         reads, groups = self._recving_metadata, dict[Conversion, set[str]]()
-        # One that has waited may have been failed meanwhile.
-        for request_id in (each for each in (*self._unconverted, *good) if each in reads):
+        for request_id in *self._unconverted, *good:
             conversion = self._conversions[reads[request_id].remote.engine_id]
             groups.setdefault(conversion, set()).add(request_id)
-        self._flags.conversion, alike = groups.popitem() if groups else (_Flags.conversion, set())
+        self._own.conversion, alike = groups.popitem() if groups else (_NO_CONVERSION, set())
         self._unconverted = set().union(*groups.values())
         return alike
 
@@ -156,14 +186,6 @@ class Transfers(NixlPullConnectorWorker):  # type: ignore[misc]
             for address, size, device, _ in (listed[n] for n in range(listed.descCount()))
         )
         return max(regions, key=lambda each: (each.memory == "VRAM", each.size), default=None)
-
-    def retry_read(self, request_id: str) -> None:
-        """vLLM then starts it again, along with the step's new reads."""
-        self._ready_requests.put((request_id, self._unposted[request_id]))
-
-    def fail_read(self, request_id: str) -> None:
-        """Fails the load once no READ of it is in flight."""
-        self._failed_recv_reqs.put(request_id)
 
     def renew_own(self, request_ids: Iterable[str]) -> None:
         deadlines, renewed = self._reqs_to_send, time.perf_counter() + self._lease_extension

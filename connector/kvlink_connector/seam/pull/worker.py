@@ -1,6 +1,10 @@
 """What vLLM's worker calls. Each call goes to the prefill half, the decode half or both."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,9 +12,10 @@ import msgspec
 from vllm.distributed import nixl_utils
 from vllm.v1.worker.worker_base import WorkerBase
 
+from kvlink_connector.decode.thread import ReadThread
 from kvlink_connector.decode.worker import DecodeWorker
 from kvlink_connector.identity.weights import Identity
-from kvlink_connector.links.table import LinkTable, LookUp, SidecarMessage
+from kvlink_connector.links.table import Link, LinkTable, LookUp, SidecarMessage
 from kvlink_connector.links.thread import Links
 from kvlink_connector.links.transport import Transport
 from kvlink_connector.logs import log
@@ -31,7 +36,6 @@ from kvlink_proto import payload_hash
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS
 from kvlink_proto.v1.engine_pb2 import AgentSettings, WorkerState
 
-POLL = 0.00005
 _NO_ORDERS = StepOrders()
 
 if nixl_utils.NixlWrapper is None:
@@ -51,6 +55,8 @@ class Worker(Transfers):
         self._registrations = 0
         self._listed = False  # Whether the scheduler has the present payload.
         self._running = True
+        self._idle = False  # Whether this step has nothing to do but wait for loads.
+        self._to_unpin: list[Link] = []
         try:
             self._build(vllm_config, engine_id, kv_cache_config)
         except BaseException:
@@ -88,9 +94,10 @@ class Worker(Transfers):
             retry_on_request_only=agent.on_libfabric,
         )
         self._links = self._listing.links = Links(table, transport, self._say)
-        # The link thread calls CUDA, which is illegal while another thread captures a graph.
-        hooks.around_captures(worker, self._links.paused)
-        self._decode = DecodeWorker(self, agent, self._links, self._listing.client, self._report)
+        decode = DecodeWorker(self, agent, self._links, self._listing.client)
+        self._reads = ReadThread(decode, self.use_device)
+        # These threads call CUDA, which is illegal while another thread captures a graph.
+        hooks.around_captures(worker, self._paused)
         built = AgentSettings(
             backends=agent.backends, threads=0, progress_delay_us=agent.progress_delay_us
         )
@@ -114,7 +121,8 @@ class Worker(Transfers):
         cleared = time.monotonic()
         self._withdraw()
         time.sleep(max(0, cleared + GRACE - time.monotonic()))
-        super().unregister_kv_caches()
+        with self._reads.paused():
+            super().unregister_kv_caches()
 
     def restore_kv_caches(self) -> None:
         super().restore_kv_caches()
@@ -135,19 +143,21 @@ class Worker(Transfers):
         if not self._listed:  # These leases' tickets would name the former incarnation.
             self._prefill.void_all()
         self.stop_awaiting(orders.revoked)
-        self._decode.before_reads(orders)
+        if orders.for_reads:
+            self._reads.hand_over(lambda decode: decode.follow(orders))
         super().start_load_kv(metadata)
-        self._decode.after_reads(orders)
+        self._reads.wake()
+        self._idle = orders.only_loading
 
     def get_transfer_results(self) -> Any:
         results = super().get_transfer_results()
         self._prefill.on_freed(results.finished_sending)
-        for request_id in results.finished_recving:
-            self._decode.finish(request_id, failed=request_id in results.failed_recving)
+        while self._to_unpin:
+            self._links.unpin(self._to_unpin.pop())
         return results
 
     def on_finished(self, request_ids: set[str]) -> None:
-        self._decode.on_aborted(request_ids)
+        self._reads.abort(request_ids)
 
     def take_report(self) -> WorkerMetadata | None:
         self._report.unlisted = not self._listed and bool(self._state.payload)
@@ -157,7 +167,6 @@ class Worker(Transfers):
         if getattr(self, "_running", False):  # vLLM calls this again from __del__.
             self._mark.clear()
             self._stop_threads()
-            self._decode.abandon()
             super().shutdown()
             self.nixl_wrapper.close()
 
@@ -165,28 +174,24 @@ class Worker(Transfers):
 
     def _read_blocks_for_req(self, req_id: str, meta: Any) -> None:
         self._unposted[req_id] = meta
-        self._decode.start(req_id, loads=meta.awaiting_kvs)
+        self._reads.start(req_id, loads=meta.awaiting_kvs)
 
     def _pop_done_transfers(self, transfers: Any) -> tuple[set[str], set[str]]:
         """A read whose data has landed is done only when the fence has passed."""
         if self._unconverted:
             return self.take_alike(()), set()
-        done: set[str] = set()
-        proven: set[str] = set()
-        failed: set[str] = set()
-        while True:
-            ended, newly_failed = super()._pop_done_transfers(transfers)
-            failed |= newly_failed
-            landed = ended - failed - self._recv_failures
-            good, bad = self._decode.confirm(landed)
-            done |= (ended - landed) | bad
-            proven |= good
-            failed |= bad
-            if not self._decode.worth_waiting(any_ended=bool(done or proven)):
-                return done | self.take_alike(proven), failed
-            time.sleep(POLL)  # A tight loop would keep the progress thread from its lock.
+        verdicts, self._idle = self._reads.take_verdicts(self._idle), False
+        if not verdicts:
+            return set(), set()
+        self._report.stale.update(each.request_id for each in verdicts if each.stale)
+        self._report.timings.update(each.timing for each in verdicts if each.timing)
+        self._to_unpin += (each.link for each in verdicts if each.link)
+        failed = {each.request_id for each in verdicts if each.failed}
+        return failed | self.take_alike({each.request_id for each in verdicts} - failed), failed
 
     def _get_new_notifs(self) -> set[str]:
+        if self._reads.has_reads and not self._reqs_to_process:
+            return set()  # None can matter, and NIXL's call would wait while a READ is posted.
         released = self._prefill.take_released(self._reqs_to_send)
         self.stop_awaiting(released)
         return released
@@ -194,10 +199,16 @@ class Worker(Transfers):
     def _send_heartbeats(self, metadata: Any) -> None:
         """Only to stock prefillers. Claims renew the leases of the others."""
         for key, heartbeat in metadata.heartbeat_by_engine.items():
-            if self._stock.takes_heartbeats(key) and (link := self._links.pin(key)):
-                with self.nixl_wrapper.unmuted():
-                    super()._send_heartbeats(SimpleNamespace(heartbeat_by_engine={key: heartbeat}))
-                self._links.unpin(link)
+            if self._stock.takes_heartbeats(key):
+                # A scheduler in this process goes on changing its own.
+                self._reads.hand_over(partial(self._send_heartbeat, key, deepcopy(heartbeat)))
+
+    def _send_heartbeat(self, key: str, heartbeat: Any, _: DecodeWorker) -> None:
+        """On the reading thread, or what vLLM says as it posts a READ would be unmuted too."""
+        if link := self._links.pin(key):
+            with self.nixl_wrapper.unmuted():
+                super()._send_heartbeats(SimpleNamespace(heartbeat_by_engine={key: heartbeat}))
+            self._links.unpin(link)
 
     # An incarnation's life.
 
@@ -241,8 +252,9 @@ class Worker(Transfers):
     def _withdraw(self) -> None:
         self._listed = False
         self._prefill.void_all()
-        self._decode.void_all()
-        self._links.sleep()
+        with self._reads.paused() as decode:
+            decode.void_all()
+            self._links.sleep()
         self._listing.update(payload=None, profile=None)
 
     def _publish(self) -> None:
@@ -286,8 +298,15 @@ class Worker(Transfers):
             )
             self._listing.update(links_on_request_only=True)
 
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        with self._reads.paused(), self._links.paused():
+            yield
+
     def _stop_threads(self) -> None:
         self._running = False
+        if reads := getattr(self, "_reads", None):
+            reads.stop()
         if self._listing.links:
             self._listing.links.stop()
         self._stock.close()

@@ -1,0 +1,102 @@
+"""Runs a decoder's reads on a thread of their own, so that no step waits for NIXL.
+
+To post a long scattered READ takes NIXL tens of milliseconds or more, with the GIL free.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from kvlink_connector.decode.worker import DecodeWorker, Verdict
+
+# An engine that has nothing else to do sleeps 1 ms between steps. For this long after it has
+# started a read, it waits for the verdict instead.
+IDLE_WAIT = 0.006
+
+
+class ReadThread:
+    """Its methods are for the engine's step. Only the thread, or a `paused` block, has `worker`."""
+
+    def __init__(self, worker: DecodeWorker, prepare: Callable[[], None]) -> None:
+        """`prepare` runs on the thread before its first work."""
+        self._worker = worker
+        self._prepare = prepare
+        self._calls: deque[Callable[[DecodeWorker], None]] = deque()
+        self._turn = threading.RLock()
+        self._work = threading.Event()
+        self._decided = threading.Event()
+        self._open: set[str] = set()  # The requests that are owed a verdict.
+        self._last_start = 0.0
+        self._error: Exception | None = None
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="kvlink-reads", daemon=True)
+        self._thread.start()
+
+    @property
+    def has_reads(self) -> bool:
+        return bool(self._open)
+
+    def hand_over(self, call: Callable[[DecodeWorker], None]) -> None:
+        """The thread makes the calls in order, at the latest after `wake`."""
+        self._calls.append(call)
+
+    def wake(self) -> None:
+        if self._calls:
+            self._work.set()
+
+    def start(self, request_id: str, loads: bool) -> None:
+        if loads:
+            self._open.add(request_id)
+            self._last_start = time.monotonic()
+        self.hand_over(lambda worker: worker.start(request_id, loads))
+
+    def abort(self, request_ids: set[str]) -> None:
+        if aborted := self._open & request_ids:
+            self.hand_over(lambda worker: worker.on_aborted(aborted))
+            self.wake()
+
+    def take_verdicts(self, idle: bool) -> list[Verdict]:
+        if self._error:
+            raise RuntimeError("KVLink's thread for reads has failed") from self._error
+        if not self._open:
+            return []
+        verdicts = self._worker.verdicts
+        self._decided.clear()
+        if idle and not verdicts:
+            self._decided.wait(self._last_start + IDLE_WAIT - time.monotonic())
+        taken = [verdicts.popleft() for _ in range(len(verdicts))]
+        self._open.difference_update(verdict.request_id for verdict in taken)
+        return taken
+
+    @contextmanager
+    def paused(self) -> Iterator[DecodeWorker]:
+        with self._turn:
+            yield self._worker
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._work.set()
+        self._thread.join()
+        self._worker.abandon()
+
+    def _run(self) -> None:
+        self._work.wait()
+        try:
+            if not self._stopping:
+                self._prepare()
+            while not self._stopping:
+                self._work.wait(self._advance())
+                self._work.clear()
+        except Exception as error:  # Its requests would otherwise wait for ever.
+            self._error = error
+
+    def _advance(self) -> float | None:
+        with self._turn:
+            while self._calls:
+                self._calls.popleft()(self._worker)
+            pause = self._worker.advance()
+        if self._worker.verdicts:
+            self._decided.set()
+        return pause

@@ -1,0 +1,87 @@
+"""A decoder's rank on a real link table and fence, with no vLLM, NIXL, thread or clock."""
+
+from types import SimpleNamespace
+
+from kvlink_connector.decode import worker
+from kvlink_connector.links import thread
+from kvlink_connector.links.table import Link, LinkTable, Remote
+from kvlink_connector.wire.fence import FenceTable, RemoteTable
+from kvlink_connector.wire.messages import StepOrders, read_notification
+from kvlink_connector.wire.source import Attempt
+from rig.cores import GRANT, Counts, Outlet, OwnMemory, checked, issued
+
+SOURCE = checked(issued())
+TIMEOUT = 1.0
+
+
+class IdleLinks(thread.Links):
+    def _run(self):
+        """The test does the thread's work."""
+
+
+class Vllm:
+    def __init__(self):
+        self.posted, self.landed, self.failed = [], set(), set()
+        self.rejects, self.bytes_read, self.failed_notifications = False, {}, 0
+
+    def post_read(self, request_id):
+        if self.rejects:
+            self.failed.add(request_id)
+            raise AssertionError("the block lists do not fit")
+        self.posted.append(request_id)
+
+    def poll_reads(self):
+        ended, self.landed, self.failed = (self.landed, self.failed), set(), set()
+        return ended
+
+    def end_read(self, request_id):
+        return self.bytes_read.pop(request_id, 0)
+
+    def count_failed_notification(self):
+        self.failed_notifications += 1
+
+
+class Rank(worker.DecodeWorker):
+    def __init__(self, monkeypatch):
+        self.now, self.vllm, self.memory = 100.0, Vllm(), OwnMemory()
+        self.outlet, self.said = Outlet(), []
+        self.counts = self.outlet.tally
+        self.tokens = FenceTable(self.memory, GRANT.slot + 1)
+        self.tokens.write(GRANT.slot, GRANT.token)
+        self.table = LinkTable(TIMEOUT, Counts())
+        clock = SimpleNamespace(
+            monotonic=lambda: self.now, time_ns=lambda: int((self.now + 1000) * 1e9)
+        )
+        for user in worker, thread:
+            monkeypatch.setattr(user, "time", clock)
+        links = IdleLinks(self.table, None, self.said.append)
+        super().__init__(self.vllm, self.memory, links, self.outlet)
+
+    def link(self, source=SOURCE):
+        """Only the first rank has a table that can be read."""
+        link = Link("P", source.peer.key, {})
+        tables = [RemoteTable("rank 0", self.tokens.address, self.tokens.slots)]
+        remote = Remote([*tables, RemoteTable("rank 1", 0, 0)], 3)
+        self.table.on_connect(link, "request", 0)
+        self.table.on_loaded(link, remote, 0)
+        self.table.take_probes(self.now)
+        self.table.on_answer(link, self.now)
+        return link
+
+    def step(self, after=0.0, landed=(), failed=(), **orders):
+        """Returns, by request id, whether each load that has ended is good."""
+        self.now += after
+        self.vllm.landed.update(landed)
+        self.vllm.failed.update(failed)
+        self.follow(StepOrders(**orders))
+        self.pause = self.advance()
+        self.taken = [self.verdicts.popleft() for _ in range(len(self.verdicts))]
+        return {verdict.request_id: not verdict.failed for verdict in self.taken}
+
+    def read(self, source=SOURCE, request_id="r", shared=False, loads=True, traced=False):
+        attempts = {request_id: Attempt(source, "D", 0, shared)}
+        self.follow(StepOrders(attempts=attempts, traced=[request_id] * traced))
+        self.start(request_id, loads)
+
+    def notified(self):
+        return [(agent, read_notification(raw) or raw) for agent, raw in self.memory.sent]
