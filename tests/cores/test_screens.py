@@ -1,7 +1,7 @@
 import pytest
 from rich.console import Console
 
-from kvlink_sidecar.cli import grid, render, status
+from kvlink_sidecar.cli import engines, grid, render, status
 
 
 def lines(drawn, width):
@@ -42,8 +42,44 @@ def test_the_status_of_a_crowded_node_fits_one_screen(monkeypatch):
     about = dict.fromkeys(["node", "cluster", "version", "address", "metrics_address"], "x")
     listings = "nodes", "engines", "agents", "links", "leases", "reads", "releases"
     about |= {name: {"ready": 1000} for name in listings} | {"joined": True, "tls": True}
-    engine = {"role": "kv_consumer", "state": "ready", "model": "m" * 200}
-    engines = [engine | {"engine_id": f"decoder-{number:02}"} for number in range(16)]
-    drawn = lines(status.draw(about, engines, [link(0, p, "failed") for p in range(64)]), 80)
+    feed = {"router": "smg", "offered": {"decode": 2, "prefill": 1}, "left_out": 3, "faults": []}
+    about |= {"feeds": [feed] * 9 + [feed | {"faults": ["no answer"]}], "feed_nodes": ["x", "y"]}
+    engine = {"role": "kv_consumer", "state": "ready", "served_model": "m" * 200}
+    here = [engine | {"engine_id": f"decoder-{number:02}"} for number in range(16)]
+    drawn = lines(status.draw(about, here, [link(0, p, "failed") for p in range(64)]), 80)
     assert len(drawn) <= 24
-    assert drawn[12].split()[:6] == ["decoder-00", "kv_consumer", "ready", "0", "of", "64"]
+    assert drawn[10].startswith(
+        "feeds     smg: 2 decode, 1 prefill offered, 3 left out (no answer)"
+    )
+    assert drawn[13].split()[:6] == ["decoder-00", "kv_consumer", "ready", "0", "of", "64"]
+
+
+def engine(engine_id, nodes, **more):
+    shared = {"served_model": "meta-llama/Llama-3.3-70B-Instruct", "weights": f"hash:{'0' * 32}"}
+    own = {"engine_id": engine_id, "role": "kv_consumer", "state": "unreachable", "nodes": nodes}
+    return own | shared | {"pool": "default", "offered": True, "reason": ""} | more
+
+
+def test_engines_fit_100_columns_and_the_names_that_people_copy_stay_whole():
+    uuid, pods = "0f8fad5b-d9cb-469f-a165-70867728950e_dp10", [f"{'pod-' * 15}{n}" for n in (1, 2)]
+    out = {"offered": False, "reason": "no feed is running"}
+    rows = [
+        engine(uuid, pods, **out),
+        engine("D", ["a"]),
+        engine("[red]P", ["b"], served_model="\x1b[2J", **out),
+    ]
+    drawn = lines(engines.draw(rows, 100), 100)
+    words = [line.split() for line in drawn]
+    assert ["served_model", "meta-llama/Llama-3.3-70B-Instruct"] in words
+    assert ["served_model", r"\x1b[2J"] in words
+    assert ["D", "kv_consumer", "unreachable", "a", "yes"] in words
+    assert ["[red]P", "kv_consumer", "unreachable", "b", "no", "(1)"] in words
+    assert [uuid, "kv_consumer", "unreachable"] in [line[:3] for line in words]
+    assert drawn[-2:] == ["", "(1) no feed is running"]
+
+
+def test_engines_with_names_wider_than_the_screen_lose_no_character():
+    row = engine("§" * 300, ["¶" * 253] * 3, served_model="µ" * 300)
+    drawn = "".join(lines(engines.draw([row], 100), 100))
+    assert [drawn.count(mark) for mark in "§¶µ"] == [300, 759, 300]
+    assert "unreachable" in drawn

@@ -105,6 +105,7 @@ def test_sidecars_of_adjacent_releases_answer_for_each_other(fleet, stack, previ
         assert links == {"D": "connecting", "other": "incompatible"}
         assert "weights differ" in node.faults("--all")["incompatible"]
         assert node.metric("kvlink_refusals_total") == 0
+    assert "node old: its sidecar is of an earlier" in nodes["new"].run_tool("loads", "id").stdout
     elsewhere = "P" if seed == "old" else "D"
     refused = nodes["new"].run_tool("drain", elsewhere, check=False)
     assert (refused.returncode, "has an older sidecar" in refused.stderr) == (1, True)

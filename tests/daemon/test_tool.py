@@ -2,15 +2,20 @@ import json
 import os
 import pty
 import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 
 import pytest
 
+from kvlink_proto.v1.engine_pb2 import LOAD_RESULT_REFUSED, Event, LoadReport
+from rig import records
+from rig.apis import health_endpoint
 from rig.clone import run
 from rig.processes import BIN, clean_environment
 from rig.programs import need
+from rig.routers import start_feed
 from rig.waiting import wait_equal, wait_for
+from stand_ins import attach_client, states
 
 
 def test_listings_print_as_tables_and_as_json(fleet):
@@ -33,6 +38,46 @@ def test_listings_print_as_tables_and_as_json(fleet):
     assert status.items() >= {"node": "a", "address": a.address, "joined": True}.items()
     assert status["nodes"] == {"alive": 2, "suspect": 0, "dead": 0, "left": 0}
     assert "2 alive" in a.run_tool("status").stdout
+
+
+def test_loads_are_found_from_any_node_and_a_clients_text_stays_text(fleet):
+    here = fleet.sidecar("here")
+    there, hostile = fleet.sidecar("there", join=here), "[red]\x1b]0;x\x07\n"
+    with ExitStack() as stack:
+        _, decoder = attach_client(stack, there, states("D", records.CONSUMER)[0])
+        for request_id in f"cmpl-{hostile}-0", "cmpl-other-0":
+            load = LoadReport(request_id=request_id, result=LOAD_RESULT_REFUSED, cause=hostile)
+            decoder.send(Event(load=load))
+        wait_equal(lambda: (len(there.rows("loads")), len(here.rows("engines"))), (2, 1))
+        assert here.run_tool("loads").stdout.startswith("No recent load on this node")
+        assert [row["node"] for row in here.tool("loads", "--all")] == ["there"] * 2
+        assert here.run_tool("loads", hostile).stdout.splitlines()[1:] == [
+            r"  request  cmpl-[red]\x1b]0;x\x07\n-0",
+            r"  cause    [red]\x1b]0;x\x07\n",
+        ]
+        assert "the `id` in the response's body" in here.run_tool("loads", b"\xff").stdout
+        there.process.stop()
+    unanswered = here.run_tool("loads", "other", "--json")
+    assert (unanswered.stdout, "no answer from node there" in unanswered.stderr) == ("[]\n", True)
+
+
+def test_status_shows_feeds_and_engines_the_name_that_a_feed_takes(fleet):
+    here = fleet.sidecar("here", "--max-links", 0)
+    there = fleet.sidecar("there", join=here)
+    with ExitStack() as stack:
+        for name, role in ("P", records.PRODUCER), ("D", records.CONSUMER):
+            scheduler, worker = states(name, role, model="/models/tiny")
+            entry = scheduler.scheduler.engine
+            entry.http_address = stack.enter_context(health_endpoint()).address
+            entry.served_model = "served"
+            attach_client(stack, here, worker)
+            attach_client(stack, here, scheduler)
+        start_feed(fleet, here, "llm-d", fleet.folder / "endpoints", "--model", "served")
+        offered = [{"prefill": 1, "decode": 1}]
+        wait_equal(lambda: [dict(feed.offered) for feed in here.status().feeds], offered)
+        assert "1 decode, 1 prefill offered" in here.run_tool("status").stdout
+        assert "served_model  served\n" in here.run_tool("engines").stdout
+        wait_equal(lambda: there.tool("status")["feed_nodes"], ["here"])
 
 
 def test_with_no_sidecar_it_names_the_socket(fleet):

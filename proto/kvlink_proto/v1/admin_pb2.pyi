@@ -250,6 +250,8 @@ class GetStatusResponse(google.protobuf.message.Message):
     LEASES_FIELD_NUMBER: builtins.int
     READS_FIELD_NUMBER: builtins.int
     RELEASES_FIELD_NUMBER: builtins.int
+    FEEDS_FIELD_NUMBER: builtins.int
+    FEED_NODES_FIELD_NUMBER: builtins.int
     node: builtins.str
     cluster: builtins.str
     version: builtins.str
@@ -274,6 +276,14 @@ class GetStatusResponse(google.protobuf.message.Message):
 
     @property
     def releases(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
+    @property
+    def feeds(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FeedInfo]:
+        """The feeds that ask this sidecar."""
+
+    @property
+    def feed_nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Every node that has a feed."""
+
     def __init__(
         self,
         *,
@@ -291,10 +301,61 @@ class GetStatusResponse(google.protobuf.message.Message):
         leases: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         reads: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         releases: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        feeds: collections.abc.Iterable[global___FeedInfo] | None = ...,
+        feed_nodes: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "agents", b"agents", "cluster", b"cluster", "engines", b"engines", "joined", b"joined", "leases", b"leases", "links", b"links", "metrics_address", b"metrics_address", "node", b"node", "nodes", b"nodes", "reads", b"reads", "releases", b"releases", "tls", b"tls", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "agents", b"agents", "cluster", b"cluster", "engines", b"engines", "feed_nodes", b"feed_nodes", "feeds", b"feeds", "joined", b"joined", "leases", b"leases", "links", b"links", "metrics_address", b"metrics_address", "node", b"node", "nodes", b"nodes", "reads", b"reads", "releases", b"releases", "tls", b"tls", "version", b"version"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
+
+@typing.final
+class FeedInfo(google.protobuf.message.Message):
+    """One feed."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class OfferedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    ROUTER_FIELD_NUMBER: builtins.int
+    OFFERED_FIELD_NUMBER: builtins.int
+    LEFT_OUT_FIELD_NUMBER: builtins.int
+    FAULTS_FIELD_NUMBER: builtins.int
+    router: builtins.str
+    """The router's kind and place."""
+    left_out: builtins.int
+    @property
+    def offered(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """How many APIs it offers, by role."""
+
+    @property
+    def faults(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What keeps its router from hearing of engines."""
+
+    def __init__(
+        self,
+        *,
+        router: builtins.str = ...,
+        offered: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        left_out: builtins.int = ...,
+        faults: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["faults", b"faults", "left_out", b"left_out", "offered", b"offered", "router", b"router"]) -> None: ...
+
+global___FeedInfo = FeedInfo
 
 @typing.final
 class ListNodesRequest(google.protobuf.message.Message):
@@ -446,6 +507,7 @@ class EngineInfo(google.protobuf.message.Message):
     HTTP_ADDRESS_FIELD_NUMBER: builtins.int
     OFFERED_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    SERVED_MODEL_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     role: kvlink_proto.v1.record_pb2.Role.ValueType
     state: global___EngineState.ValueType
@@ -459,6 +521,8 @@ class EngineInfo(google.protobuf.message.Message):
     """Some feed offers it to a router."""
     reason: builtins.str
     """Why none does."""
+    served_model: builtins.str
+    """The name by which clients ask for its model, and which `kvlink feed --model` takes."""
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -475,8 +539,9 @@ class EngineInfo(google.protobuf.message.Message):
         http_address: builtins.str = ...,
         offered: builtins.bool = ...,
         reason: builtins.str = ...,
+        served_model: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "http_address", b"http_address", "incarnation", b"incarnation", "model", b"model", "nodes", b"nodes", "offered", b"offered", "pool", b"pool", "reason", b"reason", "role", b"role", "state", b"state", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "http_address", b"http_address", "incarnation", b"incarnation", "model", b"model", "nodes", b"nodes", "offered", b"offered", "pool", b"pool", "reason", b"reason", "role", b"role", "served_model", b"served_model", "state", b"state", "weights", b"weights"]) -> None: ...
 
 global___EngineInfo = EngineInfo
 
@@ -755,6 +820,105 @@ class LeaseInfo(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "request_id", b"request_id", "state", b"state"]) -> None: ...
 
 global___LeaseInfo = LeaseInfo
+
+@typing.final
+class ListLoadsRequest(google.protobuf.message.Message):
+    """Which loads to list."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    ALL_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """Only those of this request, by the id that its client saw."""
+    all: builtins.bool
+    """Ask every node."""
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        all: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all", b"all", "request_id", b"request_id"]) -> None: ...
+
+global___ListLoadsRequest = ListLoadsRequest
+
+@typing.final
+class ListLoadsResponse(google.protobuf.message.Message):
+    """Oldest first."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class SilentEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    LOADS_FIELD_NUMBER: builtins.int
+    SILENT_FIELD_NUMBER: builtins.int
+    @property
+    def loads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LoadInfo]: ...
+    @property
+    def silent(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The nodes that did not answer, and why."""
+
+    def __init__(
+        self,
+        *,
+        loads: collections.abc.Iterable[global___LoadInfo] | None = ...,
+        silent: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["loads", b"loads", "silent", b"silent"]) -> None: ...
+
+global___ListLoadsResponse = ListLoadsResponse
+
+@typing.final
+class LoadInfo(google.protobuf.message.Message):
+    """One load, as in `LoadReport`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    DECODER_FIELD_NUMBER: builtins.int
+    PREFILLER_FIELD_NUMBER: builtins.int
+    RESULT_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    AGE_SECONDS_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    decoder: builtins.str
+    prefiller: builtins.str
+    result: kvlink_proto.v1.engine_pb2.LoadResult.ValueType
+    cause: builtins.str
+    node: builtins.str
+    """The node of the decoder's scheduler."""
+    age_seconds: builtins.float
+    """Since that node's sidecar heard of it."""
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        decoder: builtins.str = ...,
+        prefiller: builtins.str = ...,
+        result: kvlink_proto.v1.engine_pb2.LoadResult.ValueType = ...,
+        cause: builtins.str = ...,
+        node: builtins.str = ...,
+        age_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age_seconds", b"age_seconds", "cause", b"cause", "decoder", b"decoder", "node", b"node", "prefiller", b"prefiller", "request_id", b"request_id", "result", b"result"]) -> None: ...
+
+global___LoadInfo = LoadInfo
 
 @typing.final
 class DrainRequest(google.protobuf.message.Message):

@@ -65,6 +65,11 @@ class AdminServiceStub(object):
                 request_serializer=kvlink__proto_dot_v1_dot_admin__pb2.ListLeasesRequest.SerializeToString,
                 response_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.ListLeasesResponse.FromString,
                 _registered_method=True)
+        self.ListLoads = channel.unary_unary(
+                '/kvlink_proto.v1.AdminService/ListLoads',
+                request_serializer=kvlink__proto_dot_v1_dot_admin__pb2.ListLoadsRequest.SerializeToString,
+                response_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.ListLoadsResponse.FromString,
+                _registered_method=True)
         self.Drain = channel.unary_unary(
                 '/kvlink_proto.v1.AdminService/Drain',
                 request_serializer=kvlink__proto_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
@@ -133,6 +138,13 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListLoads(self, request, context):
+        """The recent loads that did not go well, of this node's decoders or of the whole cluster's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Drain(self, request, context):
         """Marks engines as draining, and says how far they are. Repeatable.
         """
@@ -193,6 +205,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.ListLeases,
                     request_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.ListLeasesRequest.FromString,
                     response_serializer=kvlink__proto_dot_v1_dot_admin__pb2.ListLeasesResponse.SerializeToString,
+            ),
+            'ListLoads': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListLoads,
+                    request_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.ListLoadsRequest.FromString,
+                    response_serializer=kvlink__proto_dot_v1_dot_admin__pb2.ListLoadsResponse.SerializeToString,
             ),
             'Drain': grpc.unary_unary_rpc_method_handler(
                     servicer.Drain,
@@ -378,6 +395,33 @@ class AdminService(object):
             '/kvlink_proto.v1.AdminService/ListLeases',
             kvlink__proto_dot_v1_dot_admin__pb2.ListLeasesRequest.SerializeToString,
             kvlink__proto_dot_v1_dot_admin__pb2.ListLeasesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListLoads(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvlink_proto.v1.AdminService/ListLoads',
+            kvlink__proto_dot_v1_dot_admin__pb2.ListLoadsRequest.SerializeToString,
+            kvlink__proto_dot_v1_dot_admin__pb2.ListLoadsResponse.FromString,
             options,
             channel_credentials,
             insecure,

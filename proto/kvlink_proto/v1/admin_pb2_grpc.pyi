@@ -57,6 +57,12 @@ class AdminServiceStub:
     ]
     """The leases of this node's prefillers."""
 
+    ListLoads: grpc.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.admin_pb2.ListLoadsRequest,
+        kvlink_proto.v1.admin_pb2.ListLoadsResponse,
+    ]
+    """The recent loads that did not go well, of this node's decoders or of the whole cluster's."""
+
     Drain: grpc.UnaryUnaryMultiCallable[
         kvlink_proto.v1.admin_pb2.DrainRequest,
         kvlink_proto.v1.admin_pb2.DrainResponse,
@@ -119,6 +125,12 @@ class AdminServiceAsyncStub:
         kvlink_proto.v1.admin_pb2.ListLeasesResponse,
     ]
     """The leases of this node's prefillers."""
+
+    ListLoads: grpc.aio.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.admin_pb2.ListLoadsRequest,
+        kvlink_proto.v1.admin_pb2.ListLoadsResponse,
+    ]
+    """The recent loads that did not go well, of this node's decoders or of the whole cluster's."""
 
     Drain: grpc.aio.UnaryUnaryMultiCallable[
         kvlink_proto.v1.admin_pb2.DrainRequest,
@@ -194,6 +206,14 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[kvlink_proto.v1.admin_pb2.ListLeasesResponse, collections.abc.Awaitable[kvlink_proto.v1.admin_pb2.ListLeasesResponse]]:
         """The leases of this node's prefillers."""
+
+    @abc.abstractmethod
+    def ListLoads(
+        self,
+        request: kvlink_proto.v1.admin_pb2.ListLoadsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kvlink_proto.v1.admin_pb2.ListLoadsResponse, collections.abc.Awaitable[kvlink_proto.v1.admin_pb2.ListLoadsResponse]]:
+        """The recent loads that did not go well, of this node's decoders or of the whole cluster's."""
 
     @abc.abstractmethod
     def Drain(

@@ -21,6 +21,34 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _LoadResult:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _LoadResultEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_LoadResult.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    LOAD_RESULT_UNSPECIFIED: _LoadResult.ValueType  # 0
+    LOAD_RESULT_FAILED: _LoadResult.ValueType  # 1
+    LOAD_RESULT_STALE: _LoadResult.ValueType  # 2
+    """Its lease had ended."""
+    LOAD_RESULT_REFUSED: _LoadResult.ValueType  # 3
+    """The decoder did not accept its params."""
+    LOAD_RESULT_SLOW: _LoadResult.ValueType  # 4
+    """It took long, and did not fail."""
+
+class LoadResult(_LoadResult, metaclass=_LoadResultEnumTypeWrapper):
+    """What was wrong with a load."""
+
+LOAD_RESULT_UNSPECIFIED: LoadResult.ValueType  # 0
+LOAD_RESULT_FAILED: LoadResult.ValueType  # 1
+LOAD_RESULT_STALE: LoadResult.ValueType  # 2
+"""Its lease had ended."""
+LOAD_RESULT_REFUSED: LoadResult.ValueType  # 3
+"""The decoder did not accept its params."""
+LOAD_RESULT_SLOW: LoadResult.ValueType  # 4
+"""It took long, and did not fail."""
+global___LoadResult = LoadResult
+
 class _LinkCause:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -227,6 +255,7 @@ class Event(google.protobuf.message.Message):
     ROLL_CALL_FIELD_NUMBER: builtins.int
     ACTIVITY_FIELD_NUMBER: builtins.int
     MEASURED_FIELD_NUMBER: builtins.int
+    LOAD_FIELD_NUMBER: builtins.int
     used: builtins.str
     """Requests have used the link to this incarnation."""
     freed: builtins.str
@@ -253,6 +282,8 @@ class Event(google.protobuf.message.Message):
 
     @property
     def measured(self) -> global___Measured: ...
+    @property
+    def load(self) -> global___LoadReport: ...
     def __init__(
         self,
         *,
@@ -268,12 +299,42 @@ class Event(google.protobuf.message.Message):
         roll_call: builtins.int = ...,
         activity: global___Activity | None = ...,
         measured: global___Measured | None = ...,
+        load: global___LoadReport | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["worker", "scheduler", "link", "lookup", "used", "held", "freed", "notice", "totals", "roll_call", "activity", "measured"] | None: ...
+    def HasField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "load", b"load", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "load", b"load", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["worker", "scheduler", "link", "lookup", "used", "held", "freed", "notice", "totals", "roll_call", "activity", "measured", "load"] | None: ...
 
 global___Event = Event
+
+@typing.final
+class LoadReport(google.protobuf.message.Message):
+    """From a decoder's scheduler: a request's load did not go well. A good load sends none."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    PREFILLER_FIELD_NUMBER: builtins.int
+    RESULT_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """vLLM's internal id, which contains the one that the client saw."""
+    prefiller: builtins.str
+    """The engine id that the request's params named."""
+    result: global___LoadResult.ValueType
+    cause: builtins.str
+    """For people."""
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        prefiller: builtins.str = ...,
+        result: global___LoadResult.ValueType = ...,
+        cause: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "prefiller", b"prefiller", "request_id", b"request_id", "result", b"result"]) -> None: ...
+
+global___LoadReport = LoadReport
 
 @typing.final
 class Activity(google.protobuf.message.Message):

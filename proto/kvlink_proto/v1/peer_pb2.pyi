@@ -591,3 +591,47 @@ class DrainHereResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["response", b"response"]) -> None: ...
 
 global___DrainHereResponse = DrainHereResponse
+
+@typing.final
+class ListLoadsHereRequest(google.protobuf.message.Message):
+    """Which loads to list."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    LIMIT_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """As in ListLoadsRequest."""
+    limit: builtins.int
+    """Only this many of the newest."""
+    node: builtins.str
+    """As in DrainHereRequest."""
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        limit: builtins.int = ...,
+        node: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["limit", b"limit", "node", b"node", "request_id", b"request_id"]) -> None: ...
+
+global___ListLoadsHereRequest = ListLoadsHereRequest
+
+@typing.final
+class ListLoadsHereResponse(google.protobuf.message.Message):
+    """Oldest first."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LOADS_FIELD_NUMBER: builtins.int
+    @property
+    def loads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[kvlink_proto.v1.admin_pb2.LoadInfo]: ...
+    def __init__(
+        self,
+        *,
+        loads: collections.abc.Iterable[kvlink_proto.v1.admin_pb2.LoadInfo] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["loads", b"loads"]) -> None: ...
+
+global___ListLoadsHereResponse = ListLoadsHereResponse

@@ -75,6 +75,11 @@ class PeerServiceStub(object):
                 request_serializer=kvlink__proto_dot_v1_dot_peer__pb2.DrainHereRequest.SerializeToString,
                 response_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.DrainHereResponse.FromString,
                 _registered_method=True)
+        self.ListLoadsHere = channel.unary_unary(
+                '/kvlink_proto.v1.PeerService/ListLoadsHere',
+                request_serializer=kvlink__proto_dot_v1_dot_peer__pb2.ListLoadsHereRequest.SerializeToString,
+                response_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.ListLoadsHereResponse.FromString,
+                _registered_method=True)
 
 
 class PeerServiceServicer(object):
@@ -137,6 +142,13 @@ class PeerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListLoadsHere(self, request, context):
+        """This node's recent loads that did not go well, for an operator at another.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PeerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -179,6 +191,11 @@ def add_PeerServiceServicer_to_server(servicer, server):
                     servicer.DrainHere,
                     request_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.DrainHereRequest.FromString,
                     response_serializer=kvlink__proto_dot_v1_dot_peer__pb2.DrainHereResponse.SerializeToString,
+            ),
+            'ListLoadsHere': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListLoadsHere,
+                    request_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.ListLoadsHereRequest.FromString,
+                    response_serializer=kvlink__proto_dot_v1_dot_peer__pb2.ListLoadsHereResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -398,6 +415,33 @@ class PeerService(object):
             '/kvlink_proto.v1.PeerService/DrainHere',
             kvlink__proto_dot_v1_dot_peer__pb2.DrainHereRequest.SerializeToString,
             kvlink__proto_dot_v1_dot_peer__pb2.DrainHereResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListLoadsHere(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvlink_proto.v1.PeerService/ListLoadsHere',
+            kvlink__proto_dot_v1_dot_peer__pb2.ListLoadsHereRequest.SerializeToString,
+            kvlink__proto_dot_v1_dot_peer__pb2.ListLoadsHereResponse.FromString,
             options,
             channel_credentials,
             insecure,

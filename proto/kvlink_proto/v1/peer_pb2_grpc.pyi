@@ -71,6 +71,12 @@ class PeerServiceStub:
     ]
     """Drains engines with a process on this node, for an operator at another."""
 
+    ListLoadsHere: grpc.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.peer_pb2.ListLoadsHereRequest,
+        kvlink_proto.v1.peer_pb2.ListLoadsHereResponse,
+    ]
+    """This node's recent loads that did not go well, for an operator at another."""
+
 class PeerServiceAsyncStub:
     """Serves other sidecars."""
 
@@ -121,6 +127,12 @@ class PeerServiceAsyncStub:
         kvlink_proto.v1.peer_pb2.DrainHereResponse,
     ]
     """Drains engines with a process on this node, for an operator at another."""
+
+    ListLoadsHere: grpc.aio.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.peer_pb2.ListLoadsHereRequest,
+        kvlink_proto.v1.peer_pb2.ListLoadsHereResponse,
+    ]
+    """This node's recent loads that did not go well, for an operator at another."""
 
 class PeerServiceServicer(metaclass=abc.ABCMeta):
     """Serves other sidecars."""
@@ -188,5 +200,13 @@ class PeerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[kvlink_proto.v1.peer_pb2.DrainHereResponse, collections.abc.Awaitable[kvlink_proto.v1.peer_pb2.DrainHereResponse]]:
         """Drains engines with a process on this node, for an operator at another."""
+
+    @abc.abstractmethod
+    def ListLoadsHere(
+        self,
+        request: kvlink_proto.v1.peer_pb2.ListLoadsHereRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kvlink_proto.v1.peer_pb2.ListLoadsHereResponse, collections.abc.Awaitable[kvlink_proto.v1.peer_pb2.ListLoadsHereResponse]]:
+        """This node's recent loads that did not go well, for an operator at another."""
 
 def add_PeerServiceServicer_to_server(servicer: PeerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kvlink_proto.metrics import LEASE_RELEASES, READS
 from kvlink_proto.v1 import admin_pb2 as admin
 from kvlink_proto.v1.admin_pb2_grpc import AdminServiceServicer
+from kvlink_sidecar.admin import loads
 from kvlink_sidecar.admin.draining import Draining
 from kvlink_sidecar.admin.measuring import Measuring
 from kvlink_sidecar.core.node import Node
@@ -34,6 +35,8 @@ class AdminService(AdminServiceServicer):
             getattr(status, listing).update(counts)
         status.reads.update(self.node.totals.by_label(READS.name))
         status.releases.update(self.node.totals.by_label(LEASE_RELEASES.name))
+        status.feeds.extend(listings.feeds(self.node))
+        status.feed_nodes.extend(sorted(self.node.feeds.hosts))
         return status
 
     async def ListNodes(self, request: object, context: object) -> admin.ListNodesResponse:
@@ -69,6 +72,11 @@ class AdminService(AdminServiceServicer):
 
     async def ListLeases(self, request: object, context: object) -> admin.ListLeasesResponse:
         return admin.ListLeasesResponse(leases=listings.leases(self.node))
+
+    async def ListLoads(
+        self, request: admin.ListLoadsRequest, context: object
+    ) -> admin.ListLoadsResponse:
+        return await loads.gather(self.node, self.survey, request)
 
     async def Drain(self, request: admin.DrainRequest, context: object) -> admin.DrainResponse:
         return await self.draining.anywhere(request)

@@ -15,16 +15,19 @@ from kvlink_sidecar.cli.certs import certs
 from kvlink_sidecar.cli.connection import SURVEY_TIMEOUT, TIMEOUT, json_option, sidecar
 from kvlink_sidecar.cli.doctor import doctor
 from kvlink_sidecar.cli.drain import drain
+from kvlink_sidecar.cli.engines import engines
 from kvlink_sidecar.cli.feed import feed
+from kvlink_sidecar.cli.loads import loads
 from kvlink_sidecar.cli.measure import measure
 from kvlink_sidecar.cli.ready import ready
 from kvlink_sidecar.cli.run import run
 from kvlink_sidecar.cli.status import status
 from kvlink_sidecar.cli.waiting import wait
-from kvlink_sidecar.text import printable
 
 
-@click.group(commands=[certs, doctor, drain, feed, measure, ready, run, status, wait])
+@click.group(
+    commands=[certs, doctor, drain, engines, feed, loads, measure, ready, run, status, wait]
+)
 @click.option(
     "--socket",
     "path",
@@ -54,16 +57,6 @@ def nodes(as_json: bool) -> None:
 
 @main.command()
 @json_option
-def engines(as_json: bool) -> None:
-    """The cluster's engines."""
-    with sidecar() as stub:
-        rows = stub.ListEngines(admin.ListEnginesRequest(offers=True), timeout=TIMEOUT).engines
-    about = "engine_id", "role", "state", "nodes", "pool", "model", "weights"
-    _show(rows, (*about, "offered", "reason"), as_json)
-
-
-@main.command()
-@json_option
 def agents(as_json: bool) -> None:
     """This node's NIXL agents."""
     with sidecar() as stub:
@@ -89,8 +82,7 @@ def links(everywhere: bool, as_json: bool) -> None:
             columns = "decoder", "prefiller", "state", "transport", "bandwidth", "reason"
             shown = [render.with_bandwidth(render.as_dict(link)) for link in listing.links]
             render.show(render.table(shown, columns))
-    for node, why in sorted(listing.silent.items()):
-        click.echo(printable(f"no answer from node {node}: {why}"), err=as_json)
+    render.name_silent(listing.silent, as_json)
 
 
 @main.command()

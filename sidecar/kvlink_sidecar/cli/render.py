@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
+import click
 from google.protobuf.descriptor import EnumDescriptor
 from google.protobuf.message import Message
 from rich.console import Console, RenderableType
@@ -18,7 +19,7 @@ from kvlink_sidecar.text import printable, rate
 COLOURS = {
     **dict.fromkeys(("alive", "ready", "published", "ok", "read"), "green"),
     **dict.fromkeys(("suspect", "starting", "connecting", "draining", "stalled"), "yellow"),
-    **dict.fromkeys(("advice", "stale", "refused", "expired"), "yellow"),
+    **dict.fromkeys(("advice", "stale", "refused", "slow", "expired"), "yellow"),
     **dict.fromkeys(("dead", "unreachable", "failed", "incompatible", "fault"), "red"),
 }
 _UNWRAPPED = 10_000
@@ -38,7 +39,7 @@ def as_dict(message: Message) -> dict[str, Any]:
         elif isinstance(value, Mapping):
             value = dict(sorted(value.items()))
         elif not isinstance(value, str | int | float):
-            value = list(value)
+            value = [as_dict(item) if isinstance(item, Message) else item for item in value]
         fields[field.name] = value
     return fields
 
@@ -50,6 +51,11 @@ def with_bandwidth(link: Row) -> Row:
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
+
+
+def name_silent(nodes: Mapping[str, str], as_json: bool) -> None:
+    for node, why in sorted(nodes.items()):
+        click.echo(printable(f"no answer from node {node}: {why}"), err=as_json)
 
 
 def table(rows: Sequence[Row], columns: Sequence[str]) -> Table:
@@ -84,7 +90,7 @@ def console() -> Console:
     )
 
 
-def show(drawn: RenderableType) -> None:
+def show(drawn: RenderableType, width: int | None = None) -> None:
     with (screen := console()).capture() as captured:
-        screen.print(drawn)
+        screen.print(drawn, width=width)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)

@@ -16,10 +16,11 @@ from kvlink_proto.v1 import admin_pb2 as admin
 from kvlink_sidecar.cli import render
 from kvlink_sidecar.cli.connection import TIMEOUT, NoSidecar, json_option, sidecar
 from kvlink_sidecar.cli.render import Row
+from kvlink_sidecar.text import printable
 
 REFRESH = 1.0
 # With these the screen has at most 24 lines.
-MAX_ENGINES, MAX_LINKS = 5, 3
+MAX_ENGINES, MAX_LINKS = 4, 3
 
 
 @click.command()
@@ -72,7 +73,7 @@ def _screen() -> RenderableType:
 
 def draw(about: Row, engines: Sequence[Row], links: Sequence[Row]) -> RenderableType:
     head = Table(box=None, pad_edge=False, show_header=False)
-    head.add_column(style="bold")
+    head.add_column(style="bold", no_wrap=True)
     joining = "" if about["joined"] else ", joining"
     security = "mutual TLS" if about["tls"] else "plaintext"
     identity = f"{about['node']} in cluster {about['cluster']}{joining}, KVLink {about['version']}"
@@ -81,6 +82,7 @@ def draw(about: Row, engines: Sequence[Row], links: Sequence[Row]) -> Renderable
     head.add_row("metrics", render.cell(f"http://{about['metrics_address']}/metrics"))
     for listing in ("nodes", "engines", "agents", "links", "leases", "reads", "releases"):
         head.add_row(listing, render.counts(about[listing]))
+    head.add_row("feeds", _feeds(about))
 
     ready = Counter(link["decoder"] for link in links if link["state"] == "ready")
     total = Counter(link["decoder"] for link in links)
@@ -91,9 +93,27 @@ def draw(about: Row, engines: Sequence[Row], links: Sequence[Row]) -> Renderable
     unready = [link for link in links if link["state"] != "ready"]
     return Group(
         head,
-        *_excerpt(rows, ("engine_id", "role", "state", "links", "model"), MAX_ENGINES, "engines"),
+        *_excerpt(
+            rows, ("engine_id", "role", "state", "links", "served_model"), MAX_ENGINES, "engines"
+        ),
         *_excerpt(unready, ("decoder", "prefiller", "state", "reason"), MAX_LINKS, "links"),
     )
+
+
+def _feeds(about: Row) -> Text:
+    """One line. The feeds with a fault come first, as the end may be cut off."""
+    parts = []
+    for feed in sorted(about["feeds"], key=lambda feed: not feed["faults"]):
+        offered = ", ".join(f"{count} {role}".strip() for role, count in feed["offered"].items())
+        left_out = f", {feed['left_out']} left out" * bool(feed["left_out"])
+        parts.append(render.cell(f"{feed['router']}: {offered or 'none'} offered{left_out}"))
+        if feed["faults"]:
+            parts[-1].append(printable(f" ({feed['faults'][0]})"), "red")
+    if others := [name for name in about["feed_nodes"] if name != about["node"]]:
+        parts.append(render.cell(f"on node {', '.join(others)}"))
+    line = Text("; ").join(parts) if parts else Text("none")
+    line.no_wrap, line.overflow = True, "ellipsis"
+    return line
 
 
 def _excerpt(

@@ -14,6 +14,7 @@ from kvlink_sidecar.core.gossip import actions as gossip_actions
 from kvlink_sidecar.core.gossip.members import Member
 from kvlink_sidecar.core.gossip.protocol import Protocol
 from kvlink_sidecar.core.ledger import Ledger
+from kvlink_sidecar.core.loads import LoadBook
 from kvlink_sidecar.core.planner import CONNECTING, READY, Fetch, Order, Planner, Reader
 from kvlink_sidecar.core.publisher import Publisher
 from kvlink_sidecar.core.pulses import Pulses
@@ -76,6 +77,7 @@ class Node:
         self.planner = Planner(max_links, self.directory)
         self.ledger = Ledger()
         self.totals = TotalsBook()
+        self.loads = LoadBook(self.name)
         self.feeds = FeedBook()
         self.pulses = Pulses()
         self.arrivals: dict[str, Arrival] = {}  # By session.
@@ -99,6 +101,8 @@ class Node:
                     self.ledger.on_held(engine.incarnation, event.held, now)
                 case "freed" if engine := self.agents.schedulers.get(session):
                     self.ledger.on_freed(engine.incarnation, event.freed)
+                case "load" if engine := self.agents.schedulers.get(session):
+                    self.loads.on_report(engine.engine_id, event.load, now)
                 case "used":
                     self.planner.on_used(session, event.used, now)
                 case "totals":

@@ -47,6 +47,7 @@ def engines(node: Node) -> list[admin.EngineInfo]:
             incarnation=incarnation,
             weights=engine.entry.profile.weights,
             http_address=engine.entry.http_address,
+            served_model=engine.entry.served_model,
         )
         for incarnation, engine in node.directory.engines.items()
     ]
@@ -137,6 +138,19 @@ def fleet(node: Node) -> Fleet:
             listed = view.engines.add(entry=engine.entry, vouched_for=engine.vouched_for)
             listed.entry.draining |= engine.state == EngineState.ENGINE_STATE_DRAINING
     return view
+
+
+def feeds(node: Node) -> list[admin.FeedInfo]:
+    rows = [
+        admin.FeedInfo(
+            router=report.router,
+            offered=Counter(s.role for s in report.engines.values() if not s.reason),
+            left_out=sum(bool(standing.reason) for standing in report.engines.values()),
+            faults=[snag.cause for snag in report.snags],
+        )
+        for report in node.feeds.reports()
+    ]
+    return sorted(rows, key=lambda row: row.router)
 
 
 def activity(node: Node, now: float) -> dict[str, Activity]:

@@ -8,7 +8,13 @@ import grpc
 from google.protobuf.message import Message
 
 from kvlink_proto.v1 import peer_pb2 as peer
-from kvlink_proto.v1.admin_pb2 import DrainRequest, DrainResponse, MeasureRequest, MeasureResponse
+from kvlink_proto.v1.admin_pb2 import (
+    DrainRequest,
+    DrainResponse,
+    LoadInfo,
+    MeasureRequest,
+    MeasureResponse,
+)
 from kvlink_sidecar.core.limits import MAX_PEER_MESSAGE_BYTES
 from kvlink_sidecar.errors import RefusalError
 from kvlink_sidecar.observe.refusals import Refusals
@@ -97,6 +103,12 @@ class PeerClient:
     async def drain(self, request: DrainRequest, node: str, timeout: float) -> DrainResponse:
         sent = peer.DrainHereRequest(request=request, node=node)
         return (await self._call("DrainHere", sent, peer.DrainHereResponse, timeout)).response
+
+    async def list_loads(
+        self, request: peer.ListLoadsHereRequest, timeout: float
+    ) -> Sequence[LoadInfo]:
+        reply = await self._call("ListLoadsHere", request, peer.ListLoadsHereResponse, timeout)
+        return reply.loads
 
     async def close(self) -> None:
         await self._channel.close(None)

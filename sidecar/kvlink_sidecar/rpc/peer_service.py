@@ -87,10 +87,20 @@ class PeerService(PeerServiceServicer):
     async def DrainHere(
         self, request: peer.DrainHereRequest, context: Context
     ) -> peer.DrainHereResponse:
-        self._admit(context)
-        if request.node != self._node.name:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "another node answers there")
+        await self._admit_if_meant(request.node, context)
         return peer.DrainHereResponse(response=await self._drain(request.request))
+
+    async def ListLoadsHere(
+        self, request: peer.ListLoadsHereRequest, context: Context
+    ) -> peer.ListLoadsHereResponse:
+        await self._admit_if_meant(request.node, context)
+        found = self._node.loads.find(request.request_id, request.limit, time.monotonic())
+        return peer.ListLoadsHereResponse(loads=found)
+
+    async def _admit_if_meant(self, node: str, context: Context) -> None:
+        self._admit(context)
+        if node != self._node.name:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "another node answers there")
 
     def _admit(self, context: Context) -> None:
         named = dict(tuple(context.invocation_metadata() or ())).get(CLUSTER_KEY)
