@@ -112,7 +112,7 @@ async def run(settings: Settings, credentials: Credentials | None) -> None:
             log.warning("%s", warning)
         notify("READY=1")
         informing = keep_informed(lambda: listings.status_line(node))
-        await runtime.run_until(stop, informing, reach.watch(), local.watch())
+        await runtime.run_until(stop, informing, doctor.watch(), local.watch())
         notify("STOPPING=1")
     # The calls that the servers have just ended need a moment, or gRPC logs each as a crash.
     if unfinished := asyncio.all_tasks() - {asyncio.current_task()}:

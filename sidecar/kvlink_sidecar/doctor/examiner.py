@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
@@ -15,18 +15,22 @@ from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.doctor import engines, sidecar, usefulness
 from kvlink_sidecar.doctor.findings import advice, fault, once_each
 from kvlink_sidecar.doctor.links import of_fleet, of_links, of_transports
-from kvlink_sidecar.doctor.reach import Reach, of_members, unreachable
-from kvlink_sidecar.doctor.survey import TIMEOUT, Survey
+from kvlink_sidecar.doctor.members import of_absent
+from kvlink_sidecar.doctor.reach import DIALS, WITNESSES, Reach, answering, sample, unreachable
+from kvlink_sidecar.doctor.survey import NO_LINKS, TIMEOUT, Survey
 from kvlink_sidecar.observe import listings
+from kvlink_sidecar.observe.absence import Absence
 from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.rpc.peer_client import Unreachable
 from kvlink_sidecar.tls.credentials import Credentials
 
 EXAMINE_TIMEOUT = 3 * TIMEOUT  # The node that is asked dials other nodes itself.
 NODES_COMPARED = 16
+WATCH_INTERVAL = 5.0
 _WATCHED_CHECKS = (
-    *("seeds", "cluster", "tls", "shut_out", "unreachable"),
-    *("ranks", "weights", "hung", "unpaired", "bypassed", "feed", "transport"),
+    *("seeds", "cluster", "tls", "shut_out", "unreachable", "nodes", "stopped"),
+    *("ranks", "weights", "hung", "unpaired", "bypassed", "feed", "serving"),
+    *("transport", "stalled", "nixl", "fetch", "load"),
 )
 
 
@@ -38,24 +42,42 @@ class Doctor(Collector):
     refusals: Refusals
     credentials: Credentials | None
     warnings: Sequence[str]  # About the sidecar's settings.
+    # For the metrics, which cannot wait for a dial.
+    _dialled: list[Finding] = field(default_factory=list)
+    _excused: set[str] = field(default_factory=set)
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(WATCH_INTERVAL)
+            self._dialled, _ = await asyncio.gather(
+                self.reach.glance(), self._excuse_decoders(WITNESSES)
+            )
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         """A scrape cannot wait, so this dials no node."""
-        links = listings.links(self.node)
-        slow = of_transports(links, links, sidecar.rdma_device())
-        found = *self.reach.watched, *self._unmetered(), *slow
+        links, absence = listings.links(self.node), Absence(self.node)
+        found = [
+            *self._dialled,
+            *self._unmetered(),
+            *of_absent(absence),
+            *of_links(links, absence.left_to_feeds()),
+            *of_transports(links, links, sidecar.rdma_device()),
+        ]
         counts = Counter(f.check for f in found if f.severity == Severity.SEVERITY_FAULT)
         gauge = GaugeMetricFamily(
-            "kvlink_faults", "Faults of kvlink doctor that no other metric shows.", labels=["check"]
+            "kvlink_faults", "Faults of kvlink doctor that alerts use.", labels=["check"]
         )
         for check in _WATCHED_CHECKS:
             gauge.add_metric([check], counts[check])
         yield gauge
 
     async def check_node(self, expiry_days: float, thorough: bool = True) -> list[Finding]:
-        node, links = self.node, listings.links(self.node)
-        dialled, like = await asyncio.gather(
-            self.reach.check(thorough), self._links_like(links if thorough else [])
+        node, links, absence = self.node, listings.links(self.node), Absence(self.node)
+        dialled, like, apis, _ = await asyncio.gather(
+            self.reach.check(thorough),
+            self._links_like(links if thorough else []),
+            answering(absence.apis()),
+            self._excuse_decoders(DIALS),
         )
         found = [
             *dialled,
@@ -63,8 +85,8 @@ class Doctor(Collector):
             *sidecar.of_settings(self.warnings),
             *sidecar.of_certificates(self.credentials, expiry_days),
             *sidecar.of_refusals(self.refusals, apart_from={finding.check for finding in dialled}),
-            *of_members(node),
-            *of_links(links),
+            *of_absent(absence, apis),
+            *of_links(links, absence.left_to_feeds()),
             *of_transports(links, like, sidecar.rdma_device()),
             *usefulness.of_loads(node, time.monotonic()),
         ]
@@ -112,6 +134,20 @@ class Doctor(Collector):
             found.append(advice("unlinked", cause, "raise --max-links, unless one is draining"))
         return found
 
+    async def _excuse_decoders(self, most_nodes: int) -> None:
+        """A router may send one decoder only short prompts, while KV moves between the rest."""
+        schedulers = self.node.agents.schedulers
+        self._excused &= schedulers.keys()
+        suspects = {
+            session: usefulness.kin(self.node, entry)
+            for session, entry in schedulers.items()
+            if session not in self._excused and usefulness.bypassing(self.node, session)
+        }
+        nodes = {name for kin in suspects.values() for name in kin.values()}
+        answers, _ = await self.survey.ask(sample(nodes, most_nodes), NO_LINKS)
+        moving = {incarnation for answer in answers.values() for incarnation in answer.moving_kv}
+        self._excused |= {session for session, kin in suspects.items() if moving & kin.keys()}
+
     async def _links_like(self, links: list[LinkInfo]) -> list[LinkInfo]:
         if not listings.ready(links):
             return []
@@ -128,9 +164,9 @@ class Doctor(Collector):
             return [unreachable(name, address, str(error))]
 
     def _unmetered(self) -> Iterator[Finding]:
-        """The findings that no other metric shows."""
+        """The findings that need no dial, and that only `kvlink_faults` shows."""
         node, now = self.node, time.monotonic()
         yield from sidecar.shut_out(self.credentials, node.name)
         yield from engines.of_local_engines(node)
-        yield from usefulness.of_engines(node, now)
+        yield from usefulness.of_engines(node, now, self._excused)
         yield from usefulness.of_feeds(node, now)

@@ -1,6 +1,6 @@
 """A finding is a fault or a piece of advice, with its cause and its remedy."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from kvlink_proto.v1.admin_pb2 import Finding, Severity
 
@@ -17,6 +17,11 @@ def advice(check: str, cause: str, remedy: str) -> Finding:
 
 def pair_of(decoder: str, prefiller: str) -> str:
     return f"the pair {decoder!r} <- {prefiller!r}"
+
+
+def some_of(names: Collection[str]) -> str:
+    more = f" and {len(names) - NAMES_SHOWN} more" * (len(names) > NAMES_SHOWN)
+    return ", ".join(sorted(names)[:NAMES_SHOWN]) + more
 
 
 def once_each(found: Iterable[Finding], node: str) -> list[Finding]:

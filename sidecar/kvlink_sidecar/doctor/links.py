@@ -1,6 +1,6 @@
 """Checks of links that do not work, take a slower transport than they could, or are slow."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from kvlink_proto.transports import TCP, UNKNOWN
 from kvlink_proto.v1.admin_pb2 import Finding, LinkInfo
@@ -31,8 +31,9 @@ _BY_CAUSE = {
 }
 
 
-def of_links(links: Iterable[LinkInfo]) -> Iterator[Finding]:
-    for link in links:
+def of_links(links: Iterable[LinkInfo], apart_from: Collection[str] = ()) -> Iterator[Finding]:
+    """`apart_from` has the ids of prefillers whose broken links harm no request."""
+    for link in (link for link in links if link.prefiller not in apart_from):
         if link.state == LinkState.LINK_STATE_STALLED and link.probe_seconds:
             check, detail, remedy = "stalled", " has stalled", _HANGS
         elif link.state == LinkState.LINK_STATE_CLOSING or not (link.cause or link.reason):

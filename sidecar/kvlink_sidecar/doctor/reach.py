@@ -3,40 +3,36 @@
 import asyncio
 import random
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from kvlink_proto.address import Address
-from kvlink_proto.v1.admin_pb2 import Finding, NodeState
+from kvlink_proto.v1.admin_pb2 import Finding
 from kvlink_proto.v1.peer_pb2 import InspectRequest
 from kvlink_sidecar.core.node import Node
-from kvlink_sidecar.doctor.findings import NAMES_SHOWN, advice, fault
-from kvlink_sidecar.doctor.survey import NO_LINKS, TIMEOUT, Survey
+from kvlink_sidecar.doctor.findings import advice, fault
+from kvlink_sidecar.doctor.survey import CALLS_AT_ONCE, NO_LINKS, TIMEOUT, Survey
 from kvlink_sidecar.rpc.peer_client import ConnectionRefused, Unreachable, WrongCluster
 from kvlink_sidecar.rpc.peers import Peers, resolve
 
 DIALS = 16  # Of seeds, and of members.
 WITNESSES = 3
-WATCH_INTERVAL = 5.0
 # The first seed of a new fleet is alone until the others start.
 FIRST_FOR = 120.0
 
 
 class Reach:
     def __init__(self, seeds: Sequence[Address], node: Node, peers: Peers, survey: Survey) -> None:
-        self.watched: list[Finding] = []  # For the metrics, which cannot wait for a dial.
         self._seeds = seeds
         self._gossip = node.gossip
         self._peers = peers
         self._survey = survey
         self._started = time.monotonic()
 
-    async def watch(self) -> None:
+    async def glance(self) -> list[Finding]:
         """Dials only the nodes that gossip has failed to reach, so none in a healthy cluster."""
-        while True:
-            await asyncio.sleep(WATCH_INTERVAL)
-            alone = not self._gossip.members.live
-            seeds = await resolve(self._seeds) if alone else self._gossip.seeds_apart()
-            self.watched = await self._dial(seeds, self._gossip.unreached())
+        alone = not self._gossip.members.live
+        seeds = await resolve(self._seeds) if alone else self._gossip.seeds_apart()
+        return await self._dial(seeds, self._gossip.unreached())
 
     async def check(self, thorough: bool) -> list[Finding]:
         """Only a thorough check also dials members that gossip has reached."""
@@ -48,14 +44,14 @@ class Reach:
             return await self._dial(seeds, self._gossip.unreached())
         # A node that is shut out calls on the seeds, so only they know of it.
         joined = [addresses[seed] for seed in resolved if seed in addresses]
-        names = {*self._gossip.unreached(), *_some(joined, DIALS), *_some(members.live, DIALS)}
+        names = {*self._gossip.unreached(), *sample(joined, DIALS), *sample(members.live, DIALS)}
         found, own = await asyncio.gather(self._dial(seeds, names), self._advertised_address())
         return found + own
 
     async def _dial(self, seeds: Collection[str], members: Iterable[str]) -> list[Finding]:
         own, by_name = self._gossip.record.address, self._gossip.members.by_name
         early = own in seeds and time.monotonic() - self._started < FIRST_FOR
-        tries = (self._try_seed(seed, early) for seed in _some(seeds, DIALS))
+        tries = (self._try_seed(seed, early) for seed in sample(seeds, DIALS))
         outcomes, (answers, silent) = await asyncio.gather(
             asyncio.gather(*tries), self._survey.ask(members, NO_LINKS)
         )
@@ -88,7 +84,7 @@ class Reach:
         return None
 
     async def _advertised_address(self) -> list[Finding]:
-        record, witnesses = self._gossip.record, _some(self._gossip.members.live, WITNESSES)
+        record, witnesses = self._gossip.record, sample(self._gossip.members.live, WITNESSES)
         request = InspectRequest(no_links=True, call_back=record.node)
         answers, _ = await self._survey.ask(witnesses, request, 2 * TIMEOUT)
         for name, answer in sorted(answers.items()):
@@ -104,16 +100,22 @@ def unreachable(name: str, address: str, why: str) -> Finding:
     return fault("unreachable", cause, "open that port, and check its --advertise and its sidecar")
 
 
-def of_members(node: Node) -> Iterator[Finding]:
-    members = node.gossip.everyone()
-    if dead := sorted(m.record.node for m in members if m.state == NodeState.NODE_STATE_DEAD):
-        more = f" and {len(dead) - NAMES_SHOWN} more" * (len(dead) > NAMES_SHOWN)
-        yield fault(
-            "nodes",
-            f"these nodes have died or are cut off: {', '.join(dead[:NAMES_SHOWN])}{more}",
-            "run `kvlink doctor` there; one that is gone for good is forgotten after an hour",
-        )
+async def answering(addresses: Collection[str]) -> set[str]:
+    """The APIs that take a connection. Those that are too many to try are taken to."""
+    tried = sample(addresses, CALLS_AT_ONCE)
+    taken = await asyncio.gather(*map(_takes_a_connection, tried))
+    return set(addresses) - {at for at, yes in zip(tried, taken, strict=True) if not yes}
 
 
-def _some(items: Collection[str], count: int) -> list[str]:
+async def _takes_a_connection(address: str) -> bool:
+    try:
+        api = Address.parse(address)
+        _, writer = await asyncio.wait_for(asyncio.open_connection(api.host, api.port), TIMEOUT)
+    except (OSError, ValueError):
+        return False
+    writer.close()
+    return True
+
+
+def sample(items: Collection[str], count: int) -> list[str]:
     return sorted(random.sample(sorted(items), min(count, len(items))))

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from kvlink_proto.v1.admin_pb2 import ListLinksResponse
 from kvlink_proto.v1.peer_pb2 import InspectRequest, InspectResponse
 from kvlink_sidecar.doctor.sidecar import shut_out
+from kvlink_sidecar.doctor.usefulness import moving_kv
 from kvlink_sidecar.feeds.reports import FeedReports
 from kvlink_sidecar.observe import listings
 from kvlink_sidecar.rpc.peer_client import PeerClient, Unreachable
@@ -42,6 +43,7 @@ class Survey:
             call_back_failure=failure,
             activity=listings.activity(node, time.monotonic()),
             feeds=node.feeds.reports() if request.for_drain else (),
+            moving_kv=moving_kv(node, time.monotonic()),
             shut_out=shut_out(self._credentials, node.name),
         )
 

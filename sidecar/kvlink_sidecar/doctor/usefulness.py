@@ -1,16 +1,18 @@
 """Checks for engines that are up, have no broken link, and still load no KV. Sans-IO."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from kvlink_proto.metrics import LEASE_RELEASES, READS, WITHOUT_PARAMS
 from kvlink_proto.pairing import meant_to_pair, obstacle
 from kvlink_proto.v1.admin_pb2 import EngineState, Finding
 from kvlink_proto.v1.record_pb2 import EngineEntry, Profile, Role
+from kvlink_proto.v1.serving_pb2 import FeedReport
 from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.core.pulses import HUNG_AFTER
 from kvlink_sidecar.core.totals import WINDOW
-from kvlink_sidecar.doctor.findings import advice, fault
+from kvlink_sidecar.doctor.findings import advice, fault, some_of
+from kvlink_sidecar.feeds.serving.terms import DECODE, PREFILL
 
 # An engine shows only once its model is loaded, so its mate may be this much later.
 STARTING_FOR = 600.0
@@ -26,7 +28,8 @@ _REMEDIES = {
 }
 
 
-def of_engines(node: Node, now: float) -> Iterator[Finding]:
+def of_engines(node: Node, now: float, excused: Collection[str] = ()) -> Iterator[Finding]:
+    """`excused` are the sessions of decoders in whose model and pool other engines move KV."""
     kinds = _kinds(node) if node.agents.schedulers else []
     for session, entry in node.agents.schedulers.items():
         name, arrival = f"engine {entry.engine_id!r}", node.arrivals[session]
@@ -45,13 +48,41 @@ def of_engines(node: Node, now: float) -> Iterator[Finding]:
         if not entry.stock_peers:
             overdue = bool(reads.total()) or now - arrival.at > STARTING_FOR
             yield from _unpaired(engine.entry, kinds, node, overdue)
-        bare = node.totals.of_session(session, WITHOUT_PARAMS.name).total()
-        if bare > BARE_REQUESTS_TOLERATED and not reads.total():
+        if session not in excused and (bare := bypassing(node, session)):
             yield fault(
                 "bypassed",
                 f"{name} has computed all its {bare} prompts itself: none had KV to load",
                 "put the router in prefill/decode mode, and have it pass kv_transfer_params on",
             )
+
+
+def bypassing(node: Node, session: str) -> int:
+    """How many requests a decoder has had, if they are many and none had KV to load."""
+    bare = node.totals.of_session(session, WITHOUT_PARAMS.name).total()
+    loads = node.totals.of_session(session, READS.name).total()
+    return bare if bare > BARE_REQUESTS_TOLERATED and not loads else 0
+
+
+def moving_kv(node: Node, now: float) -> list[str]:
+    """The incarnations here that have loaded KV or had it read, if that still happens here."""
+    return [
+        entry.incarnation
+        for metric, label in ((READS, "ok"), (LEASE_RELEASES, "read"))
+        if node.totals.lately(metric.name, now)[label]
+        for session, entry in node.agents.schedulers.items()
+        if node.totals.of_session(session, metric.name)[label,]
+    ]
+
+
+def kin(node: Node, own: EngineEntry) -> dict[str, str]:
+    """By incarnation, the node of each engine that has the same model and pool."""
+    return {
+        incarnation: engine.scheduler_node
+        for incarnation, engine in node.directory.engines.items()
+        if engine.vouched_for
+        and engine.entry.profile.pool == own.profile.pool
+        and engine.entry.served_model == own.served_model
+    }
 
 
 def of_loads(node: Node, now: float) -> Iterator[Finding]:
@@ -77,6 +108,7 @@ def of_loads(node: Node, now: float) -> Iterator[Finding]:
 
 def of_feeds(node: Node, now: float) -> Iterator[Finding]:
     for report in node.feeds.reports():
+        yield from _nothing_offered(report)
         for reported in report.snags:
             judge = fault if reported.urgent or reported.seconds >= FEED_PATIENCE else advice
             remedy = "see the feed's log, and the reasons in `kvlink engines`"
@@ -85,6 +117,19 @@ def of_feeds(node: Node, now: float) -> Iterator[Finding]:
     if routed and node.feeds.none_since is not None and now - node.feeds.none_since < WINDOW:
         cause = "the last feed has stopped, so no router hears of this node's engines"
         yield fault("feed", cause, "start `kvlink feed` again, unless the routers now do without")
+
+
+def _nothing_offered(report: FeedReport) -> Iterator[Finding]:
+    roles = {standing.role for standing in report.engines.values() if not standing.reason}
+    words = {PREFILL: "prefiller", DECODE: "decoder"}
+    if report.decided and (missing := [word for role, word in words.items() if role not in roles]):
+        left_out = [f"{at} ({s.reason})" for at, s in report.engines.items() if s.reason]
+        yield fault(
+            "serving",
+            f"the feed for {report.router} offers no {' and no '.join(missing)}"
+            + f". It leaves out {some_of(left_out)}" * bool(left_out),
+            "start one, wait for it to load, or undo its drain; `kvlink engines` shows each",
+        )
 
 
 def _unpaired(

@@ -4,10 +4,12 @@ import asyncio
 import itertools
 import json
 import socket
+import statistics
 import sys
 import threading
+import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -22,14 +24,16 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from kvlink_proto import transports, word
+from kvlink_proto import transports
 from kvlink_proto.address import Address
 from kvlink_proto.metrics import BUCKETS, ENGINE_METRICS
-from kvlink_proto.v1.record_pb2 import Record, Role
+from kvlink_proto.v1.record_pb2 import ROLE_KV_CONSUMER
 from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.errors import cannot_listen
 from kvlink_sidecar.observe import listings
+from kvlink_sidecar.observe.absence import offered
 from kvlink_sidecar.observe.refusals import Refusals
+from kvlink_sidecar.observe.targets import targets
 from kvlink_sidecar.observe.tcp_server import BoundedTCPServer
 from kvlink_sidecar.tls.credentials import Credentials
 
@@ -55,6 +59,7 @@ class NodeCollector(Collector):
                 gauge.add_metric([state], count)
             yield gauge
         yield from self._of_transports()
+        yield from (self._offered_engines(), self._held_kv())
         sums = self._node.totals.sums()
         for metric in ENGINE_METRICS:
             series = {labels: v for (name, labels), v in sums.items() if name == metric.name}
@@ -70,6 +75,33 @@ class NodeCollector(Collector):
                 for labels, (value,) in series.items():
                     counter.add_metric(labels, value)
                 yield counter
+
+    def _offered_engines(self) -> Metric:
+        """A node with no feed has no series, so that 0 always means that nothing is offered."""
+        gauge = GaugeMetricFamily(
+            "kvlink_offered_engines", "Engines that this node's feeds offer.", labels=["role"]
+        )
+        if any(report.decided for report in self._node.feeds.reports()):
+            counts = Counter(offered(self._node).values())
+            for role in "prefill", "decode":
+                gauge.add_metric([role], counts[role])
+        return gauge
+
+    def _held_kv(self) -> Metric:
+        gauge = GaugeMetricFamily(
+            "kvlink_held_kv_ratio",
+            "The share of a prefiller's KV cache that is held for decoders; this node's mean.",
+            labels=["pool", "model"],
+        )
+        shares, now = defaultdict(list), time.monotonic()
+        for session, entry in self._node.agents.schedulers.items():
+            activity = self._node.pulses.activity(session, now)
+            prefills = entry.profile.role != ROLE_KV_CONSUMER
+            if prefills and activity and activity.HasField("held_kv_share"):
+                shares[entry.profile.pool, entry.served_model].append(activity.held_kv_share)
+        for labels, of_each in shares.items():
+            gauge.add_metric(labels, statistics.fmean(of_each))
+        return gauge
 
     def _of_transports(self) -> Iterator[Metric]:
         links = listings.ready(listings.links(self._node))
@@ -111,8 +143,8 @@ class SecurityCollector(Collector):
                 "When the certificate in use, and its CA's, expire.",
                 labels=["certificate"],
             )
-            for certificate, time in self._credentials.expiry.items():
-                expiry.add_metric([certificate], time.timestamp())
+            for certificate, end in self._credentials.expiry.items():
+                expiry.add_metric([certificate], end.timestamp())
             yield expiry
 
 
@@ -165,7 +197,7 @@ class MetricsServer(BoundedTCPServer):
         if path in ("/readyz", "/targets") and not (self._node and self._node.gossip.joined):
             return HTTPStatus.SERVICE_UNAVAILABLE, b"joining\n"
         if path == "/targets" and self._node:
-            return HTTPStatus.OK, json.dumps(_targets(self._node)).encode()
+            return HTTPStatus.OK, json.dumps(targets(self._node)).encode()
         if path in ("/healthz", "/readyz"):
             return HTTPStatus.OK, b"ok\n"
         return HTTPStatus.NOT_FOUND, b"try /metrics, /targets, /healthz or /readyz\n"
@@ -185,28 +217,3 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *args: Any) -> None:
         """Scrapes are not news."""
-
-
-def _targets(node: Node) -> list[dict[str, object]]:
-    """Dead nodes stay, or no alert could say that they are down."""
-    found: dict[str, dict[str, str]] = {}
-    for record in (member.record for member in node.gossip.everyone() if not member.record.left):
-        with suppress(ValueError):
-            found[_metrics_address(record)] = {"job": "kvlink", "__meta_kvlink_node": record.node}
-    for entry in (engine.entry for engine in node.directory.engines.values()):
-        if entry.http_address and entry.scheme != "grpc":  # That has no /metrics.
-            found[entry.http_address] = {
-                "job": "vllm",
-                "__meta_kvlink_role": word(Role.DESCRIPTOR, entry.profile.role),
-                "__meta_kvlink_pool": entry.profile.pool,
-                "__meta_kvlink_model": entry.served_model,
-            } | ({"__scheme__": entry.scheme} if entry.scheme else {})
-    return [{"targets": [target], "labels": labels} for target, labels in sorted(found.items())]
-
-
-def _metrics_address(record: Record) -> str:
-    """A wildcard, or another machine's loopback, is replaced with the node's gossip host."""
-    gossip = Address.parse(record.address)
-    bound = Address.parse(record.metrics_address)
-    vague = bound.wildcard or (bound.loopback and not gossip.loopback)
-    return str(replace(bound, host=gossip.host) if vague else bound)
