@@ -2,8 +2,33 @@
 groups:
   - name: kvlink
     rules:
+      - alert: KVLinkNothingOffered
+        # One feed may offer nothing while another on its node does, which only the fault shows.
+        expr: >-
+          min by (instance) (kvlink_offered_engines) == 0
+          or sum by (instance) (kvlink_faults{check="serving"}) > 0
+        for: 30s
+        labels:
+          severity: critical
+        annotations:
+          summary: A feed offers its router no prefiller, or no decoder.
+          runbook: docs/runbook.md#kvlinknothingoffered
+
+      - alert: KVLinkNotMonitored
+        expr: absent(up{job="kvlink"})
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: Prometheus knows of no sidecar, so no other alert can fire.
+          runbook: docs/runbook.md#kvlinknotmonitored
+
       - alert: KVLinkSidecarDown
-        expr: up{job="kvlink"} == 0
+        # Not if all its engines have gone too, as in a scale-down. A stopped sidecar may be no
+        # target any more, so the others' word counts as well.
+        expr: >-
+          (up{job="kvlink"} == 0 unless on (node) max by (node) (up{job="vllm", node!=""}) == 0)
+          or on () max(kvlink_faults{check="stopped"}) > 0
         for: 2m
         labels:
           severity: warning
@@ -30,7 +55,11 @@ groups:
           runbook: docs/runbook.md#kvlinknodecannotjoin
 
       - alert: KVLinkNodesLost
-        expr: max(kvlink_nodes{state="dead"}) > 0
+        # The second half sees a cut, of which each side takes the other to have been scaled down.
+        expr: >-
+          max(kvlink_faults{check="nodes"}) > 0
+          or max(kvlink_nodes{state="dead"}) > 0
+          and count(kvlink_nodes{state="alive"}) > min(kvlink_nodes{state="alive"})
         for: 5m
         labels:
           severity: warning
@@ -57,7 +86,10 @@ groups:
           runbook: docs/runbook.md#kvlinkfeedfailing
 
       - alert: KVLinkLinksDown
-        expr: sum by (instance) (kvlink_links{state=~"stalled|failed"}) > 0
+        # The link to a prefiller that has vanished is no fault, if feeds route around it.
+        expr: >-
+          sum by (instance) (kvlink_links{state=~"stalled|failed"}) > 0
+          unless sum by (instance) (kvlink_faults{check=~"stalled|nixl|fetch|load"}) == 0
         for: 2m
         labels:
           severity: critical

@@ -1,8 +1,48 @@
-# Run with `promtool test rules alerts_test.yml`. Instance a must fire, and b must not.
+# Run with `promtool test rules alerts_test.yml`. Instances named a must fire, and b must not.
 rule_files:
   - alerts.yml
 
 tests:
+  - interval: 1m
+    input_series:
+      - series: 'kvlink_offered_engines{job="kvlink", instance="a", role="prefill"}'
+        values: 1 0x20
+      - series: 'kvlink_offered_engines{job="kvlink", instance="a", role="decode"}'
+        values: 2x20
+      - series: 'kvlink_offered_engines{job="kvlink", instance="a2", role="prefill"}'
+        values: 1x20
+      - series: 'kvlink_faults{job="kvlink", instance="a2", check="serving"}'
+        values: 1x20
+      - series: 'kvlink_offered_engines{job="kvlink", instance="b", role="prefill"}'
+        values: 0 1x20
+      - series: 'kvlink_faults{job="kvlink", instance="b", check="serving"}'
+        values: 1 0x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkNothingOffered
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: A feed offers its router no prefiller, or no decoder.
+              runbook: docs/runbook.md#kvlinknothingoffered
+          - exp_labels: {instance: a2, severity: critical}
+            exp_annotations:
+              summary: A feed offers its router no prefiller, or no decoder.
+              runbook: docs/runbook.md#kvlinknothingoffered
+
+  - interval: 1m
+    input_series:
+      - series: 'up{job="other", instance="b"}'
+        values: 1x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkNotMonitored
+        exp_alerts:
+          - exp_labels: {job: kvlink, severity: critical}
+            exp_annotations:
+              summary: Prometheus knows of no sidecar, so no other alert can fire.
+              runbook: docs/runbook.md#kvlinknotmonitored
+
   - interval: 1m
     input_series:
       - series: 'up{job="kvlink", instance="a"}'
@@ -14,6 +54,46 @@ tests:
         alertname: KVLinkSidecarDown
         exp_alerts:
           - exp_labels: {instance: a, severity: warning, job: kvlink}
+            exp_annotations:
+              summary: The sidecar does not answer. Its node's engines make no new links.
+              runbook: docs/runbook.md#kvlinksidecardown
+
+  # One of a's engines serves on. All of b has vanished.
+  - interval: 1m
+    input_series:
+      - series: 'up{job="kvlink", instance="a", node="a"}'
+        values: 0x20
+      - series: 'up{job="vllm", instance="a:1", node="a"}'
+        values: 1x20
+      - series: 'up{job="vllm", instance="a:2", node="a"}'
+        values: 0x20
+      - series: 'up{job="kvlink", instance="b", node="b"}'
+        values: 0x20
+      - series: 'up{job="vllm", instance="b:1", node="b"}'
+        values: 0x20
+      - series: 'kvlink_faults{job="kvlink", instance="b2", check="stopped"}'
+        values: 1x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkSidecarDown
+        exp_alerts:
+          - exp_labels: {instance: a, node: a, job: kvlink, severity: warning}
+            exp_annotations:
+              summary: The sidecar does not answer. Its node's engines make no new links.
+              runbook: docs/runbook.md#kvlinksidecardown
+
+  # The stopped sidecar is no target any more.
+  - interval: 1m
+    input_series:
+      - series: 'up{job="kvlink", instance="b"}'
+        values: 1x20
+      - series: 'kvlink_faults{job="kvlink", instance="b", check="stopped"}'
+        values: 1x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkSidecarDown
+        exp_alerts:
+          - exp_labels: {severity: warning}
             exp_annotations:
               summary: The sidecar does not answer. Its node's engines make no new links.
               runbook: docs/runbook.md#kvlinksidecardown
@@ -54,9 +134,53 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: 'kvlink_faults{job="kvlink", instance="a", check="nodes"}'
+        values: 1x20
+      - series: 'kvlink_faults{job="kvlink", instance="b", check="nodes"}'
+        values: 0x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkNodesLost
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A node has died, or is cut off from some of the others.
+              runbook: docs/runbook.md#kvlinknodeslost
+
+  # A pod has vanished, and the two nodes that are left see each other.
+  - interval: 1m
+    input_series:
+      - series: 'kvlink_nodes{job="kvlink", instance="b", state="alive"}'
+        values: 2x20
+      - series: 'kvlink_nodes{job="kvlink", instance="b", state="dead"}'
+        values: 1x20
+      - series: 'kvlink_faults{job="kvlink", instance="b", check="nodes"}'
+        values: 0x20
+      - series: 'kvlink_nodes{job="kvlink", instance="b2", state="alive"}'
+        values: 2x20
+      - series: 'kvlink_nodes{job="kvlink", instance="b2", state="dead"}'
+        values: 1x20
+      - series: 'kvlink_faults{job="kvlink", instance="b2", check="nodes"}'
+        values: 0x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkNodesLost
+        exp_alerts: []
+
+  # Prometheus scrapes both sides of a cut.
+  - interval: 1m
+    input_series:
+      - series: 'kvlink_nodes{job="kvlink", instance="a", state="alive"}'
+        values: 1x20
       - series: 'kvlink_nodes{job="kvlink", instance="a", state="dead"}'
         values: 1x20
-      - series: 'kvlink_nodes{job="kvlink", instance="b", state="dead"}'
+      - series: 'kvlink_faults{job="kvlink", instance="a", check="nodes"}'
+        values: 0x20
+      - series: 'kvlink_nodes{job="kvlink", instance="a2", state="alive"}'
+        values: 1x20
+      - series: 'kvlink_nodes{job="kvlink", instance="a2", state="dead"}'
+        values: 1x20
+      - series: 'kvlink_faults{job="kvlink", instance="a2", check="nodes"}'
         values: 0x20
     alert_rule_test:
       - eval_time: 19m
@@ -105,6 +229,14 @@ tests:
         values: 1 0x20
       - series: 'kvlink_links{job="kvlink", instance="b", state="ready"}'
         values: 4x20
+      - series: 'kvlink_faults{job="kvlink", instance="a", check="stalled"}'
+        values: 1x20
+      - series: 'kvlink_faults{job="kvlink", instance="a", check="nixl"}'
+        values: 0x20
+      - series: 'kvlink_links{job="kvlink", instance="b2", state="stalled"}'
+        values: 1x20
+      - series: 'kvlink_faults{job="kvlink", instance="b2", check="stalled"}'
+        values: 0x20
     alert_rule_test:
       - eval_time: 19m
         alertname: KVLinkLinksDown

@@ -10,8 +10,13 @@ from kvlink_sidecar.cli.main import main
 from kvlink_sidecar.daemon import config, values
 from kvlink_sidecar.observe.refusals import Refusals
 from rig import releases
+from rig.apis import health_endpoint
 from rig.certificates import Authority
+from rig.pretend_vllm import PretendEngine
 from rig.processes import ROOT, http
+from rig.records import PRODUCER
+from rig.routers import start_feed
+from rig.waiting import wait_for
 
 
 def page(name):
@@ -54,7 +59,15 @@ def test_the_table_of_connector_keys_has_each_key_with_its_default(monkeypatch):
 
 def test_the_table_of_metrics_has_each_metric_with_its_labels(fleet):
     sidecar = fleet.sidecar("node", "--tls-dir", Authority(fleet.folder / "ca").issue("tls"))
-    text = http.open(f"http://{sidecar.metrics_address}/metrics").read().decode()
+    start_feed(fleet, sidecar, "llm-d", fleet.folder / "endpoints")
+    with health_endpoint() as api, PretendEngine(sidecar.socket, "P", PRODUCER, api.address) as p:
+        p.busy = {"held_kv_share": 0.5}
+
+        def scraped():
+            text = http.open(f"http://{sidecar.metrics_address}/metrics").read().decode()
+            return "kvlink_held_kv_ratio{" in text and "kvlink_offered_engines{" in text and text
+
+        text = wait_for(scraped)
     exported = {}
     for family in text_string_to_metric_families(text):
         if family.name.startswith("kvlink_"):
@@ -74,7 +87,15 @@ def test_the_other_tables_are_whole():
     alerts = [rule["alert"] for rule in group["rules"]]
     assert re.findall(r"^## (\w+)$", page("runbook.md"), re.M) == alerts
     tests = yaml.safe_load((ROOT / "deploy/prometheus/alerts_test.yml").read_text())["tests"]
-    assert [test["alert_rule_test"][0]["alertname"] for test in tests] == alerts
+    assert [*dict.fromkeys(test["alert_rule_test"][0]["alertname"] for test in tests)] == alerts
+
+
+def test_each_entry_of_the_runbook_begins_with_a_command_that_the_tool_takes():
+    for entry in page("runbook.md").split("\n## ")[1:]:
+        program, *words = re.match(r"\w+\n\n`([^`]+)`", entry)[1].split()
+        assert program in ("kvlink", "curl", "journalctl")
+        if program == "kvlink":
+            main.commands[words[0]].make_context(words[0], words[1:])
 
 
 def test_the_readme_and_the_container_follow_the_range_of_vllm():

@@ -1,10 +1,7 @@
 """A real Prometheus, with the shipped config, rules and dashboard, on a fleet under traffic."""
 
-import json
 import re
 import subprocess
-
-import yaml
 
 from rig.apis import health_endpoint
 from rig.certificates import Authority
@@ -12,31 +9,22 @@ from rig.clone import run
 from rig.engines import assert_loaded
 from rig.marks import newest_only
 from rig.model import prompt
-from rig.processes import ROOT, http
+from rig.processes import http
 from rig.programs import need
-from rig.prometheus import FOLDER, Prometheus
+from rig.prometheus import FOLDER, Prometheus, selectors, shipped_queries
+from rig.routers import start_feed
 from rig.waiting import wait_equal, wait_for
 
 
-def shipped_queries():
-    (group,) = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"]
-    yield from (rule["expr"] for rule in group["rules"])
-    for panel in json.loads((ROOT / "deploy/grafana/kvlink.json").read_text())["panels"]:
-        for target in panel["targets"]:
-            yield target["expr"].replace("$instance", ".*").replace("$__rate_interval", "1m")
-
-
-def selectors(query):
-    """Every name that is no function and no operator, with its label matchers."""
-    bare = re.sub(r"\b(by|on|ignoring|without|group_left) \([^)]*\)|\[\w+\]", " ", query)
-    found = re.findall(r"(?<![\w.])([A-Za-z_]\w*\b(?:\{[^}]*\})?)(\s*\()?", bare)
-    return [name for name, call in found if not call and name not in ("and", "or", "unless")]
+def unexpected(alert):
+    """The test's certificates last only days."""
+    return alert["labels"]["alertname"] != "KVLinkCertificateExpiring"
 
 
 def test_the_rules_pass_their_unit_tests_and_the_sample_config_is_valid():
     need("promtool")
     assert "SUCCESS" in run("promtool", "test", "rules", FOLDER / "alerts_test.yml")
-    assert "15 rules found" in run("promtool", "check", "config", FOLDER / "prometheus.yml")
+    assert "17 rules found" in run("promtool", "check", "config", FOLDER / "prometheus.yml")
 
 
 @newest_only
@@ -58,19 +46,22 @@ def test_every_shipped_query_is_valid_and_finds_its_series(weightless):
     wait_equal(lambda: values("sum(kvlink_reads_total)"), count)
     wait_equal(lambda: values('sum(kvlink_lease_releases_total{cause="read"})'), count)
     assert values('up{job="kvlink"}') == [1, 1]
-    with health_endpoint() as endpoint:
-        weightless.prefiller(node_d, "listed", extra={"kvlink_http_address": endpoint.address})
-        wait_equal(lambda: values(f'up{{job="vllm",instance="{endpoint.address}"}}'), [1])
+    with health_endpoint() as one, health_endpoint() as other:
+        for role, endpoint in ("prefiller", one), ("decoder", other):
+            extra = {"kvlink_http_address": endpoint.address}
+            getattr(weightless, role)(node_d, role, extra=extra)
+        start_feed(weightless, node_d, "llm-d", weightless.folder / "endpoints")
+        labelled = 'up{job="vllm", node="node-d", pool="default", model!=""}'
+        wait_equal(lambda: prometheus.by("role", labelled), {"prefill": 1, "decode": 1})
 
-    for query in shipped_queries():
-        values(query)  # An invalid one is an HTTP error.
-        assert selectors(query), query
-        for selector in selectors(query):
-            assert values(selector), f"no series matches {selector}"
-    (group,) = api("rules")["groups"]
-    assert {rule["state"] for rule in group["rules"] if "Certificate" not in rule["name"]} == {
-        "inactive"
-    }
+        # These engines have no metrics of vLLM's, so serve/test_set_up.py looks for those.
+        for query in shipped_queries():
+            values(query)  # An invalid one is an HTTP error.
+            assert selectors(query), query
+            for selector in selectors(query):
+                if not re.match(r"\w+:", selector):
+                    wait_for(lambda s=selector: values(s), f"a series that matches {selector}")
+        assert [*filter(unexpected, api("alerts")["alerts"])] == []
     for node in node_p, node_d:
         page = http.open(f"http://{node.metrics_address}/metrics").read()
         lint = subprocess.run(["promtool", "check", "metrics"], input=page, capture_output=True)
