@@ -309,13 +309,17 @@ def test_a_good_read_tells_its_link_its_size_and_how_long_it_was_seen_in_flight(
     assert told == [(link, Moved(bytes=7, seconds=2, at_least=1), 102)]
 
 
-def test_the_sidecar_hears_why_loads_came_to_nothing(rank):
+def test_the_scheduler_hears_why_loads_came_to_nothing(rank):
     rank.link()
     rank.read()
     rank.tokens.clear(GRANT.slot)
     rank.step(landed="r")
-    rank.vllm.rejects = True
-    rank.read(request_id="other")
-    causes = rank.counts.take().causes
-    assert ("lease had ended" in causes["stale"], "do not fit" in causes["failed"]) == (True, True)
-    assert not rank.counts.take().causes
+    assert "lease had ended" in rank.taken[0].timing.error
+
+
+@pytest.mark.parametrize(("seconds", "timed"), [(0.5, False), (1, True)])
+def test_a_good_load_is_timed_only_if_it_is_slow(rank, seconds, timed):
+    rank.link()
+    rank.read()
+    rank.step(seconds, landed="r")
+    assert bool(rank.taken[0].timing) == timed

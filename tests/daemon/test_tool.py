@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import pytest
 
-from kvlink_proto.v1.engine_pb2 import LOAD_RESULT_REFUSED, Event, LoadReport
+from kvlink_proto.v1.engine_pb2 import LOAD_RESULT_REFUSED, Event, LoadReport, Totals
 from rig import records
 from rig.apis import health_endpoint
 from rig.clone import run
@@ -47,7 +47,7 @@ def test_loads_are_found_from_any_node_and_a_clients_text_stays_text(fleet):
         _, decoder = attach_client(stack, there, states("D", records.CONSUMER)[0])
         for request_id in f"cmpl-{hostile}-0", "cmpl-other-0":
             load = LoadReport(request_id=request_id, result=LOAD_RESULT_REFUSED, cause=hostile)
-            decoder.send(Event(load=load))
+            decoder.send(Event(totals=Totals(loads=[load])))
         wait_equal(lambda: (len(there.rows("loads")), len(here.rows("engines"))), (2, 1))
         assert here.run_tool("loads").stdout.startswith("No recent load on this node")
         assert [row["node"] for row in here.tool("loads", "--all")] == ["there"] * 2

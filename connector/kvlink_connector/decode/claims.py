@@ -4,9 +4,11 @@ import itertools
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
+from kvlink_connector.decode import slowness
 from kvlink_connector.sidecar.client import Outlet
-from kvlink_connector.wire.messages import Renew, StepOrders
+from kvlink_connector.wire.messages import Renew, StepOrders, Timing
 from kvlink_connector.wire.source import Attempt, Peer, Source
+from kvlink_proto.loads import SLOW_SECONDS
 from kvlink_proto.metrics import READS, UNFENCED_READS
 from kvlink_proto.v1.engine_pb2 import Event
 from kvlink_proto.v1.lease_pb2 import Outcome
@@ -16,12 +18,15 @@ MAX_SPENT = 8192
 LINGER = 0.25
 # Well within the grace that a ledger gives a retry.
 RENEW_EVERY = 0.5
+VOIDED = "vLLM failed it after the read, or this engine's weights were replaced meanwhile"
+REPLAYED = "its params were sent again, after this decoder had loaded them and freed their lease"
 
 
 @dataclass
 class _Claim:
     attempt: Attempt
     committed: bool = False
+    timing: Timing | None = None  # Of the rank that fared worst.
     stale: bool = False
     aborted: bool = False
     reported: bool = False
@@ -62,6 +67,7 @@ class Claims:
             return False
         if source.lease in self._spent:
             self._tally.count(READS, "stale")
+            self._tally.blame("stale", request_id, source.peer.engine_id, REPLAYED)
             return False
         self._claims[request_id] = _Claim(self._attempt(source, shared))
         self._new.append(self._claims[request_id])
@@ -114,8 +120,15 @@ class Claims:
         if claim := self._claims.get(request_id):
             claim.stale = True
 
+    def on_timing(self, timing: Timing) -> None:
+        if claim := self._claims.get(timing.request_id):
+            ranks = timing, claim.timing or timing
+            claim.timing = max(ranks, key=lambda rank: (bool(rank.error), rank.seconds))
+
     def on_loaded(self, request_id: str, failed: bool) -> None:
         if claim := self._claims.get(request_id):
+            if failed or claim.timing:
+                self._blame(request_id, claim, failed)
             if not claim.aborted:
                 self._tally.count(READS, "stale" if claim.stale else "failed" if failed else "ok")
                 if not failed and not claim.attempt.source.proof:
@@ -148,6 +161,15 @@ class Claims:
 
     def _attempt(self, source: Source, shared: bool = False) -> Attempt:
         return Attempt(source, self.decoder, next(self._numbers), shared)
+
+    def _blame(self, request_id: str, claim: _Claim, failed: bool) -> None:
+        prefiller, timing = claim.attempt.source.peer.engine_id, claim.timing
+        if failed and not claim.aborted:
+            cause = (timing and timing.error) or VOIDED
+            self._tally.blame("stale" if claim.stale else "failed", request_id, prefiller, cause)
+        elif timing and timing.seconds >= SLOW_SECONDS:
+            cause = slowness.explain(timing) + "; its request was aborted" * claim.aborted
+            self._tally.blame("slow", request_id, prefiller, cause)
 
     def _report(self, attempt: Attempt, outcome: Outcome.ValueType) -> None:
         if outcome == Outcome.OUTCOME_DONE:  # NIXL's notification has freed the blocks.

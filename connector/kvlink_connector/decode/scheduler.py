@@ -126,7 +126,8 @@ class DecodeScheduler:
 
     def _refuse(self, request: Request, source: Source | None, refusal: Refused) -> None:
         self._tally.count(READS, "refused")
-        self._tally.blame("refused", refusal)
+        prefiller = request.params.get("remote_engine_id", "")
+        self._tally.blame("refused", request.id, prefiller, refusal)
         self._warnings.warn(
             refusal.kind,
             "KVLink: loading nothing for request %r, having refused its kv_transfer_params: %s",

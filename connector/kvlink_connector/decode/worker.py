@@ -17,6 +17,7 @@ from kvlink_connector.sidecar.client import Outlet
 from kvlink_connector.wire.fence import Check, FenceReader
 from kvlink_connector.wire.messages import Renew, StepOrders, Timing
 from kvlink_connector.wire.source import Attempt
+from kvlink_proto.loads import SLOW_SECONDS
 from kvlink_proto.metrics import REQUEST_WAIT
 from kvlink_proto.v1.engine_pb2 import Event
 
@@ -50,6 +51,7 @@ class Verdict:
 @dataclass
 class _Read:
     attempt: Attempt
+    began: float
     waiting_since: float | None = None
     link: Link | None = None
     posted: float = 0.0
@@ -58,7 +60,7 @@ class _Read:
     aborted: bool = False
     void: bool = False
     stale: bool = False
-    traced_since: float = 0.0
+    traced: bool = False
     error: str = ""
 
 
@@ -81,9 +83,9 @@ class DecodeWorker:
 
     def follow(self, orders: StepOrders) -> None:
         for request_id, attempt in orders.attempts.items():
-            self._reads[request_id] = _Read(attempt)
+            self._reads[request_id] = _Read(attempt, time.monotonic())
         for request_id in orders.traced:
-            self._reads[request_id].traced_since = time.monotonic()
+            self._reads[request_id].traced = True
         for peer in orders.needed:
             self._links.wait_for(peer, time.monotonic())
         for attempt in *orders.rejected, *orders.shared:
@@ -219,7 +221,8 @@ class DecodeWorker:
             self._tell_done(read)
             moved = Moved(size, read.landed - read.posted, read.last_seen_in_flight - read.posted)
             self._links.on_read(link, read.posted, moved)
-        timing = self._timing(request_id, read, size, failed) if read.traced_since else None
+        timed = read.traced or failed or time.monotonic() - read.began >= SLOW_SECONDS
+        timing = self._timing(request_id, read, size, failed) if timed else None
         self.verdicts.append(Verdict(request_id, failed, read.stale, link, timing))
 
     def _tell_done(self, read: _Read) -> None:
@@ -277,7 +280,7 @@ class DecodeWorker:
     def _timing(self, request_id: str, read: _Read, size: int, failed: bool) -> Timing:
         ended, now = time.time_ns(), time.monotonic()
         fenced = read.landed if read.attempt.source.proof else 0
-        starts = {"link_wait": read.traced_since, "read": read.posted, "fence": fenced}
+        starts = {"link_wait": read.began, "read": read.posted, "fence": fenced}
         return Timing(
             request_id,
             read.attempt.source.peer.engine_id,
@@ -299,5 +302,4 @@ class DecodeWorker:
 
     def _warn(self, kind: str, request_id: str, why: str) -> None:
         self._reads[request_id].error = why
-        self._sidecar.tally.blame("stale" if kind == "stale" else "failed", why)
         self._warnings.warn(kind, "KVLink: the load for request %r failed: %s", request_id, why)

@@ -33,13 +33,11 @@ class Traces:
 
     def on_timing(self, timing: Timing) -> None:
         """A load that failed ends in the phase that has the cause."""
-        begun = [(name, start) for name, start in timing.phases if start]
-        ends = [*(start for _, start in begun[1:]), timing.ended]
-        for (name, start), end in zip(begun, ends, strict=True):
+        for name, start, end in (spans := timing.spans()):
             facts: dict[str, str | int] = {"prefiller": timing.prefiller}
             if name == "read":
                 facts["bytes"] = timing.bytes
-            if timing.error and name == begun[-1][0]:
+            if timing.error and name == spans[-1][0]:
                 facts["error"] = timing.error
             self._add(timing.request_id, name, start, end, facts)
 

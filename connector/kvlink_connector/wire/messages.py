@@ -32,7 +32,7 @@ class StepOrders:
     shared: list[Attempt] = field(default_factory=list)
     # The engine has nothing to do but wait for loads, so a worker may wait for them in the step.
     only_loading: bool = False
-    traced: list[str] = field(default_factory=list)  # Those of `attempts` that want a Timing.
+    traced: list[str] = field(default_factory=list)  # These get a Timing even if they go well.
 
     @property
     def for_reads(self) -> bool:
@@ -52,6 +52,16 @@ class Timing:
     ended: int
     bytes: int
     error: str
+
+    @property
+    def seconds(self) -> float:
+        return (self.ended - self.phases[0][1]) / 1e9
+
+    def spans(self) -> list[tuple[str, int, int]]:
+        """The name, start and end of each phase that began."""
+        begun = [(name, start) for name, start in self.phases if start]
+        ends = [*(start for _, start in begun[1:]), self.ended]
+        return [(*phase, end) for phase, end in zip(begun, ends, strict=True)]
 
 
 @dataclass

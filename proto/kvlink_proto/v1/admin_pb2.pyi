@@ -904,7 +904,6 @@ class LoadInfo(google.protobuf.message.Message):
     node: builtins.str
     """The node of the decoder's scheduler."""
     age_seconds: builtins.float
-    """Since that node's sidecar heard of it."""
     def __init__(
         self,
         *,

@@ -255,7 +255,6 @@ class Event(google.protobuf.message.Message):
     ROLL_CALL_FIELD_NUMBER: builtins.int
     ACTIVITY_FIELD_NUMBER: builtins.int
     MEASURED_FIELD_NUMBER: builtins.int
-    LOAD_FIELD_NUMBER: builtins.int
     used: builtins.str
     """Requests have used the link to this incarnation."""
     freed: builtins.str
@@ -282,8 +281,6 @@ class Event(google.protobuf.message.Message):
 
     @property
     def measured(self) -> global___Measured: ...
-    @property
-    def load(self) -> global___LoadReport: ...
     def __init__(
         self,
         *,
@@ -299,17 +296,16 @@ class Event(google.protobuf.message.Message):
         roll_call: builtins.int = ...,
         activity: global___Activity | None = ...,
         measured: global___Measured | None = ...,
-        load: global___LoadReport | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "load", b"load", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "load", b"load", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["worker", "scheduler", "link", "lookup", "used", "held", "freed", "notice", "totals", "roll_call", "activity", "measured", "load"] | None: ...
+    def HasField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["worker", "scheduler", "link", "lookup", "used", "held", "freed", "notice", "totals", "roll_call", "activity", "measured"] | None: ...
 
 global___Event = Event
 
 @typing.final
 class LoadReport(google.protobuf.message.Message):
-    """From a decoder's scheduler: a request's load did not go well. A good load sends none."""
+    """A request's load that did not go well."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -317,6 +313,7 @@ class LoadReport(google.protobuf.message.Message):
     PREFILLER_FIELD_NUMBER: builtins.int
     RESULT_FIELD_NUMBER: builtins.int
     CAUSE_FIELD_NUMBER: builtins.int
+    AGE_SECONDS_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """vLLM's internal id, which contains the one that the client saw."""
     prefiller: builtins.str
@@ -324,6 +321,8 @@ class LoadReport(google.protobuf.message.Message):
     result: global___LoadResult.ValueType
     cause: builtins.str
     """For people."""
+    age_seconds: builtins.float
+    """How long ago it ended."""
     def __init__(
         self,
         *,
@@ -331,8 +330,9 @@ class LoadReport(google.protobuf.message.Message):
         prefiller: builtins.str = ...,
         result: global___LoadResult.ValueType = ...,
         cause: builtins.str = ...,
+        age_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "prefiller", b"prefiller", "request_id", b"request_id", "result", b"result"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age_seconds", b"age_seconds", "cause", b"cause", "prefiller", b"prefiller", "request_id", b"request_id", "result", b"result"]) -> None: ...
 
 global___LoadReport = LoadReport
 
@@ -829,19 +829,25 @@ class Totals(google.protobuf.message.Message):
 
     SERIES_FIELD_NUMBER: builtins.int
     CAUSES_FIELD_NUMBER: builtins.int
+    LOADS_FIELD_NUMBER: builtins.int
     @property
     def series(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Series]: ...
     @property
     def causes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Why loads came to nothing since the last totals: the latest cause for each result."""
 
+    @property
+    def loads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LoadReport]:
+        """From a decoder's scheduler: the loads since the last totals that did not go well."""
+
     def __init__(
         self,
         *,
         series: collections.abc.Iterable[global___Series] | None = ...,
         causes: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        loads: collections.abc.Iterable[global___LoadReport] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["causes", b"causes", "series", b"series"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["causes", b"causes", "loads", b"loads", "series", b"series"]) -> None: ...
 
 global___Totals = Totals
 

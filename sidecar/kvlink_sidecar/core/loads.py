@@ -1,9 +1,8 @@
 """The recent loads of this node's decoders that did not go well. Sans-IO."""
 
-import heapq
+import itertools
 import re
 from collections import deque
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvlink_proto.loads import MAX_TEXT_BYTES, clip
@@ -32,14 +31,14 @@ class LoadBook:
     def on_report(self, decoder: str, report: LoadReport, now: float) -> None:
         names = clip(report.request_id), clip(decoder), clip(report.prefiller)
         kept = self._kept.get(report.result, self._kept[LoadResult.LOAD_RESULT_UNSPECIFIED])
-        kept.append(_Load(now, *names, report.result, clip(report.cause)))
+        kept.append(_Load(now - report.age_seconds, *names, report.result, clip(report.cause)))
 
     def find(self, request_id: str, limit: int, now: float) -> list[LoadInfo]:
         """The newest of all, or of those for one request. Oldest first."""
-        found: Iterable[_Load] = heapq.merge(*self._kept.values(), key=lambda load: load.at)
+        found = sorted(itertools.chain(*self._kept.values()))
         if request_id:
             pattern = _pattern(request_id)
-            found = (load for load in found if pattern.search(load.request_id))
+            found = [load for load in found if pattern.search(load.request_id)]
         return [
             LoadInfo(
                 request_id=load.request_id,

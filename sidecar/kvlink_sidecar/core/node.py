@@ -101,12 +101,13 @@ class Node:
                     self.ledger.on_held(engine.incarnation, event.held, now)
                 case "freed" if engine := self.agents.schedulers.get(session):
                     self.ledger.on_freed(engine.incarnation, event.freed)
-                case "load" if engine := self.agents.schedulers.get(session):
-                    self.loads.on_report(engine.engine_id, event.load, now)
                 case "used":
                     self.planner.on_used(session, event.used, now)
                 case "totals":
                     self.totals.on_totals(session, event.totals, now)
+                    if engine := self.agents.schedulers.get(session):
+                        for report in event.totals.loads:
+                            self.loads.on_report(engine.engine_id, report, now)
                 case "activity":
                     self.pulses.on_answer(session, event.activity, now)
                     self._replan |= bool(self.pulses.fault(session))

@@ -90,12 +90,12 @@ def of_loads(node: Node, now: float) -> Iterator[Finding]:
     bad = {result: count for result, count in reads.most_common() if result != "ok" and count}
     if (count := sum(bad.values())) > max(FAILURES_TOLERATED, BAD_SHARE_TOLERATED * reads.total()):
         commonest = next(iter(bad))
-        cause = node.totals.causes.get(commonest, "the decoder's log has the cause")
+        cause = node.totals.causes.get(commonest, "its connector is too old to give a cause")
         yield fault(
             "loads",
             f"{count} of {reads.total()} loads came to nothing {_LATELY}, so their prompts were "
             f"computed again or got an error. The latest that counted as {commonest}: {cause}",
-            _REMEDIES[commonest],
+            f"{_REMEDIES[commonest]}; `kvlink loads --all` lists each load with its cause",
         )
     if (count := node.totals.lately(LEASE_RELEASES.name, now)["expired"]) > FAILURES_TOLERATED:
         yield fault(

@@ -172,6 +172,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
                 self._claims.on_stale(request_id)
             for timing in report.timings:
                 self._traces.on_timing(timing)
+                self._claims.on_timing(timing)
             if report.unlisted:
                 self._follow_ranks()
         for request_id in connector_output.finished_recving or ():
