@@ -44,7 +44,7 @@ def _row(bench, what, usual, work):
     many, few, *unscraped = costs.values()
     return Row(
         f"Sidecar's CPU for {10 * usual:,} {what}",
-        *(many, f"ours with {usual:,}", few, within(15)),
+        *(many, f"ours with {usual:,}", few, within(12)),
         also={"with no scrapes": unscraped[0], f"with {usual:,} and no scrapes": unscraped[1]},
     )
 

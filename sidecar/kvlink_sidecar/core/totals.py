@@ -19,7 +19,8 @@ _WIDTHS: dict[SeriesKey, int] = {
     for metric in ENGINE_METRICS
     for labels in itertools.product(*metric.labels.values())
 }
-_WATCHED = [key for key in _WIDTHS if key[0] in (READS.name, LEASE_RELEASES.name)]
+_KEYS = {metric.name: [k for k in _WIDTHS if k[0] == metric.name] for metric in ENGINE_METRICS}
+_WATCHED = _KEYS[READS.name] + _KEYS[LEASE_RELEASES.name]
 
 
 class TotalsBook:
@@ -48,9 +49,12 @@ class TotalsBook:
         )
         return Counter({labels[0]: count for (of, labels), count in grown.items() if of == name})
 
-    def of_session(self, session: str, name: str) -> Counter[tuple[str, ...]]:
-        series = self._attached.get(session, {}).items()
-        return Counter({labels: round(v[0]) for (of, labels), v in series if of == name})
+    def of_session(self, session: str, name: str, *labels: str) -> int:
+        """The series with these labels, or the sum of all. Each scrape asks, for each engine."""
+        if not (values := self._attached.get(session)):
+            return 0
+        keys = [(name, labels)] if labels else _KEYS[name]
+        return round(sum([values[key][0] for key in keys if key in values]))
 
     def by_label(self, name: str) -> dict[str, int]:
         """A counter that has one label."""

@@ -16,9 +16,6 @@ def of_local_engines(node: Node) -> Iterator[Finding]:
     for engine in directory.engines.values():
         if node.name in engine.nodes:
             yield from of_engine(engine)
-            for source in directory.engines.values():
-                if source.vouched_for and meant_to_pair(engine.entry.profile, source.entry.profile):
-                    yield from of_quantization(engine, source)
     for entry in node.agents.schedulers.values():
         if entry.incarnation in directory.retired:
             cause = f"engine {entry.engine_id!r} lacks a rank: a worker has exited, or it is asleep"
@@ -31,6 +28,15 @@ def of_local_engines(node: Node) -> Iterator[Finding]:
                 f"engine {engine_id!r} has workers here that no scheduler has listed",
                 "if it is not still starting, run `kvlink doctor` on the node of its scheduler",
             )
+
+
+def of_local_pairs(node: Node) -> Iterator[Finding]:
+    """Only advice, which no metric shows. So a scrape need not visit every pair."""
+    everyone = node.directory.engines.values()
+    for engine in (each for each in everyone if node.name in each.nodes):
+        for source in everyone:
+            if source.vouched_for and meant_to_pair(engine.entry.profile, source.entry.profile):
+                yield from of_quantization(engine, source)
 
 
 def of_engine(engine: Engine) -> Iterator[Finding]:

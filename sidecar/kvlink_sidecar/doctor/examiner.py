@@ -82,6 +82,7 @@ class Doctor(Collector):
         found = [
             *dialled,
             *self._unmetered(),
+            *engines.of_local_pairs(node),
             *sidecar.of_settings(self.warnings),
             *sidecar.of_certificates(self.credentials, expiry_days),
             *sidecar.of_refusals(self.refusals, apart_from={finding.check for finding in dialled}),

@@ -46,7 +46,7 @@ def of_engines(node: Node, now: float, excused: Collection[str] = ()) -> Iterato
             continue
         reads = node.totals.of_session(session, READS.name)
         if not entry.stock_peers:
-            overdue = bool(reads.total()) or now - arrival.at > STARTING_FOR
+            overdue = bool(reads) or now - arrival.at > STARTING_FOR
             yield from _unpaired(engine.entry, kinds, node, overdue)
         if session not in excused and (bare := bypassing(node, session)):
             yield fault(
@@ -58,8 +58,8 @@ def of_engines(node: Node, now: float, excused: Collection[str] = ()) -> Iterato
 
 def bypassing(node: Node, session: str) -> int:
     """How many requests a decoder has had, if they are many and none had KV to load."""
-    bare = node.totals.of_session(session, WITHOUT_PARAMS.name).total()
-    loads = node.totals.of_session(session, READS.name).total()
+    bare = node.totals.of_session(session, WITHOUT_PARAMS.name)
+    loads = node.totals.of_session(session, READS.name)
     return bare if bare > BARE_REQUESTS_TOLERATED and not loads else 0
 
 
@@ -70,7 +70,7 @@ def moving_kv(node: Node, now: float) -> list[str]:
         for metric, label in ((READS, "ok"), (LEASE_RELEASES, "read"))
         if node.totals.lately(metric.name, now)[label]
         for session, entry in node.agents.schedulers.items()
-        if node.totals.of_session(session, metric.name)[label,]
+        if node.totals.of_session(session, metric.name, label)
     ]
 
 
