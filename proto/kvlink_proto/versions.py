@@ -1,4 +1,8 @@
-"""Which releases can talk. Each side states a range of protocol versions, and they must overlap."""
+"""Which releases can talk. Each side states a range of protocol versions, and they must overlap.
+
+Within a version, releases only add fields, kinds of message, orders and calls. The previous release
+ignores what it does not know, and passes on the unknown fields of a record.
+"""
 
 PROTOCOL_VERSION = 1
 # When PROTOCOL_VERSION grows, this stays at least one behind, or no rolling upgrade could work.

@@ -1,6 +1,7 @@
 """Who may call a peer port that has no TLS: the users who may open the sidecar's Unix socket.
 
 Such a port is on loopback, so the kernel knows the other end of each connection, and its owner.
+It names only the user, so a group that only the process has (SupplementaryGroups=) does not count.
 """
 
 import asyncio
