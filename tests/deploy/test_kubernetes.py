@@ -6,6 +6,9 @@ import subprocess
 import pytest
 import yaml
 
+from kvlink_connector.settings import read_settings
+from kvlink_sidecar.run.command import read
+from kvlink_sidecar.run.transfer import Connector
 from rig.certificates import Authority
 from rig.clone import run
 from rig.processes import BIN, ROOT
@@ -70,3 +73,25 @@ def test_the_chart_does_not_fall_back_to_plaintext_unasked():
 def test_the_example_with_the_sidecar_in_the_pod_is_valid(tmp_path):
     patch = yaml.safe_load((ROOT / "deploy/kubernetes/in-pod/sidecar.yaml").read_text())
     check_sidecar(patch["spec"]["template"]["spec"]["initContainers"][0], tmp_path, "10.1.2.3")
+
+
+@pytest.mark.parametrize(
+    ("name", "pod_ip", "kv_role", "address"),
+    [
+        ("prefiller", "10.1.2.3", "kv_producer", "10.1.2.3:8100"),
+        ("decoder", "fd00::7", "kv_consumer", "[fd00::7]:8200"),
+    ],
+)
+def test_kvlink_run_understands_the_examples_engines(name, pod_ip, kv_role, address):
+    def container(file):
+        text = (ROOT / f"deploy/kubernetes/example/{file}.yaml").read_text()
+        return yaml.safe_load(text)["spec"]["template"]["spec"]["containers"][0]
+
+    env = {variable["name"]: variable["value"] for variable in container(name)["env"]}
+    env |= {"MODEL": "M", "POD_NAME": "pod-1", "POD_IP": pod_ip}
+    typed = *container("engines")["command"], *container("engines")["args"]
+    _, _, role, _, *words = (re.sub(r"\$\((\w+)\)", lambda m: env[m[1]], word) for word in typed)
+    connector = Connector(command := read(words), role.removeprefix("--role="))
+    settings = read_settings(command.transfer["kv_connector_extra_config"])
+    assert (connector.engine_id, command.transfer["kv_role"]) == ("pod-1", kv_role)
+    assert settings.http_address == address

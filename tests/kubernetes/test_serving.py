@@ -90,8 +90,11 @@ class Deployment:
             return scrape(url, "vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
 
     @contextmanager
-    def under_load(self):
-        """Afterwards no request has failed, and each has loaded its whole prompt's KV."""
+    def under_load(self, same_decoder=True):
+        """Afterwards no request has failed, and each has loaded its whole prompt's KV.
+
+        Only a decoder that stays can say the latter, as its count ends with it.
+        """
         router, over, outcomes = Endpoint(), threading.Event(), []
         service = self.kubectl("get", "service/router", "-o=jsonpath={.spec.clusterIP}")
         router.url = f"http://{service}:8000"
@@ -118,8 +121,9 @@ class Deployment:
             over.set()
             asking.join()
         assert [outcome for outcome in outcomes if isinstance(outcome, OSError)] == []
-        wait_equal(lambda: self.loaded_tokens() - before, sum(outcomes))
-        print(f"{self.name}: {len(outcomes)} requests, none failed, and all KV came by NIXL")
+        if same_decoder:
+            wait_equal(lambda: self.loaded_tokens() - before, sum(outcomes))
+        print(f"{self.name}: {len(outcomes)} requests, and none failed")
 
     def assert_never_restarted(self):
         for status in (pod["status"] for pod in self.pods("")):
@@ -170,11 +174,15 @@ def test_the_chart_and_the_example_serve_through_rolling_restarts(kubernetes, de
         assert scrape(f"http://127.0.0.1:{port}/metrics", "kvlink_nodes", state="alive") == 2
 
     (first,) = deployment.tool("links")
+    with deployment.under_load(same_decoder=False):
+        deployment.roll("deployment/decoder")
     with deployment.under_load():
+        deployment.roll("deployment/router")
         deployment.roll("daemonset/kvlink")
         deployment.roll("deployment/prefiller")
     (second,) = deployment.tool("links")
-    assert (second["state"], second["prefiller"] != first["prefiller"]) == ("ready", True)
+    assert second["state"] == "ready"
+    assert all(second[end] != first[end] for end in ("decoder", "prefiller"))
     wait_equal(lambda: deployment.tool("doctor", "--all"), [])
     deployment.assert_never_restarted()
 

@@ -15,7 +15,7 @@ spec:
       containers:
         - name: vllm
           env:
-            - {name: KV_ROLE, value: kv_consumer}
+            - {name: ROLE, value: decode}
             - {name: API_PORT, value: "8200"}
           ports:
             - {name: api, containerPort: 8200}

@@ -17,16 +17,14 @@ spec:
       containers:
         - name: vllm
           image: vllm-kvlink
-          command: [vllm, serve, $(MODEL)]
+          # On SIGTERM it drains the engine, for up to 5 minutes.
+          command: [kvlink, run, --role=$(ROLE), --, vllm, serve, $(MODEL)]
           args:
             - --port=$(API_PORT)
-            - --kv-transfer-config
-            # The pod's name as the engine's id lets the probe and the hook name this engine.
-            - >-
-              {"kv_connector": "NixlConnector", "kv_connector_module_path": "kvlink_connector",
-              "kv_role": "$(KV_ROLE)", "engine_id": "$(POD_NAME)",
-              "kv_load_failure_policy": "recompute",
-              "kv_connector_extra_config": {"kvlink_http_address": "[$(POD_IP)]:$(API_PORT)"}}
+            # The pod's name as the engine's id lets the probe name this engine.
+            - --kv-transfer-config.engine_id=$(POD_NAME)
+            # Under hostNetwork, the node has other addresses too.
+            - --kv-transfer-config.kv_connector_extra_config.kvlink_http_address=[$(POD_IP)]:$(API_PORT)
           envFrom:
             - configMapRef: {name: engines}
           env:
@@ -38,16 +36,15 @@ spec:
             httpGet: {path: /health, port: api}
             periodSeconds: 2
             failureThreshold: 900
+            terminationGracePeriodSeconds: 30
           livenessProbe:
             httpGet: {path: /health, port: api}
             timeoutSeconds: 10
+            terminationGracePeriodSeconds: 30  # An engine that hangs will not drain.
           # It holds up a rollout whose new pods cannot link. The router goes by its feed.
           readinessProbe:
-            exec: {command: [sh, -c, 'kvlink wait "$POD_NAME" --at-least 1 --timeout 0']}
+            exec: {command: [sh, -c, 'kvlink ready "$POD_NAME"']}
             timeoutSeconds: 10
-          lifecycle:
-            preStop:
-              exec: {command: [sh, -c, 'kvlink drain "$POD_NAME" --timeout 5m']}
           securityContext:
             capabilities: {add: [IPC_LOCK]}  # RDMA pins the memory that it registers.
           resources:

@@ -15,7 +15,7 @@ spec:
       containers:
         - name: vllm
           env:
-            - {name: KV_ROLE, value: kv_producer}
+            - {name: ROLE, value: prefill}
             - {name: API_PORT, value: "8100"}
           ports:
             - {name: api, containerPort: 8100}

@@ -18,6 +18,7 @@ spec:
     metadata:
       labels: {app: router}
     spec:
+      terminationGracePeriodSeconds: 330  # For its last answers.
       containers:
         - name: router
           image: kvlink-router
@@ -30,9 +31,14 @@ spec:
             - --vllm-discovery-address=127.0.0.1:30001
           ports:
             - {name: api, containerPort: 8000}
+          # It passes once the feed has told it of engines. With discovery, /readiness never does.
           readinessProbe:
-            tcpSocket: {port: api}
-            initialDelaySeconds: 5  # For the feed to tell it of the engines.
+            httpGet: {path: /health, port: api}
+            periodSeconds: 2
+          # The service goes on sending requests for a moment after the pod is told to stop.
+          lifecycle:
+            preStop:
+              exec: {command: [sleep, "10"]}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -40,6 +46,10 @@ spec:
         - name: feed
           image: kvlink
           command: [kvlink, feed, vllm-router, "127.0.0.1:30001"]
+          # As long as the router's, which forgets its engines 5 s after the feed has stopped.
+          lifecycle:
+            preStop:
+              exec: {command: [sleep, "10"]}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
