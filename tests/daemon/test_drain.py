@@ -11,6 +11,8 @@ import pytest
 from kvlink_proto.v1.engine_pb2 import LINK_STATE_STALLED
 from kvlink_proto.v1.record_pb2 import HALT_PAUSED
 from rig.apis import health_endpoint
+from rig.certificates import Authority
+from rig.namespace import lan
 from rig.pretend_vllm import PretendEngine
 from rig.processes import BIN, clean_environment
 from rig.records import CONSUMER, PRODUCER
@@ -160,6 +162,25 @@ def test_a_drain_waits_for_a_feed_that_outlives_its_sidecar_and_not_for_one_that
         process.signal(signal.SIGTERM)
     # These engines are never quiet for as long as a silent feed would take.
     assert a.run_tool("drain", "D", "--timeout", "20s").stdout.endswith("D is drained\n")
+
+
+def test_a_drain_does_not_wait_for_a_feed_whose_pod_has_vanished(fleet, engine):
+    with lan(2) as (here, there), here.entered():
+        tls = "--tls-dir", Authority(fleet.folder / "ca").issue("tls")
+        node = fleet.sidecar("a", *tls, place=here)
+        pod = fleet.sidecar("pod", *tls, place=there, join=node)
+        engine(node, "P", PRODUCER), engine(node, "D", CONSUMER)
+        feed = feed_on(fleet, pod)
+        wait_for(lambda: all(row["offered"] for row in node.tool("engines")))
+        pod.process.kill()
+        wait_equal(lambda: node.states("nodes", "name")["pod"], "dead")
+        drain = fleet.tool(node, "drain", "P")
+        wait_for(lambda: "waits for word from the feed on node pod" in drain.log)
+
+        feed.kill()
+        there.cut()
+        # These engines are never quiet for as long as a silent feed would take.
+        assert drain.popen.wait(60) == 0
 
 
 def test_an_engine_is_ready_with_no_link_and_without_its_sidecar(fleet, engine):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from kvlink_proto.v1.admin_pb2 import ENGINE_STATE_READY, DrainProgress, DrainRequest, DrainResponse
 from kvlink_proto.v1.engine_pb2 import Activity
 from kvlink_proto.v1.record_pb2 import AGENT_STATE_DRAINING, EngineEntry, Role
+from kvlink_sidecar.admin.vanished import Vanished
 from kvlink_sidecar.core.directory import Engine, whole_id
 from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.doctor.survey import FOR_DRAIN, Survey
@@ -24,6 +25,7 @@ class Draining:
         self._node = node
         self._wake = wake
         self._survey = survey
+        self._vanished = Vanished()
         self._started = time.monotonic()
 
     async def anywhere(self, request: DrainRequest) -> DrainResponse:
@@ -100,6 +102,8 @@ class Draining:
         behind = {engine_id: self._behind(entry) for engine_id, entry in entries.items()}
         nodes = {n for lives in (*homes.values(), *behind.values()) for n in (lives or {}).values()}
         answers, feeds = await self._survey.ask_with_feeds(nodes)
+        gone = self._vanished.among(feeds.silent, self._node.gossip.members.by_name)
+        feeds = FeedReports(feeds.reports, [node for node in feeds.silent if node not in gone])
         counts = {key: count for answer in answers.values() for key, count in answer.leases.items()}
         activity = {key: a for answer in answers.values() for key, a in answer.activity.items()}
         rows = []

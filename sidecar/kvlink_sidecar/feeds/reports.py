@@ -8,8 +8,8 @@ from kvlink_proto.v1.engine_pb2 import Activity
 from kvlink_proto.v1.serving_pb2 import FeedReport, Standing
 from kvlink_sidecar.core.pulses import HUNG_AFTER, IN_TRANSIT
 
-# A feed whose sidecar is away goes on offering the engine, and one whose machine is gone never
-# answers again. Only the engine's traffic tells them apart.
+# A feed whose sidecar is away goes on offering the engine, unless it was killed too. On a machine
+# that is still up, only the engine's traffic tells which.
 SILENT_FEED_PATIENCE = 30.0
 
 
