@@ -2,7 +2,7 @@
 
 import pytest
 
-from rig.outages import BREAKING, DELAYS, HARMLESS, Fault, Story
+from rig.outages import BREAKING, DELAYS, FEED, HARMLESS, SECONDS, Fault, Story
 
 pytestmark = pytest.mark.slow
 
@@ -16,6 +16,15 @@ def test_a_feed_fails_no_more_requests_than_a_static_list():
         assert seconds[-1].offered == set(story.engines), story
         saved += static - fed
     assert saved > 300  # Seconds' worth of requests. To offer everything would save none.
+
+
+def test_so_it_is_when_engines_restart_while_the_feeds_sidecar_is_away():
+    for seed in range(20):
+        story = Story(seed, ["exited"])
+        story.faults.append(Fault("away", frozenset([FEED]), story.random.randint(5, 50), SECONDS))
+        seconds = list(story.play())
+        assert sum(s.fed for s in seconds) <= sum(s.static for s in seconds) + 1e-9, story
+        assert seconds[-1].offered == set(story.engines), story
 
 
 def test_false_evidence_and_lost_sidecars_fail_no_request():

@@ -5,9 +5,10 @@ import pytest
 from kvlink_proto.v1.record_pb2 import HALT_KEEPING, HALT_PAUSED, HALT_SHUTTING_DOWN
 from kvlink_sidecar.feeds.serving.choice import GONE_SHOWN_FOR, NO_ROLE, ServingSet
 from kvlink_sidecar.feeds.serving.evidence import LONG_SILENCE, PAUSE_OUTLASTS_WITNESS, WELL_FOR
+from kvlink_sidecar.feeds.serving.roster import RESTART_TAKES
 from kvlink_sidecar.feeds.serving.scope import Ambiguous, Scope
 from kvlink_sidecar.feeds.serving.terms import Alarm, Exclusion, Health
-from rig.serving import REFUSED, SILENT, WELL, Fleet, candidate, names
+from rig.serving import REFUSED, SAME_MODEL, SILENT, WELL, Fleet, candidate, names
 
 FOUR = "P1", "P2", "D1", "D2"
 
@@ -89,7 +90,33 @@ def test_a_feed_whose_sidecar_is_away_keeps_its_set():
     assert fleet.offered(after=3600) == set(FOUR)
 
 
-def test_what_restarts_while_the_feeds_sidecar_is_away_is_a_last_resort():
+@pytest.mark.parametrize("retired", [[], ["P1"]])
+def test_an_engine_that_restarts_while_the_feeds_sidecar_is_away_is_offered_again(retired):
+    fleet = Fleet(candidate("P1", draining=True, halt=HALT_SHUTTING_DOWN), *FOUR[1:])
+    fleet.lists(*FOUR[1:], retired=retired)
+    fleet.on_sidecar_away()
+    assert fleet.answer(SAME_MODEL, "P1") == set(FOUR[1:])  # It may be asleep, and not restarted.
+    assert fleet.answer(REFUSED, "P1") == set(FOUR[1:])
+    assert (fleet.has_restarted("P1"), fleet.has_restarted("P2")) == (True, False)
+    fleet.answer(WELL, "P1")
+    assert fleet.offered(after=WELL_FOR) == set(FOUR[1:])
+    fleet.answer(SAME_MODEL, "P1")
+    assert fleet.offered(after=WELL_FOR) == set(FOUR)
+    assert fleet.lists(*FOUR[1:]) == set(FOUR[1:])  # The sidecar knows better.
+
+
+def test_a_vacated_address_is_watched_only_without_the_sidecar_and_not_for_ever():
+    fleet = Fleet(*FOUR)
+    fleet.lists(*FOUR[1:], retired=["P1"])
+    assert (fleet.answer(REFUSED, "P1"), set(fleet.apis())) == (set(FOUR[1:]),) * 2
+    fleet.on_sidecar_away()
+    fleet.offered(after=RESTART_TAKES - 1)
+    assert set(fleet.apis()) == set(FOUR)
+    fleet.offered(after=1)
+    assert set(fleet.apis()) == set(FOUR[1:])
+
+
+def test_what_restarts_unseen_and_does_not_name_the_model_is_a_last_resort():
     fleet = Fleet(*FOUR)
     fleet.on_sidecar_away()
     for address, offered in ("D1", {"D2"}), ("D2", {"D1", "D2"}):

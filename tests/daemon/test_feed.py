@@ -11,6 +11,7 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from kvlink_proto.v1.engine_pb2 import Activity, Event
+from kvlink_sidecar.feeds.serving.choice import NOT_THE_SAME
 from rig import records
 from rig.apis import grpc_health_endpoint, health_endpoint
 from rig.certificates import CertManager, mount
@@ -172,6 +173,27 @@ def test_a_feed_without_its_sidecar_does_not_undo_what_another_tells_smg(fleet, 
             wait_for(lambda: calls("GET") > listings + 30)
             assert (calls("POST"), calls("DELETE")) == changes
             assert all(changes)
+
+
+def test_a_feed_without_its_sidecar_offers_a_restarted_engine_if_it_has_the_model(
+    fleet, node, pair
+):
+    def last_word():
+        return feed.log.rpartition(f"E at {api.address} is ")[2].partition("\n")[0]
+
+    with health_endpoint() as api:
+        with engine(node, "E", records.CONSUMER, address=api.address):
+            feed = start_feed(fleet, node, "llm-d", path := fleet.folder / "file")
+            wait_equal(last_word, "offered to decode")
+        wait_equal(last_word, "not offered: it has exited")
+        api.status = 503
+        node.process.kill()
+        wait_equal(last_word, "not offered: its /ping gives 503")
+        api.model, api.status = "tiny-2", 200
+        wait_equal(last_word, f"not offered: {NOT_THE_SAME}")
+        api.model = "tiny"
+        wait_for(lambda: f'"{api.server_port}"' in path.read_text())
+    node.start()  # Or the engines would wait for it as they stop.
 
 
 def test_a_feed_that_starts_waits_neither_for_a_silent_api_nor_for_its_log(fleet, node, pair):

@@ -16,7 +16,8 @@ from rig.processes import free_port
 class _Api(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.answering.wait()
-        models = {"object": "list", "data": [{"id": "tiny", "object": "model", "owned_by": "vllm"}]}
+        model = {"id": self.server.model, "object": "model", "owned_by": "vllm"}
+        models = {"object": "list", "data": [model]}
         if self.path == "/health" and self.server.behind_proxy:  # As llm-d's answers.
             self._answer(200)
         elif self.path in ("/health", "/ping", "/metrics", "/v1/models"):
@@ -52,7 +53,7 @@ def health_endpoint(key="", tls=None, behind_proxy=False):
     with ThreadingHTTPServer(("127.0.0.1", free_port()), _Api) as server:
         server.address = f"{'localhost' if tls else '127.0.0.1'}:{server.server_port}"
         server.status, server.key, server.behind_proxy = 200, key, behind_proxy
-        server.answering = threading.Event()
+        server.model, server.answering = "tiny", threading.Event()
         server.answering.set()
         if tls:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

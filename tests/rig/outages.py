@@ -13,7 +13,7 @@ from random import Random
 
 from kvlink_proto.v1.record_pb2 import HALT_PAUSED
 from kvlink_sidecar.feeds.serving.choice import ServingSet
-from rig.serving import REFUSED, SILENT, WELL, candidate, names, trouble
+from rig.serving import REFUSED, SAME_MODEL, SILENT, WELL, candidate, names, trouble
 
 SECONDS = 100
 FEED = "the feed"
@@ -48,11 +48,7 @@ class Story:
         self.prefillers, self.decoders = (names(r, random.choice(sizes)) for r in "PD")
         self.engines = self.prefillers + self.decoders
         self.faults = [self._fault(random.choice(kinds)) for _ in range(random.randint(1, 5))]
-        # An engine needs its sidecar to start, and a feed needs its own to hear of that.
-        calm_at = max((f.end for f in self.faults if f.kind == "away"), default=0)
-        self.faults = [
-            replace(f, end=max(f.end, calm_at)) if f.kind == "exited" else f for f in self.faults
-        ]
+        self.faults = [self._with_sidecars(f) if f.kind == "exited" else f for f in self.faults]
         self.entry_life = random.choice([1, 5])
 
     def __repr__(self):
@@ -67,6 +63,12 @@ class Story:
         count = max(1, round(len(among) * random.choice([0, 0, 0.15, 0.5, 1])))
         start, length = random.randint(5, 40), random.choice([3, 8, 20, 45])
         return Fault(kind, frozenset(random.sample(among, count)), start, start + length)
+
+    def _with_sidecars(self, fault):
+        """An engine needs its own sidecar to start."""
+        while fault.subjects & self._with(fault.end, "away", "vanished"):
+            fault = replace(fault, end=fault.end + 1)
+        return fault
 
     def _with(self, now, *kinds, seen=False):
         return {
@@ -118,7 +120,8 @@ class Story:
             )
         silent = seen("vanished", "slow")
         for name in feed.apis():
-            feed.on_health(name, REFUSED if name in exited else SILENT if name in silent else WELL)
+            well = SAME_MODEL if feed.has_restarted(name) else WELL
+            feed.on_health(name, REFUSED if name in exited else SILENT if name in silent else well)
 
     def _failures(self, now, prefillers, decoders):
         broken, cut = self._with(now, *BREAKING), self._with(now, "cut")

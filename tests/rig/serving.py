@@ -7,6 +7,7 @@ from kvlink_sidecar.feeds.serving.terms import Health
 from rig.records import BOTH, CONSUMER, PRODUCER, profile
 
 WELL, SILENT, REFUSED = Health(), Health("silent"), Health("refused", dead=True)
+SAME_MODEL = Health(same_model=True)
 
 
 def names(letter, count):

@@ -2,9 +2,12 @@
 
 import asyncio
 import errno
+import json
 import random
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
 
 import aiohttp
 import grpc
@@ -30,13 +33,18 @@ class HealthWatch:
         tasks: asyncio.TaskGroup,
         on_health: Callable[[str, Health], None],
         paths: Sequence[str],
+        model_to_confirm: Callable[[str], str] = lambda _: "",
     ) -> None:
-        """Of the `paths`, the first that an API has is its health check."""
+        """Of the `paths`, the first that an API has is its health check.
+
+        `model_to_confirm` gives, for an address, the model that its API must be asked for, if any.
+        """
         self.latest: dict[str, Health] = {}
         self._session = session
         self._tasks = tasks
         self._on_health = on_health
         self._paths = paths
+        self._model_to_confirm = model_to_confirm
         self._watches: dict[tuple[str, str], asyncio.Task[None]] = {}
         self._unwell: set[str] = set()
 
@@ -67,6 +75,9 @@ class HealthWatch:
             health = await (_ask_grpc(address) if scheme == "grpc" else self._ask(scheme, address))
             if health.fault and time.monotonic() - asked_at > TIMEOUT + 1:
                 continue  # The feed itself stood still, and may have missed the answer.
+            if not health.fault and (model := self._model_to_confirm(address)):
+                known = address in self.latest and self.latest[address].same_model
+                health = Health(same_model=known or await self._serves(scheme, address, model))
             self.latest[address] = health
             self._on_health(address, health)
             (self._unwell.add if health.fault else self._unwell.discard)(address)
@@ -89,13 +100,25 @@ class HealthWatch:
             return Health(f"its /health cannot be reached: {error}")
         return Health() if status == 200 else Health(f"its {path} gives {status}", dead=True)
 
+    async def _serves(self, scheme: str, address: str, model: str) -> bool:
+        """The list of models needs the engine's key, and the metrics can be turned off."""
+        quoted = re.escape(json.dumps(model, ensure_ascii=False).encode())
+        for path, label in ("/v1/models", rb'"id": ?'), ("/metrics", b"model_name="):
+            with suppress(TimeoutError, aiohttp.ClientError):  # Also for the scheme grpc.
+                async with self._request(f"{scheme}://{address}{path}") as answer:
+                    if re.search(label + quoted, await answer.read()):
+                        return True
+        return False
+
     async def _get(self, url: str) -> int:
-        # Like the kubelet's probes, it sends no secret and so verifies no certificate.
-        async with self._session.get(
-            url, timeout=aiohttp.ClientTimeout(TIMEOUT), allow_redirects=False, ssl=False
-        ) as answer:
+        async with self._request(url) as answer:
             await answer.read()
             return answer.status
+
+    def _request(self, url: str) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        # Like the kubelet's probes, it sends no secret and so verifies no certificate.
+        timeout = aiohttp.ClientTimeout(TIMEOUT)
+        return self._session.get(url, timeout=timeout, allow_redirects=False, ssl=False)
 
 
 async def _ask_grpc(address: str) -> Health:

@@ -49,7 +49,8 @@ class Feed:
 
     async def run(self, session: aiohttp.ClientSession) -> None:
         async with asyncio.TaskGroup() as tasks:
-            health = HealthWatch(session, tasks, self._set.on_health, self._router.health_paths)
+            paths = self._router.health_paths
+            health = HealthWatch(session, tasks, self._set.on_health, paths, self._model_to_confirm)
             tasks.create_task(self._follow_sidecar(health))
             await self._first_health(health)
             while True:
@@ -69,6 +70,10 @@ class Feed:
                 return
             await _beat(BEAT / 2)
 
+    def _model_to_confirm(self, address: str) -> str:
+        chosen = self._scope.chosen
+        return chosen[0] if chosen and self._set.has_restarted(address) else ""
+
     def _watch(self, health: HealthWatch) -> None:
         health.watch({**self._router.strays(), **self._set.apis()})
 
@@ -83,6 +88,7 @@ class Feed:
                 except grpc.aio.AioRpcError:
                     away = True
                     self._set.on_sidecar_away()
+                    self._watch(health)
                     self._revision = self._revision and _ANY_REVISION
                 else:
                     if answer.HasField("fleet"):

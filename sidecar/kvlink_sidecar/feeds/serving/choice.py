@@ -18,6 +18,7 @@ from kvlink_sidecar.feeds.serving.terms import DECODE, PREFILL, Alarm, Exclusion
 GONE_SHOWN_FOR = 60.0
 LONGEST_REST = 1.0  # Between two decisions, while there is no news.
 NO_ROLE = "kv_both does not say whether it prefills or decodes: use kv_producer or kv_consumer"
+NOT_THE_SAME = "it has restarted while the feed's sidecar was away, and does not name the model"
 
 
 class ServingSet:
@@ -35,8 +36,14 @@ class ServingSet:
         self._due = 0.0
 
     def apis(self) -> dict[str, str]:
-        """The scheme of each, by address."""
-        return {address: engines[0].scheme for address, engines in self._roster.apis.items()}
+        """The scheme of each API whose health counts, by address."""
+        vacated = self._roster.vacated if self._roster.outdated else {}
+        apis = {address: engines[0].scheme for address, engines in self._roster.apis.items()}
+        return apis | {address: engine.scheme for address, engine in vacated.items()}
+
+    def has_restarted(self, address: str) -> bool:
+        """Unseen by the feed's sidecar, so that only the API can say which model it has now."""
+        return any(e.life in self._roster.restarted for e in self._roster.apis.get(address, ()))
 
     def on_fleet(
         self, candidates: Iterable[Candidate], retired: Iterable[str], faults: Iterable[Trouble]
@@ -56,6 +63,8 @@ class ServingSet:
         self._roster.outdated, self._due = True, 0.0
 
     def on_health(self, address: str, health: Health) -> None:
+        if health.dead and address in self._roster.vacated:
+            self._roster.on_dead(address)
         if address in self._roster.apis and self._evidence.health.get(address) != health:
             self._evidence.health[address], self._due = health, 0.0
 
@@ -107,9 +116,10 @@ class ServingSet:
             return verdict.excluded(NO_ROLE), None
         if first.scheme not in self._schemes:
             return verdict.excluded(f"the router cannot use a {first.scheme}:// engine"), None
-        if first.life in self._roster.restarted and not health.fault:
-            unknown = verdict.excluded("it has restarted while the feed's sidecar was away")
-            return verdict._replace(draining=False), unknown
+        if first.life in self._roster.restarted and health.dead:
+            return verdict.excluded(health.fault, Exclusion.EXITED), None
+        if first.life in self._roster.restarted and not (health.fault or health.same_model):
+            return verdict, verdict.excluded(NOT_THE_SAME)
         if verdict.draining:
             return verdict.excluded("it is draining", Exclusion.DRAINING), None
         if Halt.HALT_SHUTTING_DOWN in halts:

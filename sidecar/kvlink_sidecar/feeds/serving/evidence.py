@@ -66,6 +66,7 @@ class Evidence:
 
     def update(self, now: float) -> None:
         roster = self._roster
+        roster.expire(now)
         silent = (a for a, health in self.health.items() if health.fault and not health.dead)
         self._silent_since = {address: self._silent_since.get(address, now) for address in silent}
         for address, health in self.health.items():

@@ -33,6 +33,7 @@ class Health:
 
     fault: str = ""
     dead: bool = False  # It refused, or gave an error. One that is silent may only be slow.
+    same_model: bool = False  # Asked only of an API that has restarted unseen by the sidecar.
 
 
 class Exclusion(Enum):
