@@ -73,6 +73,19 @@ def test_a_second_signal_skips_the_drain_and_the_engines_status_is_kept(fleet, n
     assert (run.popen.returncode, "stopped by SIGINT" in run.log) == (7, True)
 
 
+def test_two_signals_at_once_are_one_request_to_stop(fleet, node):
+    set_busy(fleet, requests=1)
+    run, _ = start(fleet, node)
+    os.kill(run.pid, signal.SIGSTOP)  # So that they arrive together, however busy the machine is.
+    wait_equal(psutil.Process(run.pid).status, psutil.STATUS_STOPPED)
+    for signum in signal.SIGTERM, signal.SIGINT, signal.SIGCONT:
+        os.kill(run.pid, signum)
+    wait_for(lambda: run.check_running() or "waits for 1 request to end" in run.log)
+    set_busy(fleet)
+    run.popen.wait(60)
+    assert re.search(r"is drained\nstopped by SIG\w+\n\Z", run.log)
+
+
 @pytest.mark.parametrize(
     ("model", "options", "still", "said"),
     [

@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 
 STOPS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 PASSED_ON = signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2
-# Wrappers such as `timeout` send one signal twice: to the process, and then to its group.
+# Signals this close are one request: `timeout` signals the process and then its group, and systemd
+# can follow SIGTERM with SIGHUP.
 ECHO = 0.2
 LEFTOVER_PATIENCE = 2.0
 _DRAINED = 0  # In the pipe of events, whose other bytes are signal numbers.
@@ -46,18 +47,20 @@ def supervise(command: Sequence[str], drain: Callable[[], None]) -> NoReturn:
 
     held, asked_at = 0, None
     while (code := _reap(child.pid)) is None:
-        (event,) = os.read(events, 1)
-        if event in PASSED_ON:
-            os.kill(child.pid, event)
-        elif event in STOPS and asked_at is None:
-            held, asked_at = event, time.monotonic()
-            threading.Thread(target=drain_and_tell, daemon=True).start()
-        elif event in STOPS and time.monotonic() - (asked_at or 0) > ECHO:
-            os.kill(child.pid, event)
-            held = 0
-        elif event == _DRAINED and held:
-            os.kill(child.pid, held)
-            held = 0
+        # All that wait, so that a slow machine does not turn an echo into a second signal.
+        waiting, now = os.read(events, 256), time.monotonic()
+        for event in waiting:
+            if event in PASSED_ON:
+                os.kill(child.pid, event)
+            elif event in STOPS and asked_at is None:
+                held, asked_at = event, now
+                threading.Thread(target=drain_and_tell, daemon=True).start()
+            elif event in STOPS and now - (asked_at or 0) > ECHO:
+                os.kill(child.pid, event)
+                held = 0
+            elif event == _DRAINED and held:
+                os.kill(child.pid, held)
+                held = 0
     _end_leftovers()
     _exit_with(code)
 
