@@ -1,4 +1,13 @@
-"""Rollouts and faults behind both routers: engines with feeds, and stock ones on static lists."""
+"""Rollouts and faults behind both routers: engines with feeds, and stock ones on static lists.
+
+Two prefillers and two decoders are real `vllm serve` with a tiny model, and the failure policy
+`fail`. They are behind both routers at once, and each router has two feeds. Each gets 2.5 streamed
+requests a second, and does not retry. A request fails if it gets an error, is cut short, or is
+silent for 20 s. Stock engines are stopped with `--shutdown-timeout 30`. It needs root.
+
+The hang and the cut last under 10 s, and stock's requests wait them out. KVLink fails those that
+wait for the cut link for longer than `kvlink_lookup_timeout`, unless the policy is `recompute`.
+"""
 
 from pathlib import Path
 

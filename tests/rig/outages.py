@@ -3,6 +3,9 @@
 The feed's core is real. It learns of each fault as late as a real feed would, and the router keeps
 an engine for as long as vllm-router does. Routers pair at random, so the failures of each second
 are exactly the share of their pairs that do not work.
+
+With false evidence on top of a real fault a feed can do a little worse (see `outliers.py`), so the
+tests play the two apart.
 """
 
 import functools

@@ -1,4 +1,8 @@
-"""SMG's worker API. It only queues what it is asked, so each turn compares its list with ours."""
+"""SMG's worker API. It only queues what it is asked, so each turn compares its list with ours.
+
+A feed removes a worker only if it is a KVLink engine of its model and pool, or if a feed has added
+it and its /health fails.
+"""
 
 import asyncio
 import errno

@@ -3,6 +3,10 @@
 An entry cannot be withdrawn. It ends as the fifth whole second after its last announcement begins,
 on the router's wall clock. The router pairs all that it has, so a group must begin just as the one
 before it ends: sooner, requests would cross between them, and later, requests would find no engine.
+The change can be 10 ms late, and is off by any difference between the two machines' clocks.
+
+The router's HTTP API is no way around this. In 0.1.17, DELETE /workers does not touch discovered
+entries, and POST /workers is refused in P/D mode.
 """
 
 import asyncio

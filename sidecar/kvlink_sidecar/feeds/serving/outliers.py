@@ -7,7 +7,10 @@ for the budget is most likely not the engines', and leaving out some of them wou
 1. Engines that hang.
 2. Engines whose API is silent.
 3. Engines most of whose links are down.
-4. One end of each other link that is down.
+4. One end of each other link that is down, since a router pairs any prefiller with any decoder.
+
+A well engine that is left out sends its share to the others. If one of those has a fault that does
+not show yet, a few more requests fail than on a static list, until it does.
 """
 
 from collections.abc import Mapping
