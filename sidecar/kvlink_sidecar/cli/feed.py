@@ -117,6 +117,7 @@ def _run(build: Callable[["ClientSession"], "Router"], model: str, pool: str) ->
             with suppress(asyncio.CancelledError):
                 await running
 
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or each restart of the sidecar adds a line.
     logs.set_up("text", never_wait=True)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each API takes a connection.
     with suppress(ValueError):
