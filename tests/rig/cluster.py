@@ -9,6 +9,8 @@ import signal
 import subprocess
 from pathlib import Path
 
+import psutil
+
 from rig.clone import run
 from rig.images import PAUSE
 from rig.namespace import lan
@@ -61,6 +63,13 @@ class Cluster:
         self._processes.append(Process([*place.prefix, *command], self.folder / f"{name}.log", env))
         return self._processes[-1]
 
+    def processes(self, container):
+        """Those of a container, as a pod's status lists it. Its first process comes first."""
+        name = container["containerID"].rpartition("/")[2]
+        (group,) = (CGROUPS / "pids" / self._cgroup).rglob(name)
+        pids = map(int, (group / "cgroup.procs").read_text().split())
+        return sorted(map(psutil.Process, pids), key=psutil.Process.create_time)
+
     def start_control_plane(self):
         folder, host, token = self.folder, self.control.host, secrets.token_hex(16)
         run("openssl", "genrsa", "-out", folder / "accounts.key")
@@ -99,6 +108,8 @@ class Cluster:
                 other.ip(f"route add 10.244.{number}.0/24 via {machine.host}")
             machine.ip(f"route add default via {self.control.host}")
             self._start_node(number, machine, archives)
+        # Or on a busy machine all the pods together would get the CPU time of one process.
+        (CGROUPS / "cpu" / self._cgroup / "cpu.shares").write_text("4096")
         self._wait(lambda: len(self.get("nodes")) == len(self.names), "the nodes")
         self.kubectl("wait", "--for=condition=Ready", "nodes", "--all", "--timeout=120s")
         # They are only counted, so the manifests can ask for them unchanged.

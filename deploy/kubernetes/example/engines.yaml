@@ -11,8 +11,9 @@ spec:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   template:
     spec:
-      terminationGracePeriodSeconds: 330
-      # Where RDMA needs the node's network, `hostNetwork: true` is all that there is to add.
+      terminationGracePeriodSeconds: 330  # Longer than the drain.
+      # Where RDMA needs the node's network, add `hostNetwork: true`. One prefiller and one decoder
+      # then fit on a node. A second needs a Deployment with other ports.
       dnsPolicy: ClusterFirstWithHostNet
       containers:
         - name: vllm
@@ -21,7 +22,7 @@ spec:
           command: [kvlink, run, --role=$(ROLE), --, vllm, serve, $(MODEL)]
           args:
             - --port=$(API_PORT)
-            # The pod's name as the engine's id lets the probe name this engine.
+            # The probe must name this engine, or it would judge every engine of the node.
             - --kv-transfer-config.engine_id=$(POD_NAME)
             # Under hostNetwork, the node has other addresses too.
             - --kv-transfer-config.kv_connector_extra_config.kvlink_http_address=[$(POD_IP)]:$(API_PORT)
@@ -36,12 +37,12 @@ spec:
             httpGet: {path: /health, port: api}
             periodSeconds: 2
             failureThreshold: 900
-            terminationGracePeriodSeconds: 30
+            terminationGracePeriodSeconds: 5
           livenessProbe:
             httpGet: {path: /health, port: api}
             timeoutSeconds: 10
-            terminationGracePeriodSeconds: 30  # An engine that hangs will not drain.
-          # It holds up a rollout whose new pods cannot link. The router goes by its feed.
+            terminationGracePeriodSeconds: 5  # An engine that hangs will not drain.
+          # It holds up a rollout whose new pods cannot link, and passes while the sidecar is away.
           readinessProbe:
             exec: {command: [sh, -c, 'kvlink ready "$POD_NAME"']}
             timeoutSeconds: 10

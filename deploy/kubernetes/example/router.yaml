@@ -35,6 +35,11 @@ spec:
           readinessProbe:
             httpGet: {path: /health, port: api}
             periodSeconds: 2
+          livenessProbe:
+            httpGet: {path: /liveness, port: api}
+            initialDelaySeconds: 30
+            timeoutSeconds: 10
+            terminationGracePeriodSeconds: 5
           # The service goes on sending requests for a moment after the pod is told to stop.
           lifecycle:
             preStop:

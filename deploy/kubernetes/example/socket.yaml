@@ -15,7 +15,7 @@ spec:
         # On a new node the pod waits here. vLLM would load its model, give up and start again.
         - name: kvlink
           image: kvlink
-          command: [sh, -c, until kvlink status; do sleep 2; done]
+          command: [sh, -c, 'trap "exit 1" TERM; until kvlink status; do sleep 2; done']
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
