@@ -5,10 +5,10 @@ import time
 
 from rig.chaos import Chaos
 from rig.engines import RELEASES
-from rig.fleet import ONE_SIDED, Fleet, fork_server
+from rig.fleet import TCP, Fleet, fork_server
 
 
-def main(requests="100000", seed="1", release=RELEASES[-1], transports=ONE_SIDED):
+def main(requests="100000", seed="1", release=RELEASES[-1], transports=TCP):
     with fork_server(release) as server, Fleet(server) as fleet:
         started = time.monotonic()
         try:

@@ -34,6 +34,7 @@ class Keys(msgspec.Struct, frozen=True, rename=lambda name: PREFIX + name):
     transports: frozenset[str] | None = None
     stock_peers: bool = False
     untested_vllm: bool = False
+    patch_ucx: bool = True
     startup_timeout: Seconds = 30.0
     lookup_timeout: Seconds = 5.0
 

@@ -20,12 +20,13 @@ class Transport:
 
     def __init__(self):
         self.broken, self.calls = set(), []
+        self.keeper = self.watchdog = self
         self.may_load = threading.Event()
         self.may_load.set()
 
     def __getattr__(self, name):
         results = {"family": "", "load": Remote([None], 1), "probe": self, "done": True}
-        results["may_unload"] = True
+        results |= {"may_unload": True, "look": {}}
 
         def call(*_):
             self.calls.append(name)

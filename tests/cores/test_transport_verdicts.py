@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from kvlink_connector.links.bandwidth import Bandwidth, Moved, Rate
-from kvlink_connector.nixl.evidence import Fabric, Witness, narrowed
+from kvlink_connector.nixl.evidence import Fabric, Sample, Witness, carriers
 from kvlink_proto.v1.admin_pb2 import SEVERITY_FAULT, LinkInfo
 from kvlink_proto.v1.engine_pb2 import LINK_STATE_READY, LINK_STATE_STALLED
 from kvlink_sidecar.doctor.links import of_transports
@@ -30,31 +30,48 @@ def test_the_ways_that_a_read_could_take(fabric, on_gpu, same_machine, ways):
 
 
 @pytest.mark.parametrize(
-    ("gains", "left"),
+    ("gains", "found"),
     [
-        ([], {"rdma"}),
-        ([40, 59], {"rdma"}),
-        ([100], {"tcp"}),
-        ([50, 55], {"tcp"}),
-        ([105, 900], {"tcp"}),
-        ([900], {"tcp", "rdma"}),
+        ([{"a": 100}], None),
+        ([{}], None),
+        ([{}, {}], set()),
+        ([{"a": 100}, {"a": 50}], {"a"}),
+        ([{"a": 100}, {"a": 0}], set()),
+        ([{"a": 100}, {"b": 50}], set()),
+        ([{"a": 100}, {"a": 100}], None),
+        ([{"a": 40, "b": 59}, {"a": 20, "b": 30}], set()),
+        ([{"a": 50, "b": 55}, {"a": 25, "b": 25}], {"a", "b"}),
+        ([{"a": 105, "b": 900}, {"a": 55, "b": 900}], {"a"}),
+        ([{"a": 900}, {"a": 900}], None),
+        ([{"a": 900}, {"a": 50}, {"a": 70}], {"a"}),
+        ([{"a": 100}, {"a": 50}, {"a": 69}], set()),
     ],
 )
-def test_other_traffic_leaves_doubt_and_never_a_wrong_name(gains, left):
-    assert narrowed({"tcp", "rdma"}, {"tcp"}, gains, 100, 110) == left
+def test_other_traffic_leaves_doubt_and_never_a_wrong_name(gains, found):
+    sizes = zip(gains, (100, 50, 70), strict=False)
+    assert carriers([Sample(each, size, size + 10) for each, size in sizes]) == found
 
 
-@pytest.mark.parametrize(("sent", "verdict"), [(100, {"shm"}), (20_000, {"tcp"})])
-def test_a_witness_sees_what_this_process_receives_by_tcp(sent, verdict):
+@pytest.mark.parametrize(
+    ("sent", "ways"),
+    [([100, 100], {"shm"}), ([20_000, 100], {"shm"}), ([20_000, 10_000], {"tcp"})],
+)
+def test_a_witness_sees_what_this_process_receives_by_tcp(sent, ways):
     with (
         socket.create_server(("127.0.0.1", 0)) as server,
         socket.create_connection(server.getsockname()) as client,
         server.accept()[0] as accepted,
     ):
-        witness = Witness({"tcp", "shm"}, 20_000)
-        client.sendall(bytes(sent))
-        accepted.recv(sent, socket.MSG_WAITALL)
-        assert witness.verdict() == verdict
+        witness = Witness({"tcp", "shm"})
+        for size, count in zip((20_000, 10_000), sent, strict=True):
+            assert (witness.ways, witness.satisfied) == ({"tcp", "shm"}, False)
+            with witness.watching(size, pieces=1):
+                accepted.sendall(bytes(40))
+                client.sendall(bytes(count))
+                accepted.recv(count, socket.MSG_WAITALL)
+        assert (witness.ways, witness.satisfied) == (ways, True)
+        found = [each.descriptor for each in witness.connection or ()]
+        assert found == [accepted.fileno()] * 2 * ("tcp" in ways)
 
 
 def test_the_bandwidth_is_the_best_recent_read_and_an_idle_link_keeps_it():

@@ -129,11 +129,8 @@ def test_what_links_hold_and_that_two_hundred_more_leave_nothing(pair):
     wait_for(lambda: node_d.metric("kvlink_handshakes_total", result="ok") > 200)
     assert at_rest(pair.prefiller) == linked
 
-    # UCX keeps the queue pair to a peer that has died.
     pair.prefiller.host.kill()
     wait_equal(node_d.links, [])
     load(successor := pair.start_prefiller(), decoder, 2)
-    after = at_rest(successor)
-    print("with its successor:", after)
-    assert linked[0]["qp"] <= after[0]["qp"] <= linked[0]["qp"] + 1
-    assert after[0]["pinned kB"] == linked[0]["pinned kB"]
+    wait_equal(lambda: at_rest(successor)[0]["qp"], linked[0]["qp"])
+    assert at_rest(successor)[0]["pinned kB"] == linked[0]["pinned kB"]

@@ -301,6 +301,10 @@ def abandoned_reads(host):
     return len(_links(host)._transport._agent._orphans)
 
 
+def limit_silence(host, seconds):
+    importlib.import_module("kvlink_connector.links.watchdog").SILENCE_LIMIT = seconds
+
+
 def allow_loads_ahead(host, count):
     importlib.import_module("kvlink_connector.nixl.agent").LOADS_AHEAD = count
 

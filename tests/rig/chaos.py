@@ -10,7 +10,7 @@ from random import Random
 
 from rig import calls, model
 from rig.checkpoints import write_checkpoint
-from rig.fleet import ONE_SIDED
+from rig.fleet import TCP
 from rig.traffic import HANG, Seat, Traffic, Witness, advance, lasting, until
 
 LEASE = 6
@@ -28,7 +28,7 @@ MANGLINGS = [
 
 
 class Chaos(Traffic):
-    def __init__(self, fleet, seed, fence=True, transports=ONE_SIDED, concurrency=48):
+    def __init__(self, fleet, seed, fence=True, transports=TCP, concurrency=48):
         fleet.transports = transports
         first = fleet.sidecar("node-0")
         self.nodes = [first, *(fleet.sidecar(f"node-{n}", join=first) for n in (1, 2, 3))]

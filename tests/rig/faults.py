@@ -5,7 +5,7 @@ wrong-block         each read fetches one block from the wrong place
 hold-reads          reads do not begin until the fault is off, and look slow meanwhile
 fail-reads          reads end in an error
 long-reads          each read is one of thousands of scattered pieces, as in a cache long in service
-break-connection    the next read is as long, and one connection to each peer breaks during it
+break-connection    the next read is as long, and each link over TCP breaks during it
 repeat-reports      each notification is sent five times
 """
 

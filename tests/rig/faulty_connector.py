@@ -1,23 +1,19 @@
 """KVLink's connector over a NIXL with the faults that faults.py switches on."""
 
 import os
-import socket
-from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import psutil
 from vllm.distributed.nixl_utils import NixlWrapper
 
 from kvlink_connector import NixlConnector
-from kvlink_connector.nixl.evidence import _received
 
 __all__ = ["NixlConnector"]
 
 real = SimpleNamespace(**vars(NixlWrapper))
 unposted, doomed = set(), set()  # Handles of data reads.
-to_break = {}  # By handle, the descriptors of sockets.
+to_break = {}  # By handle, connections.
 LONG = 4096  # Pieces. NIXL's thread pool would split this over four connections.
 
 
@@ -30,16 +26,6 @@ def strikes(name, agent):
     if applies:
         switch.with_suffix(".struck").touch()
     return applies
-
-
-def one_connection_to_each_peer():
-    """The busiest so far. All of a worker's TCP sockets are UCX's."""
-    everyones = psutil.net_connections("tcp")
-    ours = {each.fd: each for each in everyones if each.pid == os.getpid() and each.raddr}
-    owners = {each.laddr.port: each.pid for each in everyones}
-    received = _received(ours)
-    by_peer = {owners.get(ours[fd].raddr.port): fd for fd in sorted(received, key=received.get)}
-    return [fd for pid, fd in by_peer.items() if pid != os.getpid()]
 
 
 def send_notif(agent, *arguments, **options):
@@ -60,7 +46,7 @@ def make_prepped_xfer(agent, operation, local, local_ids, remote, remote_ids, **
     )
     if breaks:
         Path(os.environ["RIG_FAULTS"], "break-connection").unlink(missing_ok=True)
-        to_break[handle] = one_connection_to_each_peer()
+        to_break[handle] = [*agent.connections.values()]
     elif strikes("fail-reads", agent):
         doomed.add(handle)
     elif strikes("hold-reads", agent):
@@ -70,9 +56,8 @@ def make_prepped_xfer(agent, operation, local, local_ids, remote, remote_ids, **
 
 def transfer(agent, handle):
     state = "PROC" if handle in unposted or handle in doomed else real.transfer(agent, handle)
-    for fd in to_break.pop(handle, ()):
-        with suppress(OSError), socket.socket(fileno=os.dup(fd)) as connection:
-            connection.shutdown(socket.SHUT_RDWR)
+    for connection in to_break.pop(handle, ()):
+        connection.close()
     return state
 
 

@@ -17,8 +17,7 @@ from rig.sidecar import Sidecar
 
 # Over TCP a prefiller has to answer each read, so a frozen one is silent.
 TCP = "tcp"
-# The kernel copies from the prefiller without its help, as RDMA does. Tests that kill a decoder
-# under load need this: over TCP, UCX aborts a process that is answering a reader when it dies.
+# The kernel copies from the prefiller without its help, as RDMA does.
 ONE_SIDED = "tcp,cma"
 
 

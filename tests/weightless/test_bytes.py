@@ -30,7 +30,7 @@ def test_a_read_whose_connection_broke_writes_nothing_later(weightless, nodes, t
     painted = decoder.paint_free_blocks()
 
     # Replies that wait in a socket are copied when its thread next has work.
-    other = weightless.prefiller(node_p, "other")  # UCX may have crashed the source.
+    other = weightless.prefiller(node_p, "other")
     for seed in range(LATER_READS):
         short = prompt(seed, 20)
         assert_loaded(decoder.run(short, other.prefill(short)), short)

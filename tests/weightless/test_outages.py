@@ -10,7 +10,6 @@ import pytest
 
 from rig import calls
 from rig.engines import assert_loaded
-from rig.fleet import ONE_SIDED, TCP
 from rig.marks import soak
 from rig.model import prompt
 from rig.traffic import Seat, Traffic, lasting, until
@@ -98,7 +97,6 @@ def test_no_request_notices_a_sidecars_outage_under_load(weightless, nodes):
 def test_twenty_restarts_under_load(weightless, nodes, side):
     """With the same and with a new engine id, on the same and on another node."""
     node_p, node_d = nodes
-    weightless.transports = ONE_SIDED if side == "decoder" else TCP
 
     def seat(start, name, node, **extra):
         def start_at(engine_id=name, sidecar=node, **options):

@@ -6,7 +6,8 @@ import signal
 import pytest
 
 from rig import calls
-from rig.engines import assert_failed_load, assert_loaded
+from rig.engines import assert_failed_load, assert_loaded, load
+from rig.marks import newest_only
 from rig.model import prompt
 from rig.namespace import namespace
 from rig.waiting import wait_equal
@@ -67,6 +68,30 @@ def test_a_peer_goes_silent_in_the_middle_of_a_read(weightless, nodes, silence, 
         wait_equal(node_d.links, [("D", "P", "ready")])
         assert_loaded(decoder.run(prompt(3), offers[3]), prompt(3))
         wait_equal(prefiller.used_blocks, 0)
+
+
+@newest_only
+def test_reads_from_a_silent_prefiller_end_by_the_policy_and_write_nothing_later(weightless, nodes):
+    node_p, node_d = nodes
+    prefiller, hosts = weightless.prefiller(node_p, tp=2), (weightless.host(), weightless.host())
+    decoders = {}
+    for policy, host in zip(("fail", "recompute"), hosts, strict=True):
+        host.call(calls.limit_silence, 1)
+        decoders[policy] = weightless.decoder(node_d, policy, host=host, extra={"policy": policy})
+    offers = {policy: prefiller.prefill(prompt(policy)) for policy in decoders}
+    prefiller.host.signal(signal.SIGSTOP)
+    sent = {name: decoder.send(prompt(name), offers[name]) for name, decoder in decoders.items()}
+    for policy, decoder in decoders.items():
+        assert_failed_load(decoder.wait(sent[policy]), prompt(policy), policy)
+        wait_equal(decoder.used_blocks, 0)
+    painted = {decoder: decoder.paint_free_blocks() for decoder in decoders.values()}
+
+    prefiller.host.signal(signal.SIGCONT)
+    wait_equal(node_d.links, [("fail", "P", "ready"), ("recompute", "P", "ready")])
+    for seed, (decoder, blocks) in enumerate(painted.items()):
+        assert decoder.still_painted(blocks)
+        load(prefiller, decoder, seed)
+    wait_equal(prefiller.used_blocks, 0)
 
 
 def test_an_idle_decoder_notices_a_frozen_prefiller(weightless, nodes):

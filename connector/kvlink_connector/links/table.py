@@ -267,11 +267,16 @@ class LinkTable:
             link.probe_wanted, link.probing_since = False, now
         return wanted
 
-    def on_sampled(self, link: Link, ranks: Sequence[Collection[str]]) -> None:
+    def on_sampled(
+        self, link: Link, ranks: Sequence[Collection[str]], connections_known: bool = True
+    ) -> None:
         """Takes the transports that each of the prefiller's ranks may be on."""
         names = [min(ways) if len(ways) == 1 else transports.UNKNOWN for ways in ranks]
         link.transport = transports.worst(names)
-        link.samples_left = link.samples_left - 1 if transports.UNKNOWN in names else 0
+        in_doubt = transports.UNKNOWN in names or (
+            transports.TCP in names and not connections_known
+        )
+        link.samples_left = link.samples_left - 1 if in_doubt else 0
         barred = [ways for ways in ranks if ways and self._allowed.isdisjoint(ways)]
         if self._allowed and barred:
             found, allowed = " or ".join(sorted(barred[0])), ", ".join(sorted(self._allowed))
@@ -307,6 +312,14 @@ class LinkTable:
         self._apply(link, On.ERROR, cause, reason)
         if link.state == FAILED:
             self._end_waits(link.key, reason)
+
+    def to_watch(self) -> list[Link]:
+        """Those whose reads may be stuck. A slow read gets its link probed."""
+        return [
+            link
+            for link in self._links.values()
+            if link.pins and (link.state != READY or link.probing_since is not None)
+        ]
 
     def to_unload(self) -> list[Link]:
         return [

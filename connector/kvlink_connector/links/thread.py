@@ -13,7 +13,6 @@ from kvlink_connector.links.bandwidth import Moved
 from kvlink_connector.links.measurer import Measurer
 from kvlink_connector.links.pacing import Pacing
 from kvlink_connector.links.table import (
-    CLOSING,
     READY,
     Link,
     LinkError,
@@ -26,7 +25,6 @@ from kvlink_connector.logs import RateLimitedWarnings, log
 from kvlink_connector.nixl.sampler import Steps
 from kvlink_connector.wire.fence import Transfer
 from kvlink_connector.wire.source import Peer
-from kvlink_proto.transports import RDMA
 from kvlink_proto.v1.engine_pb2 import Connect, LinkCause, Measure
 
 PROBE_POLL = 0.0005
@@ -131,6 +129,8 @@ class Links:
         for link in list(self._probes):
             self._abandon_probes(link)
         self._measurer.drop()
+        self._transport.watchdog.look((), time.monotonic())  # Abandons its probes.
+        self._transport.keeper.stop()
 
     def _run(self) -> None:
         while not self._stopping:
@@ -145,6 +145,7 @@ class Links:
 
     def _advance(self) -> float | None:
         """Returns how long to wait for more work."""
+        watching = self._watch()
         self._unload()
         self._probe()
         self._measurer.advance()
@@ -153,11 +154,13 @@ class Links:
             table.expire_waits(time.monotonic())
             due = table.next_load()
             rest = 0.0 if due and table.is_awaited(due.key) else self.pacing.rest_left()
-            busy = table.has_waits or bool(table.to_unload())
+            busy = watching or table.has_waits or bool(table.to_unload() or table.to_watch())
         if due and not rest:
             with self.pacing.working():
                 self._load(due)
         waits = [rest] if due else []
+        if (until_round := self._transport.keeper.advance()) is not None:
+            waits.append(until_round)
         if self._measurer.orders:
             waits.append(PROBE_POLL)
         if self._probes:
@@ -165,6 +168,13 @@ class Links:
             age = time.monotonic() - max(link.probing_since or 0 for link in self._probes)
             waits.append(min(max(PROBE_POLL, age / 8), SLOW_POLL))
         return min([*waits, SLOW_POLL] if busy else waits, default=None)
+
+    def _watch(self) -> bool:
+        with self._lock:
+            links = self._table.to_watch()
+        for link, reason in self._transport.watchdog.look(links, time.monotonic()).items():
+            self._fail(link, LinkCause.LINK_CAUSE_NIXL, f"its reads were ended: {reason}")
+        return bool(links)
 
     def _load(self, link: Link) -> None:
         started = time.monotonic()
@@ -191,7 +201,8 @@ class Links:
                     del self._probes[link]
                     with self.table(wake=False) as table:
                         if sample := self._samples.pop(link, None):
-                            table.on_sampled(link, sample.result)
+                            known = self._transport.knows_connections(link.remote)
+                            table.on_sampled(link, sample.result, known)
                         table.on_answer(link, time.monotonic())
 
     def _unload(self) -> None:
@@ -204,8 +215,7 @@ class Links:
             self._measurer.drop(link)
             try:
                 if link.remote is not None:
-                    on_rdma = link.state == CLOSING and link.transport == RDMA
-                    self._transport.unload(link.key, on_rdma)
+                    self._transport.unload(link.key)
             except Exception:
                 log.exception("KVLink: could not unload engine %r", link.engine_id)
             with self.table() as table:
@@ -216,11 +226,14 @@ class Links:
         try:
             yield
         except Exception as error:
-            self._abandon_probes(link)
             cause = error.cause if isinstance(error, LinkError) else LinkCause.LINK_CAUSE_NIXL
             detail = str(error) if isinstance(error, ConnectionError | LinkError) else repr(error)
-            with self.table() as table:
-                table.on_error(link, cause, f"{what}: {detail}")
+            self._fail(link, cause, f"{what}: {detail}")
+
+    def _fail(self, link: Link, cause: LinkCause.ValueType, reason: str) -> None:
+        self._abandon_probes(link)
+        with self.table() as table:
+            table.on_error(link, cause, reason)
 
     def _abandon_probes(self, link: Link) -> None:
         self._samples.pop(link, None)

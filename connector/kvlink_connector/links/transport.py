@@ -6,7 +6,9 @@ from typing import Protocol
 
 import msgspec
 
+from kvlink_connector.links.keeper import Keeper
 from kvlink_connector.links.table import LinkError, RankPayloads, Remote
+from kvlink_connector.links.watchdog import Watchdog
 from kvlink_connector.nixl import evidence
 from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.nixl.sampler import Sampler
@@ -47,6 +49,8 @@ class Transport:
         self._sink = agent.register_host(ctypes.create_string_buffer(TOKEN_BYTES))
         self.machine = evidence.machine()
         self.sampler = Sampler(agent, scratch)
+        self.keeper = Keeper(agent, self.probe)
+        self.watchdog = Watchdog(agent.connections, self.probe)
 
     def family(self, payloads: RankPayloads) -> str:
         try:
@@ -67,11 +71,13 @@ class Transport:
             if reason := obstacle(self._profile(), profile):
                 raise LinkError(LinkCause.LINK_CAUSE_PROFILE, reason)
         for_vllm = {rank: payload.vllm for rank, payload in ranks.items()}
+        self.keeper.before_load(ranks.values())
         try:
             agents, senders = self._vllm.load_remote(
                 key, for_vllm, first.dcp_size, first.clock_offset, compatible=checked
             )
         except Exception as error:  # vLLM rejects a peer with any kind, also with assertions.
+            self.keeper.after_unload()
             if self._agent.raised(error):
                 raise
             raise LinkError(LinkCause.LINK_CAUSE_LAYOUT, repr(error)) from error
@@ -79,9 +85,12 @@ class Transport:
         caches = (ranks[rank].cache(agent, self.machine) for rank, agent in agents.items())
         return Remote(tables, senders, tuple(filter(None, caches)))
 
-    def unload(self, key: str, on_rdma: bool = False) -> None:
-        with self._agent.keeping(on_rdma):
-            self._vllm.unload_remote(key)
+    def unload(self, key: str) -> None:
+        self._vllm.unload_remote(key)
+        self.keeper.after_unload()
+
+    def knows_connections(self, remote: Remote) -> bool:
+        return all(cache.agent in self._agent.connections for cache in remote.caches)
 
     def probe(self, table: RemoteTable) -> Transfer:
         return self._agent.read_host(table, 0, self._sink, TOKEN_BYTES)

@@ -3,11 +3,15 @@
 import contextlib
 import ctypes
 import os
+import struct
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from kvlink_connector.nixl import ucx_patch
+from kvlink_connector.nixl.sockets import Connection
 from kvlink_connector.rebinding import rebound
 from kvlink_connector.wire.fence import RemoteTable
 from kvlink_connector.wire.region import Region
@@ -16,7 +20,8 @@ from kvlink_connector.wire.region import Region
 _MORE_CONNECTIONS = "num_threads", "num_workers"
 # LIBFABRIC can load 255 agents in a process's life. The last of these are kept for requests.
 LOADS_AHEAD = 192
-MAX_KEPT = 1024
+MAX_IDLE = 1024
+_BEFORE_NAME, _LENGTH = b"nixlSerDes|Agent", struct.Struct("N")  # How metadata begins.
 
 _Pieces = tuple[Any, str]  # With their kind of memory.
 _never_freed: list["Agent"] = []
@@ -33,7 +38,12 @@ class Agent(_NixlAgent):  # type: ignore[misc]
         return type(cls.__name__, (cls, base), {"_api": api, "_bindings": api.nixlBind})
 
     def __init__(
-        self, name: str, config: Any, progress_delay_us: int, backends: Sequence[str] = ("UCX",)
+        self,
+        name: str,
+        config: Any,
+        progress_delay_us: int,
+        backends: Sequence[str] = ("UCX",),
+        patch_ucx: bool = True,
     ) -> None:
         # Only to UCX is the delay a poll's timeout. Others sleep through it, while READs wait.
         self.progress_delay_us = progress_delay_us if set(backends) == {"UCX"} else 0
@@ -47,15 +57,22 @@ class Agent(_NixlAgent):  # type: ignore[misc]
         # UCX would keep a dead prefiller's GPU memory mapped, which its successor needs.
         if os.path.exists("/dev/nvidiactl"):  # Elsewhere it would warn of an unused variable.
             os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
+        # Otherwise connecting to a peer that is cut off locks the agent, and so the engine.
+        os.environ.setdefault("UCX_TCP_CONN_NB", "y")
+        self._patch_ucx = patch_ucx
+        self.unprotected = ""  # Why a reader's death could crash this process.
         config.sync_mode = self._api.nixl_thread_sync_t.NIXL_THREAD_SYNC_RW  # Links have a thread.
         with rebound(self._bindings, "nixlAgent", build_quiet):
             super().__init__(name, config)
         self._unmuted = False
         self.loaded: set[Any] = set()
+        self.idle: dict[Any, None] = {}  # Removed by vLLM, and still in NIXL. Oldest first.
+        self.connections: dict[Any, Connection] = {}  # By agent, for those known to be on TCP.
+        self.deregistrations = 0
         self.moved: dict[Any, int] = {}  # Bytes moved, for each handle that a caller adds.
         self._buffers: list[tuple[Any, Any]] = []
-        self._in_nixl: dict[Any, int] = {}  # By name, a hash of the metadata. Oldest first.
-        self._keeping = False
+        self._in_nixl: dict[Any, int] = {}  # By name, a hash of the metadata.
+        self._renames: Counter[bytes] = Counter()
         self._loads = 0
         self._orphans: list[HostRead] = []
         self._orphans_lock = threading.Lock()
@@ -83,6 +100,17 @@ class Agent(_NixlAgent):  # type: ignore[misc]
                 f"NIXL cannot load its plugin for {backend!r}: with NIXL_LOG_LEVEL=INFO it names "
                 "the library that is missing"
             ) from None
+        if backend == "UCX":
+            try:
+                if not self._patch_ucx:
+                    raise ucx_patch.NotPatched("kvlink_patch_ucx is off")
+                ucx_patch.apply()
+            except ucx_patch.NotPatched as cause:
+                self.unprotected = str(cause)
+
+    def deregister_memory(self, *arguments: Any, **options: Any) -> None:
+        self.deregistrations += 1
+        super().deregister_memory(*arguments, **options)
 
     def require_backends(self, backends: Sequence[str]) -> None:
         where = "check --agent-backends, and `backends` in kv_connector_extra_config"
@@ -121,37 +149,63 @@ class Agent(_NixlAgent):  # type: ignore[misc]
         except Exception as error:  # NIXL's errors share no base class.
             raise ConnectionError(str(error)) from error
 
+    def known_as(self, name: bytes) -> Any:
+        """What this process calls the agent of that name."""
+        return name + b"~%d" % self._renames[name] if name in self._renames else name
+
     def add_remote_agent(self, metadata: bytes) -> Any:
-        """Reuses the endpoints of an agent that is still loaded."""
-        for name in self._in_nixl.keys() - self.loaded:
+        """Reuses the connection of an idle agent."""
+        if not metadata.startswith(_BEFORE_NAME):
+            return self._add(metadata)
+        start = len(_BEFORE_NAME) + _LENGTH.size
+        (length,) = _LENGTH.unpack(metadata[len(_BEFORE_NAME) : start])
+        name, rest = metadata[start : start + length], metadata[start + length :]
+
+        def renamed() -> bytes:
+            alias: bytes = self.known_as(name)
+            return _BEFORE_NAME + _LENGTH.pack(len(alias)) + alias + rest
+
+        try:
+            return self._add(renamed())
+        except self._bindings.nixlInvalidParamError:
+            if name == self.name.encode():
+                raise
+            # If a connection breaks during a load, NIXL never loads or removes that name again.
+            self._renames[name] += 1
+            return self._add(renamed())
+
+    def _add(self, metadata: bytes) -> Any:
+        for name in list(self.idle):
             if name in metadata and self._in_nixl[name] != hash(metadata):  # It has slept since.
-                self._remove(name)
+                self.drop(name)
         name = super().add_remote_agent(metadata)
         self.loaded.add(name)
-        self._loads += self._in_nixl.pop(name, None) is None
+        self.idle.pop(name, None)
+        self._loads += name not in self._in_nixl
         self._in_nixl[name] = hash(metadata)
         return name
 
     def remove_remote_agent(self, agent: Any) -> None:
-        """LIBFABRIC frees nothing for a removal, and a later load would count against its 255."""
-        self.loaded.discard(agent)
-        if not (self._keeping or self.on_libfabric):
-            self._remove(agent)
-        elif len(self._in_nixl) - len(self.loaded) > MAX_KEPT:
-            self._remove(next(name for name in self._in_nixl if name not in self.loaded))
+        """It stays in NIXL until it is dropped: `links/keeper.py` says why.
 
-    @contextlib.contextmanager
-    def keeping(self, keep: bool) -> Iterator[None]:
-        """Agents that vLLM removes meanwhile stay in NIXL.
-
-        UCX never frees the queue pairs of an endpoint that is closed in good order. One that stays
-        open at least serves the next link to that agent.
+        LIBFABRIC frees nothing for a removal, and a later load would count against its 255.
         """
-        self._keeping = keep
-        try:
-            yield
-        finally:
-            self._keeping = False
+        if agent in self.loaded:
+            self.loaded.remove(agent)
+            self.idle[agent] = None
+        if len(self.idle) > MAX_IDLE:
+            self.drop(next(iter(self.idle)))
+
+    def drop(self, agent: Any) -> None:
+        """Closes the connection of an idle agent."""
+        if agent not in self.idle:
+            return
+        del self.idle[agent], self._in_nixl[agent]
+        # NIXL drops an agent by itself when the connection to it breaks.
+        with contextlib.suppress(self._bindings.nixlNotFoundError):
+            super().remove_remote_agent(agent)
+        if connection := self.connections.pop(agent, None):
+            connection.close()
 
     def register_host(self, buffer: Any) -> int:
         self._register(buffer, region := Region(ctypes.addressof(buffer), ctypes.sizeof(buffer)))
@@ -194,12 +248,6 @@ class Agent(_NixlAgent):  # type: ignore[misc]
     def _register(self, owner: object, region: Region) -> None:
         piece = region.address, region.size, region.device, ""
         self._buffers.append((owner, self.register_memory([piece], region.memory)))
-
-    def _remove(self, agent: Any) -> None:
-        self._in_nixl.pop(agent, None)
-        # NIXL drops an agent by itself when the connection to it breaks.
-        with contextlib.suppress(self._bindings.nixlNotFoundError):
-            super().remove_remote_agent(agent)
 
     def _read(self, agent: str, local: _Pieces, remote: _Pieces) -> "HostRead":
         sides = self.get_xfer_descs(*local), self.get_xfer_descs(*remote)

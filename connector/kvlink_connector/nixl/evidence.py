@@ -1,28 +1,29 @@
-"""Which transport a READ took. NIXL does not say, so the kernel's counters are watched during one.
+"""Which transport a READ took. NIXL does not say, so the kernel's counters are watched during some.
 
-Each fact only rules transports out. What is left may be more than one, and is then not named.
+Other traffic can pass for one READ. So a counter proves its transport only by matching two READs of
+different sizes. What is left may be more than one transport, and is then not named.
 """
 
-import ctypes
 import os
 import re
-import socket
-import struct
 import time
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
+from kvlink_connector.nixl.sockets import Connection, Info, Socket, all_sockets
 from kvlink_proto.transports import EFA, NVLINK, RDMA, SHM, TCP
 
 DEVICES = Path("/sys/class/infiniband")
 _PACKET_COUNTERS = "counters/port_rcv_packets", "hw_counters/rcvd_pkts", "hw_counters/rx_pkts"
 _COUNTERS_CACHED_FOR = 0.015
 _SMALLEST_PACKET, _LARGEST_PACKET = 256, 9000
-_BYTES_RECEIVED = struct.Struct("128xQ")  # In struct tcp_info.
-# This call keeps the GIL. Taking the GIL back after each of a thousand sockets would take seconds.
-_getsockopt = ctypes.PyDLL(None).getsockopt
+_SMALLEST_REQUEST, _LARGEST_REQUEST = 32, 48  # Bytes that ask for one piece over TCP.
+MATCHES = 2
+
+_Counter = TypeVar("_Counter")
 
 
 def machine() -> str:
@@ -57,48 +58,88 @@ class Fabric:
         return ways
 
 
+@dataclass(frozen=True)
+class Sample(Generic[_Counter]):
+    """How much each counter grew during one READ, and by how much the READ makes its own grow."""
+
+    gains: Mapping[_Counter, int]
+    least: int
+    most: int
+
+
+def carriers(samples: Sequence[Sample[_Counter]]) -> set[_Counter] | None:
+    """The counters that the READs went through, which may be none. None while that is in doubt."""
+    if len(samples) < MATCHES:
+        return None
+    active = {each for each in samples[0].gains if all(s.gains.get(each) for s in samples)}
+
+    def matches(counters: set[_Counter]) -> int:
+        """Or -1 if they cannot have carried all. A gain of more than `most` is other traffic."""
+        gains = [(sum(s.gains[each] for each in counters), s) for s in samples]
+        if any(gain < s.least for gain, s in gains):
+            return -1
+        return sum(gain <= s.most for gain, s in gains)
+
+    if alone := {each for each in active if matches({each}) >= MATCHES}:
+        return alone
+    together = matches(active)  # A READ may be spread over several devices.
+    return set() if together < 0 else active if together >= MATCHES else None
+
+
 class Witness:
-    """Make it just before the READ, and ask it just after."""
+    """Watches several READs from one agent."""
 
-    def __init__(self, ways: Collection[str], size: int) -> None:
-        self._ways, self._size = set(ways), size
-        self._verbs = self._ways & {RDMA, EFA}
-        self._packets = _packets() if self._verbs and self._ways & {SHM, NVLINK} else None
-        self._received = _received(range(_descriptor_slots()))
+    def __init__(self, ways: Collection[str]) -> None:
+        self._possible = set(ways)
+        self._verbs = self._possible & {RDMA, EFA}
+        self._counts_packets = bool(self._verbs and self._possible & {SHM, NVLINK})
+        self._received: list[Sample[Socket]] = []
+        self._sent: list[Sample[Socket]] = []
+        self._packets: list[Sample[str]] = []
 
-    def verdict(self) -> set[str]:
-        after = _received(self._received)
-        gains = [gain for fd, count in after.items() if (gain := count - self._received[fd]) > 0]
-        ways = narrowed(self._ways, {TCP}, gains, self._size, self._size * 21 // 20 + 4096)
-        if self._packets is not None and len(ways) > 1:
+    @contextmanager
+    def watching(self, size: int, pieces: int) -> Iterator[None]:
+        packets = _packets() if self._counts_packets else None
+        before = all_sockets()
+        yield
+        changes = [(each, before.get(each, Info()), now) for each, now in all_sockets().items()]
+        received = {each: now.received - then.received for each, then, now in changes}
+        self._received.append(Sample(received, size, size * 21 // 20 + 4096))
+        sent = {each: now.sent - then.sent for each, then, now in changes}
+        self._sent.append(Sample(sent, pieces * _SMALLEST_REQUEST, pieces * _LARGEST_REQUEST))
+        if packets is not None:
             time.sleep(_COUNTERS_CACHED_FOR)
-            least, most = self._size // _LARGEST_PACKET, 2 * self._size // _SMALLEST_PACKET
-            ways = narrowed(ways, self._verbs, [(_packets() or 0) - self._packets], least, most)
+            least, most = size // _LARGEST_PACKET, 2 * size // _SMALLEST_PACKET
+            self._packets.append(Sample({"ports": (_packets() or 0) - packets}, least, most))
+
+    @property
+    def ways(self) -> set[str]:
+        ways = self._possible
+        for these, found in ({TCP}, self._replies), (self._verbs, carriers(self._packets)):
+            if found:
+                return these
+            if found is not None:
+                ways = ways - these
         return ways
 
+    @property
+    def connection(self) -> Connection | None:
+        """Only if the evidence leaves no choice."""
+        if len(found := self._replies or set()) != 1:
+            return None
+        (replies,) = found
+        if all(sample.gains[replies] >= sample.least for sample in self._sent):
+            return Connection(replies, replies)
+        requests = carriers(self._sent) or set()
+        return Connection(replies, *requests) if len(requests) == 1 else None
 
-def narrowed(ways: set[str], these: set[str], gains: list[int], least: int, most: int) -> set[str]:
-    """By how much the counters of `these` have grown. More than `most` is other traffic."""
-    if any(least <= gain <= most for gain in (*gains, sum(gains))):
-        return these
-    return ways - these if sum(gains) < least else ways
+    @property
+    def satisfied(self) -> bool:
+        return self.connection is not None if TCP in self.ways else len(self.ways) <= 1
 
-
-def _descriptor_slots() -> int:
-    (slots,) = re.findall(r"FDSize:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(slots)
-
-
-def _received(descriptors: Iterable[int]) -> dict[int, int]:
-    """Bytes, for those that are TCP sockets."""
-    info, found = ctypes.create_string_buffer(_BYTES_RECEIVED.size), {}
-    size = ctypes.c_uint32()
-    for fd in descriptors:
-        size.value = len(info)
-        failed = _getsockopt(fd, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
-        if not failed and size.value == len(info):
-            (found[fd],) = _BYTES_RECEIVED.unpack(info)
-    return found
+    @property
+    def _replies(self) -> set[Socket] | None:
+        return carriers(self._received)
 
 
 def _packets() -> int | None:

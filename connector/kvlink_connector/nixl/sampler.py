@@ -6,13 +6,18 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from msgspec.structs import replace
+
 from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.nixl.evidence import Fabric, Witness
 from kvlink_connector.wire.fence import RemoteTable, Transfer
 from kvlink_connector.wire.region import GRACE, MARK_BYTES, Region, RemoteCache
 
 SCRATCH_BYTES = 1 << 20
-SAMPLE_BYTES = 1 << 17  # Far more than whatever else a process receives meanwhile.
+# The pieces of each READ, and their size, in turn until the transport is known. No two READs are
+# alike in pieces or in bytes, and none is near a power of two.
+SAMPLES = (11, 12_000), (5, 13_400), (29, 4_000), (17, 4_900)
+FIRST_MEASURED_BYTES = 1 << 14
 # After this long a READ is thought stuck, and holds up neither other samples nor an unload.
 STUCK_AFTER = 1.0
 MEASURE_FOR = 1.0
@@ -65,7 +70,7 @@ class Sampler:
         self._flight: _Flight | None = None
 
     def identify(self, key: str, caches: Sequence[RemoteCache]) -> Steps[list[set[str]]]:
-        """For each rank, the transports that it may be on."""
+        """For each rank, the transports that it may be on. The agent learns its TCP connections."""
         return Steps(self._identify(key, caches))
 
     def measure(self, key: str, cache: RemoteCache, wanted: Callable[[], bool]) -> Steps[float]:
@@ -90,25 +95,31 @@ class Sampler:
     ) -> Generator[None, None, list[set[str]]]:
         verdicts = []
         for cache in caches:
-            yield from self._take_turn(cache)
             on_gpu = cache.region.memory == self._scratch.memory == "VRAM"
-            ways = self._fabric.ways(on_gpu, cache.same_machine)
-            witness = Witness(ways, size := min(SAMPLE_BYTES, cache.region.size))
-            alone = yield from self._read(key, cache, size)
-            verdicts.append(witness.verdict() if alone else ways)
+            witness = Witness(self._fabric.ways(on_gpu, cache.same_machine))
+            for pieces, wanted in SAMPLES:
+                piece = min(wanted, cache.region.size)
+                yield from self._take_turn(cache)
+                with witness.watching(pieces * piece, pieces):
+                    yield from self._read(key, cache, pieces * piece, piece)
+                if witness.satisfied:
+                    break
+            if witness.connection:
+                self._agent.connections[cache.agent] = witness.connection
+            verdicts.append(witness.ways)
         return verdicts
 
     def _measure(
         self, key: str, cache: RemoteCache, wanted: Callable[[], bool]
     ) -> Generator[None, None, float]:
-        size, most = SAMPLE_BYTES // 8, MAX_PIECES * min(SCRATCH_BYTES, cache.region.size)
+        size, most = FIRST_MEASURED_BYTES, MAX_PIECES * min(SCRATCH_BYTES, cache.region.size)
         moved, spent, growing = 0, 0.0, True
         while spent < MEASURE_FOR:
             if not wanted():
                 raise ConnectionError("the link is no longer ready")
             started = time.monotonic()
             yield from self._take_turn(cache, started + GIVE_UP_AFTER)
-            yield from self._read(key, cache, size, started + GIVE_UP_AFTER)
+            yield from self._read(key, cache, size, SCRATCH_BYTES, started + GIVE_UP_AFTER)
             seconds = time.monotonic() - started
             growing = growing and seconds < READ_SECONDS * 0.7 and size < most
             if growing:
@@ -150,14 +161,13 @@ class Sampler:
         self._cells += range(page, page + PAGE_BYTES, MARK_BYTES)
 
     def _read(
-        self, key: str, cache: RemoteCache, size: int, deadline: float = float("inf")
-    ) -> Generator[None, None, bool]:
-        """Returns whether it kept its turn to the end."""
-        read = self._agent.read_region(cache.agent, cache.region, self._scratch, size)
+        self, key: str, cache: RemoteCache, size: int, piece: int, deadline: float = float("inf")
+    ) -> Generator[None, None, None]:
+        target = replace(self._scratch, size=piece)
+        read = self._agent.read_region(cache.agent, cache.region, target, size)
         self._flight = flight = _Flight(key, read, time.monotonic())
         try:
             yield from _watch(read, deadline)
-            return self._flight is flight
         finally:
             if self._flight is flight:
                 self._flight = None

@@ -66,6 +66,7 @@ def prefill(pipe: Connection, device: str, backend: str, megabytes: int) -> None
             dcp_size=1,
             fence_address=table.address,
             fence_slots=table.slots,
+            family=agent.name,
             sample=region,
             mark=mark.set(),
             machine=evidence.machine(),
