@@ -425,6 +425,7 @@ def test_where_a_retry_could_stop_the_engine_only_a_request_makes_one():
     table = Table(retry_on_request_only=True)
     table.on_error(table.offer(), LINK_CAUSE_NIXL, "broken")
     table.offer()
+    assert [report.awaits_request for report in table.outbox] == [False, True, True]
     assert table.said() == [CONNECTING, FAILED, FAILED]
     table.offer(trigger="request")
     assert table.said() == [CONNECTING]

@@ -20,6 +20,7 @@ from kvlink_proto.v1.engine_pb2 import (
 from kvlink_sidecar.core.directory import Directory
 from kvlink_sidecar.core.planner import (
     FIRST_RETRY,
+    FORGET_AFTER,
     IDLE_AFTER,
     PROBE_INTERVAL,
     ROUTINE_PROBE_INTERVAL,
@@ -323,3 +324,15 @@ def test_a_worker_that_has_exited_is_forgotten():
     reader = weakref.ref(decoder.planner.readers["session"])
     decoder.planner.on_exit("session")
     assert reader() is None
+
+
+def test_a_failed_link_that_only_a_request_retries_stops_keeping_requests_away():
+    decoder = Decoder(node_with("P", PRODUCER))
+    decoder.planner.fed = True
+    decoder.link_all()
+    report = LinkReport(incarnation="P", state=LINK_STATE_FAILED, reason="x", awaits_request=True)
+    decoder.planner.on_report("session", report, 0)
+    for now, faults in (FIRST_RETRY, 1), (FIRST_RETRY + FORGET_AFTER, 0), (3600, 0):
+        assert (decoder.plan(now), len(decoder.planner.faults(now))) == ([], faults)
+    decoder.looks_up("P", 3600)
+    assert decoder.plan(3600) == [("fetch", "P")]

@@ -32,7 +32,12 @@ def test_a_healthy_fleet_with_two_models_gets_no_complaint(weightless, nodes):
     assert list(node_p.faults("P", "D")) == ["roles"]
     assert node_p.faults("D", "typo") == {"unknown": "no engine 'typo' has started"}
 
-    weightless.decoder(node_d, "strict")
+    weightless.prefiller(node_p, "bare", extra={"kvlink_patch_ucx": "false"})
+    (advice,) = node_p.tool("doctor")
+    assert (advice["severity"], advice["check"]) == ("advice", "unprotected")
+    assert advice["cause"].endswith("reads over TCP: kvlink_patch_ucx is off")
+
+    weightless.decoder(node_d, "strict", extra={"kvlink_patch_ucx": False})
     (advice,) = node_d.tool("doctor")
     assert (advice["severity"], "recompute" in advice["remedy"]) == ("advice", True)
 

@@ -88,6 +88,7 @@ class Link:
     remote: Remote | None = None
     pins: int = 0
     used: bool = False
+    retry_on_request_only: bool = False
     probe_wanted: bool = False
     probing_since: float | None = None
     silent_since: float | None = None
@@ -118,6 +119,7 @@ class Link:
             cause=self.cause,
             reason=self.reason,
             probe_seconds=self.probe_seconds,
+            awaits_request=self.retry_on_request_only and self.state == FAILED,
             path=Path(
                 transport=self.transport,
                 chosen=self.transport_chosen,
@@ -209,6 +211,7 @@ class LinkTable:
         if self.asleep:
             return
         link = self._links.setdefault(offered.key, offered)
+        link.retry_on_request_only = self._retry_on_request_only
         may_retry = link.state == FAILED and (
             trigger == "request" or not self._retry_on_request_only
         )

@@ -388,6 +388,7 @@ class WorkerState(google.protobuf.message.Message):
     LINKS_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
     LINKS_ON_REQUEST_ONLY_FIELD_NUMBER: builtins.int
+    UNPROTECTED_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     tp_rank: builtins.int
     pp_rank: builtins.int
@@ -398,6 +399,8 @@ class WorkerState(google.protobuf.message.Message):
     draining: builtins.bool
     links_on_request_only: builtins.bool
     """Its backend can load only a few more agents, so none is to be spent ahead of a request."""
+    unprotected: builtins.str
+    """Why its UCX has not been patched to survive a reader's death over TCP. Empty if it has."""
     @property
     def settings(self) -> global___AgentSettings:
         """The settings that the agent was built with, once the engine's own have been applied."""
@@ -419,9 +422,10 @@ class WorkerState(google.protobuf.message.Message):
         links: collections.abc.Iterable[global___LinkReport] | None = ...,
         draining: builtins.bool = ...,
         links_on_request_only: builtins.bool = ...,
+        unprotected: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["profile", b"profile", "settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_name", b"agent_name", "draining", b"draining", "engine_id", b"engine_id", "links", b"links", "links_on_request_only", b"links_on_request_only", "payload", b"payload", "pp_rank", b"pp_rank", "profile", b"profile", "settings", b"settings", "tp_rank", b"tp_rank"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent_name", b"agent_name", "draining", b"draining", "engine_id", b"engine_id", "links", b"links", "links_on_request_only", b"links_on_request_only", "payload", b"payload", "pp_rank", b"pp_rank", "profile", b"profile", "settings", b"settings", "tp_rank", b"tp_rank", "unprotected", b"unprotected"]) -> None: ...
 
 global___WorkerState = WorkerState
 
@@ -637,6 +641,7 @@ class LinkReport(google.protobuf.message.Message):
     PROBE_SECONDS_FIELD_NUMBER: builtins.int
     PATH_FIELD_NUMBER: builtins.int
     CAUSE_FIELD_NUMBER: builtins.int
+    AWAITS_REQUEST_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     incarnation: builtins.str
     state: global___LinkState.ValueType
@@ -645,6 +650,8 @@ class LinkReport(google.protobuf.message.Message):
     """The time of its latest probe that was answered."""
     cause: global___LinkCause.ValueType
     """What kind of reason it is. Code reads this, and `reason` is only for people."""
+    awaits_request: builtins.bool
+    """It has failed, and only a request makes the worker try it again."""
     @property
     def path(self) -> global___Path: ...
     def __init__(
@@ -657,9 +664,10 @@ class LinkReport(google.protobuf.message.Message):
         probe_seconds: builtins.float = ...,
         path: global___Path | None = ...,
         cause: global___LinkCause.ValueType = ...,
+        awaits_request: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["path", b"path"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "engine_id", b"engine_id", "incarnation", b"incarnation", "path", b"path", "probe_seconds", b"probe_seconds", "reason", b"reason", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["awaits_request", b"awaits_request", "cause", b"cause", "engine_id", b"engine_id", "incarnation", b"incarnation", "path", b"path", "probe_seconds", b"probe_seconds", "reason", b"reason", "state", b"state"]) -> None: ...
 
 global___LinkReport = LinkReport
 

@@ -251,6 +251,7 @@ class Node:
         if state.payload:
             reader = Reader(session, state.engine_id, payload_hash(state.payload), state.profile)
             reader.on_request_only = state.links_on_request_only
+            reader.unprotected = state.unprotected
             self.planner.on_reader(reader, state.links, now)
             self._replan = True
         else:

@@ -30,7 +30,8 @@ IDLE_AFTER = 60.0
 # A link that takes longer than this to make is one that routers should not count on yet.
 SLOW_CONNECT = 2.0
 # A failed link that is this late for its retry has no place under the cap, and gets none. A feed
-# keeps away the requests that would retry it, so it is forgotten.
+# keeps away the requests that would retry it, so it is forgotten. One that only a request may
+# retry stays, lest it be made ahead again, but is no longer held against the pair.
 FORGET_AFTER = 15.0
 MAX_REASON_LENGTH = 200
 
@@ -69,6 +70,7 @@ class PlannedLink:
     probe_seconds: float = 0.0
     failure: str = ""  # The last failure's reason. It outlasts the retries, until one succeeds.
     failure_cause: LinkCause.ValueType = NO_CAUSE
+    awaits_request: bool = False
     path: api.Path = field(default_factory=api.Path)
     measured: api.Measured = field(default_factory=api.Measured)
 
@@ -76,9 +78,14 @@ class PlannedLink:
     def open(self) -> bool:
         return self.state not in (FAILED, INCOMPATIBLE, CLOSING)
 
+    def is_overdue(self, now: float) -> bool:
+        return self.state == FAILED and now >= self.retry_at + FORGET_AFTER
+
     def fault(self, now: float) -> str:
         if self.state in (STALLED, INCOMPATIBLE):
             return self.reason
+        if self.awaits_request and self.is_overdue(now):
+            return ""
         slow = self.state == CONNECTING and now - self.last_used >= SLOW_CONNECT
         return self.failure or ("it is still being made" if slow and not self.on_request else "")
 
@@ -111,6 +118,7 @@ class Reader:
     candidates: list[str] = field(default_factory=list)
     own: str | None = None  # Its engine's incarnation, once the scheduler has listed it.
     on_request_only: bool = False
+    unprotected: str = ""
 
 
 class Planner:
@@ -149,7 +157,7 @@ class Planner:
         )
         if link.state == CLOSING:
             return  # The report crossed the order to close, or answers it.
-        link.probe_seconds = report.probe_seconds
+        link.probe_seconds, link.awaits_request = report.probe_seconds, report.awaits_request
         link.path.CopyFrom(report.path)
         if not link.state == report.state == READY:  # A repeated `ready` only brings new figures.
             link.move(report.state, report.reason, report.cause, now)
@@ -276,7 +284,7 @@ class Planner:
             elif self._directory.replaced(link.engine_id, incarnation):
                 yield _close(reader, incarnation, "the prefiller has a new incarnation")
             elif (link.state in (FAILED, INCOMPATIBLE) and not vouched_for) or (
-                self.fed and link.state == FAILED and now >= link.retry_at + FORGET_AFTER
+                self.fed and link.is_overdue(now) and not link.awaits_request
             ):
                 yield _close(reader, incarnation, link.reason)
             # On a common beat, so that a worker wakes once for all its links.
@@ -332,7 +340,9 @@ class Planner:
             if room <= 0:
                 return
             link = reader.links.get(target)
-            if link is None or (link.state == FAILED and now >= link.retry_at):
+            if link is None or (
+                link.state == FAILED and now >= link.retry_at and not link.awaits_request
+            ):
                 room -= 1
                 yield _connect(reader, self._directory.engines[target], now, on_request=False)
 

@@ -20,6 +20,13 @@ def of_local_engines(node: Node) -> Iterator[Finding]:
         if entry.incarnation in directory.retired:
             cause = f"engine {entry.engine_id!r} lacks a rank: a worker has exited, or it is asleep"
             yield fault("ranks", cause, "wake it, or restart the whole engine")
+    sources = (reader for reader in node.planner.readers.values() if reader.profile.serves)
+    for engine_id, why in {r.engine_id: r.unprotected for r in sources if r.unprotected}.items():
+        yield advice(
+            "unprotected",
+            f"engine {engine_id!r} can crash if a decoder dies while it reads over TCP: {why}",
+            "use a tested build of NIXL with kvlink_patch_ucx on, or keep its links off TCP",
+        )
     listed = {entry.engine_id for entry in node.agents.engines()}
     for engine_id, nodes in directory.unclaimed().items():
         if node.name in nodes and engine_id not in listed:

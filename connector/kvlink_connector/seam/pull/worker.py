@@ -73,9 +73,10 @@ class Worker(Transfers):
         name, delay = assignment.agent_name, assignment.settings.progress_delay_us
         vllm_config = with_defaults(vllm_config, assignment.settings)
         backends, kind = backends_of(vllm_config), Agent.over(nixl_utils.NixlWrapper)
+        patch_ucx = self._settings.patch_ucx
         super().__init__(
             *(vllm_config, engine_id, kv_cache_config),
-            build_agent=lambda _, config: kind(name, config, delay, backends),
+            build_agent=lambda _, config: kind(name, config, delay, backends, patch_ucx),
         )
         agent: Agent = self.nixl_wrapper
         agent.require_backends(self.nixl_backends)
@@ -101,7 +102,7 @@ class Worker(Transfers):
         built = AgentSettings(
             backends=agent.backends, threads=0, progress_delay_us=agent.progress_delay_us
         )
-        self._listing.update(agent_name=name, settings=built)
+        self._listing.update(agent_name=name, settings=built, unprotected=agent.unprotected)
         # Under replicated prefill context parallelism, rank 0 serves the KV of all.
         self._is_replica = self.pcp_rank > 0 and not self.pcp_dcp_sharded
         if self._is_replica:
