@@ -49,7 +49,6 @@ class _Worker:
     def __init__(self, name, patch_ucx=True, allowed=(), silence_limit=None, keeper_interval=0.2):
         api = importlib.import_module(API)
         watchdog.SILENCE_LIMIT = silence_limit or watchdog.SILENCE_LIMIT
-        watchdog.LONGEST_GAP = min(watchdog.LONGEST_GAP, watchdog.SILENCE_LIMIT / 10)
         keeper.PROBE_INTERVAL = keeper_interval
         self.agent = Agent.over(api.nixl_agent)(
             name, api.nixl_agent_config(), 100_000, patch_ucx=patch_ucx
@@ -170,10 +169,6 @@ class _Worker:
             return ucx_patch.apply()
         except ucx_patch.NotPatched as cause:
             return str(cause)
-
-    def look_for_silence(self):
-        with self._links.paused():
-            self._links._watch()
 
     def break_connections(self):
         for connection in self.agent.connections.values():

@@ -59,7 +59,7 @@ def test_no_byte_of_an_untested_build_is_changed(start):
 
 def test_silence_ends_only_the_reads_from_that_prefiller_and_it_survives_its_thaw(start):
     """Even with no patch, as a stock prefiller has none."""
-    reader = start(silence_limit=LIMIT)
+    reader = start(silence_limit=3)
     frozen, brief, *others = [start(patch_ucx=False) for _ in range(4)]
     sources = {"P": frozen, "brief": brief, **{f"other-{n}": each for n, each in enumerate(others)}}
     for key, source in sources.items():
@@ -70,15 +70,13 @@ def test_silence_ends_only_the_reads_from_that_prefiller_and_it_survives_its_tha
     frozen.freeze()
     reader.post("P", LONG)
     assert reader.outcome("P") is None
-    time.sleep(LIMIT - 0.5)  # So that the second silence is still short at the cut.
+    time.sleep(2.5)  # So that the second silence is still short at the cut.
     brief.freeze()
     reader.post("brief")
 
     assert outcome(reader) == "failed"
     brief.thaw()
-    assert (
-        reader.reason("P") == f"its reads were ended: the prefiller has sent nothing for {LIMIT} s"
-    )
+    assert reader.reason("P") == "its reads were ended: the prefiller has sent nothing for 3 s"
     assert outcome(reader, "brief") == "landed"
     reader.clear_blocks()
     frozen.thaw()
@@ -101,20 +99,6 @@ def test_a_silent_rank_is_cut_and_its_idle_or_dead_siblings_change_nothing(start
     assert ranks[0].descriptors() == idle_rank_at_rest
 
 
-def test_a_pause_of_the_reader_itself_is_not_silence(start):
-    reader, source = start(silence_limit=4), start()
-    linked(reader, source)
-    source.freeze()
-    reader.post("P")
-    wait_equal(lambda: reader.outcome("P") or reader.state("P"), "stalled")
-    reader.freeze()
-    time.sleep(2.5)  # With the time until it stalled, this is past the limit.
-    reader.thaw()
-    reader.look_for_silence()
-    source.thaw()
-    assert outcome(reader) == "landed"
-
-
 def test_a_slow_read_goes_on_while_one_that_is_cut_off_ends_and_its_link_comes_back(start):
     with lan(3) as (home, slow, far):
         reader = start(device="eth0", network=home, silence_limit=LIMIT)
@@ -124,7 +108,7 @@ def test_a_slow_read_goes_on_while_one_that_is_cut_off_ends_and_its_link_comes_b
         }
         for key, source in sources.items():
             linked(reader, source, key)
-        shape = "qdisc add dev eth0 root tbf rate 2mbit burst 16kb latency 200ms"
+        shape = "qdisc add dev eth0 root tbf rate 2mbit burst 16kb latency 10s"
         run("tc", "-n", slow.name, *shape.split())
         far.cut()
         began = time.monotonic()

@@ -108,7 +108,10 @@ class Link:
 
     @property
     def patience(self) -> float:
-        """How long a small READ may take. It queues behind the large ones."""
+        """How long a small READ may take. It queues behind the large ones.
+
+        A new link has no reads to go by, so a long first read shows it as stalled until that ends.
+        """
         return min(max(STALL_AFTER, 2 * self.slowest_read), LONGEST_PATIENCE)
 
     def report(self) -> LinkReport:

@@ -104,7 +104,7 @@ class Sampler:
                     yield from self._read(key, cache, pieces * piece, piece)
                 if witness.satisfied:
                     break
-            if witness.connection:
+            if witness.connection and not self._agent.on_libfabric:  # Only UCX's may be cut.
                 self._agent.connections[cache.agent] = witness.connection
             verdicts.append(witness.ways)
         return verdicts
