@@ -13,7 +13,7 @@ from kvlink_proto.metrics import READS, UNFENCED_READS
 from kvlink_proto.v1.engine_pb2 import Event
 from kvlink_proto.v1.lease_pb2 import Outcome
 
-MAX_SPENT = 8192
+MAX_SPENT = 8192  # The oldest are forgotten, and the fence catches a replay of those.
 # How long a shared lease waits for more siblings. Nothing says how many there will be.
 LINGER = 0.25
 # Well within the grace that a ledger gives a retry.

@@ -21,7 +21,7 @@ from kvlink_proto.v1.engine_pb2 import AttachRequest, AttachResponse, Event
 from kvlink_proto.v1.engine_pb2_grpc import EngineServiceStub
 from kvlink_proto.versions import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION
 
-MAX_QUEUED = 20_000
+MAX_QUEUED = 20_000  # Then the oldest are dropped, and the whole state is sent again.
 # A message costs about a millisecond whatever is in it, so good news shares one in this time.
 BATCH_INTERVAL = 1.0
 # After a quiet spell the sender looks for news this often, so the engine's thread never wakes it.
