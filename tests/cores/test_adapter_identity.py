@@ -2,10 +2,12 @@
 
 import json
 import shutil
+import threading
 from dataclasses import replace
 
 import pytest
 
+from kvlink_connector.identity import adapters as module
 from kvlink_connector.identity.adapters import CONFIG, Adapters, digest_handed
 from kvlink_connector.identity.files import digest_files
 from kvlink_connector.identity.request import Adapter
@@ -170,3 +172,30 @@ def test_requests_that_still_name_the_path_of_a_replaced_adapter_match_nothing(
     write_adapter(tmp_path / "next", "B")
     adapters.notice(replace(tuned, path="next", in_place=True))
     assert (adapters.identity(tuned)[:8], adapters.take_replaced()) == ("unknown:", {"tuned"})
+
+
+def test_few_adapters_are_remembered_and_a_forgotten_one_counts_as_replaced(
+    adapters, tuned, monkeypatch
+):
+    monkeypatch.setattr(module, "MAX_REMEMBERED", 2)
+    for number in range(10):
+        adapters.notice(replace(tuned, number=number, name=str(number)))
+        adapters.forget(number)
+    assert (len(adapters._history._latest), adapters._names, adapters._known) == (2, {}, {})
+    adapters.take_replaced()
+    for name in "9", "0":
+        adapters.notice(replace(tuned, name=name, in_place=True))
+    assert adapters.take_replaced() == {"0"}
+
+
+def test_an_adapter_that_is_removed_while_a_request_brings_it_stays_forgotten(tuned, tmp_path):
+    def find_folder(path):
+        removal.start()
+        removal.join(0.05)  # It ends in this time unless it waits for `notice`.
+        return str(tmp_path / path)
+
+    adapters = Adapters({}, find_folder)
+    removal = threading.Thread(target=adapters.forget, args=[tuned.number])
+    adapters.notice(tuned)
+    removal.join()
+    assert adapters.identity(tuned).startswith("unknown:")

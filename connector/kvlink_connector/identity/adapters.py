@@ -2,7 +2,8 @@
 
 import json
 import secrets
-from collections import deque
+import threading
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from kvlink_connector.logs import RateLimitedWarnings, log
 
 CONFIG = "adapter_config.json"
 TENSORS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")  # vLLM's order.
+MAX_REMEMBERED = 4096
+_FORGOTTEN_CELLS = 1 << 20
 
 _Stamp = tuple[Stamp, ...]
 
@@ -27,6 +30,24 @@ class _Known:
     stamp: _Stamp = ()
 
 
+class _History:
+    """What each name and path last stood for. vLLM's prefix cache goes by those two."""
+
+    def __init__(self) -> None:
+        self._latest: OrderedDict[tuple[str, str], str] = OrderedDict()
+        # By hash, the keys that have left the above. A collision only empties the prefix cache.
+        self._forgotten = bytearray(_FORGOTTEN_CELLS)
+
+    def replaces(self, adapter: Adapter, identity: str) -> bool:
+        """Notes the identity, and returns whether KV of another one may be cached."""
+        former = self._latest.pop(key := (adapter.name, adapter.path), None)
+        was_forgotten = bool(self._forgotten[hash(key) % _FORGOTTEN_CELLS])
+        self._latest[key] = identity
+        if len(self._latest) > MAX_REMEMBERED:
+            self._forgotten[hash(self._latest.popitem(last=False)[0]) % _FORGOTTEN_CELLS] = True
+        return was_forgotten if former is None else former != identity
+
+
 class Adapters:
     """Only `identity` and `take_replaced` are for a step, since the rest reads files."""
 
@@ -35,7 +56,8 @@ class Adapters:
         self._settings = settings
         self._find_folder = find_folder
         self._known: dict[tuple[int, str], _Known] = {}  # By vLLM's number and the path.
-        self._latest: dict[tuple[str, str], str] = {}  # By name and path, as vLLM's prefix cache.
+        self._history = _History()
+        self._changing = threading.RLock()  # vLLM's input thread calls `notice`.
         self._handed: dict[int, str] = {}  # To the workers, as tensors.
         self._names: dict[int, set[str]] = {}  # Under which requests have used each number.
         self._replaced: deque[str] = deque()
@@ -62,7 +84,9 @@ class Adapters:
         for number in {*handed, *self._handed}:
             if handed.get(number) != self._handed.get(number):
                 self._replaced.extend(self._names.get(number, set()).copy())
-        self._handed = handed
+        gone, self._handed = self._handed.keys() - handed.keys(), handed
+        for number in gone - {number for number, _ in self._known.copy()}:
+            self._names.pop(number, None)
 
     @contextmanager
     def loading(self, adapter: Adapter) -> Iterator[None]:
@@ -72,15 +96,26 @@ class Adapters:
         except Exception:  # `notice` will say what is wrong.
             before = ()
         yield
-        self.notice(adapter)
-        known = self._known[adapter.number, adapter.path]
-        if [each[:3] for each in known.stamp] != [each[:3] for each in before]:
-            self._distrust(adapter, known)
-            self._replaced.append(adapter.name)
+        with self._changing:
+            self.notice(adapter)
+            known = self._known[adapter.number, adapter.path]
+            if [each[:3] for each in known.stamp] != [each[:3] for each in before]:
+                self._distrust(adapter, known)
+                self._replaced.append(adapter.name)
 
     def notice(self, adapter: Adapter | None) -> None:
-        if adapter is None:
-            return
+        if adapter is not None:
+            with self._changing:
+                self._notice(adapter)
+
+    def forget(self, number: int) -> None:
+        with self._changing:
+            for key in [key for key in self._known if key[0] == number]:
+                del self._known[key]
+            if number not in self._handed:  # Or `on_handed` has yet to report its names.
+                self._names.pop(number, None)
+
+    def _notice(self, adapter: Adapter) -> None:
         key = adapter.number, adapter.path
         self._names.setdefault(adapter.number, set()).add(adapter.name)
         if adapter.in_place or key not in self._known:
@@ -91,10 +126,6 @@ class Adapters:
                 self._distrust(adapter, known)
             known.stamp = stamps
 
-    def forget(self, number: int) -> None:
-        for key in [key for key in self._known.copy() if key[0] == number]:
-            del self._known[key]
-
     def _distrust(self, adapter: Adapter, known: _Known) -> None:
         self._warnings.warn(
             "rewritten",
@@ -104,21 +135,19 @@ class Adapters:
         )
         known.identity = _like_no_other()
         # The prefix cache may come to hold KV of either version, so any load replaces it.
-        self._latest[adapter.name, adapter.path] = known.identity
+        self._history.replaces(adapter, known.identity)
 
     def _note_loaded(self, adapter: Adapter) -> None:
         known = self._read(adapter)
         if not known.files and (former := self._known.get((adapter.number, adapter.path))):
             known = known if former.files else former  # It is no news that it cannot be read.
-        for (number, _), former in self._known.copy().items() if adapter.in_place else ():
+        for (number, _), former in self._known.items() if adapter.in_place else ():
             if number == adapter.number and former.identity != known.identity:
                 former.identity = _like_no_other()  # For requests that still name the old path.
                 self._replaced.append(adapter.name)
         self._known[adapter.number, adapter.path] = known
-        key = adapter.name, adapter.path
-        if self._latest.get(key, known.identity) != known.identity:
+        if self._history.replaces(adapter, known.identity):
             self._replaced.append(adapter.name)
-        self._latest[key] = known.identity
 
     def _files(self, adapter: Adapter) -> tuple[Path, Path]:
         folder = Path(self._find_folder(adapter.path))
