@@ -9,8 +9,10 @@ from kvlink_connector.decode.claims import Claims
 from kvlink_connector.decode.scheduler import Admission, DecodeScheduler
 from kvlink_connector.identity.absent_media import UNKNOWN_MEDIA, AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
+from kvlink_connector.identity.place import Place
 from kvlink_connector.identity.request import Adapter, Form, Media, Request
 from kvlink_connector.stock import Stock
+from kvlink_connector.wire import params as kv_params
 from kvlink_connector.wire.digest import Content
 from kvlink_connector.wire.messages import StepOrders
 from kvlink_proto.metrics import READS, WITHOUT_PARAMS
@@ -152,6 +154,75 @@ def test_a_sibling_waits_for_the_first_load_and_makes_none(decoder):
     assert decoder.loads("sibling") is None
     decoder.claims.on_loaded("r", failed=False)
     assert decoder.loads("sibling") == 0
+
+
+def test_a_sibling_gets_the_params_for_a_load_once_it_has_taken_over(decoder):
+    for_load = decoder.admit(sent(TEXT)).params
+    decoder.admit(replace(sent(TEXT), id="retry"))
+    assert decoder.take_params_to_load("retry") is None
+    decoder.on_finished("r", aborted=True)
+    assert [decoder.take_params_to_load("retry") for _ in range(2)] == [for_load, None]
+    assert decoder.loads("retry") == 3
+
+
+@pytest.mark.parametrize("place", [Place(parent="r", sample=1), Place("list", 1)])
+def test_a_sequence_that_comes_after_the_first_has_loaded_is_no_fault(decoder, place):
+    decoder.admit(sent(TEXT))
+    decoder.claims.on_loaded("r", failed=False)
+    assert decoder.admit(replace(sent(TEXT), id="late", place=place)) == Admission({})
+    assert (decoder.loads("late"), decoder.counts.of(READS)) == (0, {"ok": 1})
+
+
+def test_of_samples_on_several_engines_only_the_first_reads(decoder):
+    first, other = (Place(parent="r", sample=sample, scattered=True) for sample in (0, 1))
+    decoder.admit(replace(sent(TEXT), id="alone", place=other))
+    decoder.admit(replace(sent(TEXT), place=first))
+    decoder.admit(replace(sent(TEXT), id="beside", place=other))
+    assert [decoder.loads(each) for each in ("alone", "r", "beside")] == [0, 3, None]
+
+
+def listed(*held):
+    """A list's three requests, with the params of a prefiller that holds these prompts."""
+    prompts = [Request(str(at), [at, 2, 3], 3, place=Place("list", at)) for at in range(3)]
+    by_prompt = {
+        at: issued(prompts[at].content(3, ""), replace(GRANT, lease_id=str(at) * 32)) for at in held
+    }
+    params = kv_params.of_list(by_prompt, whole=False) | {"router_key": "kept"}
+    return [replace(prompt, params=params) for prompt in prompts]
+
+
+def test_each_prompt_of_a_list_loads_its_own_lease_or_is_computed_with_no_fault(decoder):
+    admissions = [decoder.admit(request) for request in listed(0, 2)]
+    leases = [admission.params.get("remote_request_id") for admission in admissions]
+    assert (leases, [*map(decoder.loads, "012")]) == (["0" * 32, None, "2" * 32], [3, 0, 3])
+    assert {admission.params["router_key"] for admission in admissions} == {"kept"}
+    assert (decoder.counts.of(READS), decoder.outcomes) == ({}, [])
+    assert decoder.counts.of(WITHOUT_PARAMS) == {"": 1}
+
+
+def test_a_prompt_in_anothers_place_is_refused_and_gives_up_only_that_lease(decoder):
+    _, second, third = listed(0, 1, 2)
+    assert decoder.admit(replace(second, place=third.place)).refusal.kind == "digest"
+    assert [event.notice.lease_id for event in decoder.outlet.urgent] == ["2" * 32]
+
+
+@pytest.mark.parametrize("others", [[], {"1": 1}, {"1": "[]"}, {"1": "{"}, {"1": "\ud800"}])
+def test_a_lists_malformed_params_are_refused(decoder, others):
+    request = listed(0)[1]
+    request.params["kvlink"]["others"] = others
+    assert (decoder.admit(request).refusal.kind, decoder.outcomes) == ("malformed", [])
+
+
+def test_a_list_that_the_api_turned_down_gives_up_every_lease(decoder):
+    decoder.admit(replace(listed(0, 1, 2)[0], place=Place(), turned_down=True))
+    assert [event.notice.lease_id[0] for event in decoder.outlet.urgent] == ["0", "1", "2"]
+    assert decoder.outcomes == [OUTCOME_REJECTED] * 3
+
+
+def test_a_stock_prefillers_params_are_only_for_a_lists_first_prompt():
+    decoder = Decoder(stock_peers=True)
+    decoder.admit(replace(TEXT, params=STOCK_PARAMS, place=Place("list", 1)))
+    assert (decoder.loads(), bool(decoder.claims)) == (0, False)
 
 
 def test_a_prompt_without_its_media_is_cached_apart_and_each_sibling_loads(decoder):

@@ -138,6 +138,38 @@ def test_of_two_siblings_one_loads_and_the_other_waits_for_it(claims):
     assert (claims.waits_for_sibling("second"), claims.to_load("second")) == (False, None)
 
 
+def test_a_retry_loads_while_the_aborted_read_is_open(claims):
+    claims.begin("request")
+    claims.on_finished("request", aborted=True)
+    assert claims.begin("retry").number == 1
+    claims.on_stale("request")  # The retry's read has freed the lease.
+    claims.on_loaded("retry", failed=False)
+    claims.on_loaded("request", failed=True)
+    assert claims.said() == [[notice(0, OUTCOME_ABORTED)], [notice(1, OUTCOME_DONE)]]
+    assert (claims.counts.of(READS), bool(claims)) == ({"ok": 1}, False)
+
+
+@pytest.mark.parametrize("reading", [True, False])
+def test_a_retry_that_overtakes_the_abort_takes_over_the_claim(claims, reading):
+    claims.begin("request") if reading else claims.claim("request", SOURCE)
+    claims.claim("unrelated", other := replace(SOURCE, lease="other"))
+    assert not any([claims.claim("retry", SOURCE), claims.claim("sibling", SOURCE)])
+    claims.claim("unrelated sibling", other)
+    claims.on_finished("request", aborted=True)
+    assert (claims.to_load("retry"), claims.waits_for_sibling("retry")) == (SOURCE, False)
+    claims.on_loaded("request", failed=False)
+    assert all(map(claims.waits_for_sibling, ["sibling", "unrelated sibling"]))
+
+
+def test_after_a_failed_read_its_siblings_compute_and_take_over_nothing_later(claims):
+    claims.begin("request")
+    claims.claim("sibling", SOURCE)
+    claims.on_loaded("request", failed=True)
+    claims.begin("retry")
+    claims.on_finished("retry", aborted=True)
+    assert (claims.waits_for_sibling("sibling"), "sibling" in claims) == (False, False)
+
+
 @pytest.mark.parametrize("loads", [True, False])
 def test_a_lease_that_was_given_back_is_not_read_again(claims, loads):
     claims.begin("request", loads=loads)

@@ -10,6 +10,7 @@ This module is imported only in a host process (see host.py), never by pytest.
 import importlib
 import inspect
 import json
+import queue
 import time
 from concurrent.futures import Future
 from pathlib import Path
@@ -25,6 +26,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
+from vllm.sampling_params import RequestOutputKind
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import EngineCoreRequest
@@ -107,7 +109,7 @@ class InProcessExecutor(Executor):
         """For each request, the arguments of `Rank.forward` and the tokens sampled."""
         scheduler, work, sampled = self.engine.core.scheduler, [], []
         for request_id, count in scheduler_output.num_scheduled_tokens.items():
-            request, result = scheduler.requests[request_id], self.engine.results[request_id]
+            request, result = scheduler.requests[request_id], self.engine.result_of(request_id)
             end = request.num_computed_tokens
             (blocks,) = scheduler.kv_cache_manager.get_block_ids(request_id)
             inputs = self.engine.Rank.inputs(request, end)
@@ -137,6 +139,14 @@ class InProcessExecutor(Executor):
             rank.shutdown()
 
 
+class Core(EngineCore):
+    """Its outputs leave as those of a core in its own process do."""
+
+    def __init__(self, *arguments):
+        self.output_queue = queue.Queue()
+        super().__init__(*arguments)
+
+
 class Engine:
     Rank = Rank
     Executor = InProcessExecutor
@@ -147,7 +157,7 @@ class Engine:
         self.paused = False
         ensure_weights(Path(model_dir))
         config = build_config(model_dir, transfer, **options)
-        self.core = EngineCore(
+        self.core = Core(
             config, lambda config: self.Executor(config, self, rank_sockets, gate), False
         )
         # Room to schedule images, which the text model's config does not give.
@@ -165,8 +175,10 @@ class Engine:
     def step(self):
         """Returns whether any token was computed."""
         outputs, computed = self.core.step()
-        for batch in outputs.values():
-            for output in batch.outputs:
+        for item in outputs.items():
+            self.core.output_queue.put_nowait(item)
+        while not self.core.output_queue.empty():
+            for output in self.core.output_queue.get()[1].outputs:
                 if output.finished and output.request_id in self.results:
                     self.results[output.request_id] |= {
                         "finish": str(output.finish_reason),
@@ -201,6 +213,7 @@ class Engine:
             temperature=0,
             prompt_logprobs=fields.pop("prompt_logprobs", None),
             extra_args=extra_args,
+            output_kind=RequestOutputKind.FINAL_ONLY,
         )
         request = EngineCoreRequest(
             request_id=request_id,
@@ -222,6 +235,10 @@ class Engine:
         self.core.abort_requests([request_id])
         if request_id in self.results:
             self.results[request_id].setdefault("finish", "abort")
+
+    def result_of(self, request_id):
+        """By an id in the scheduler, which may be an alias."""
+        return self.results[request_id.partition("-again-")[0]]
 
     def result(self, request_id):
         return self.results[request_id] if "finish" in self.results[request_id] else None

@@ -3,6 +3,8 @@
 The prompts end in the same word, so an answer is right only if the KV before it was.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from types import SimpleNamespace
 from urllib.error import HTTPError
 
@@ -11,6 +13,7 @@ import pytest
 from rig.connector_config import PREFILL, transfer_config
 from rig.fleet import Fleet
 from rig.model import REAL_MODEL, REAL_REVISION, copy_real_model
+from rig.processes import http
 from rig.waiting import wait_equal, wait_for
 
 POLICIES = ["fail", "recompute"]
@@ -18,6 +21,7 @@ LEASE = 12
 FRANCE, JAPAN = "The capital of France is", "The capital of Japan is"
 LONG_JAPAN = "Every country has a capital city, where its government sits. " * 15 + JAPAN
 CHAT = [{"role": "user", "content": "What is the capital of Japan? Answer in one word."}]
+CAPITALS = {"France": " Paris", "Japan": " Tokyo", "Italy": " Rome"}
 READS, RELEASES = "kvlink_reads_total", "kvlink_lease_releases_total"
 
 pytestmark = pytest.mark.timeout(1200)
@@ -33,7 +37,9 @@ def job():
             # With no prefix cache, no test finds another's KV on the decoder.
             flags = ("--max-model-len", 512, "--no-enable-prefix-caching")
             flags += ("--revision", REAL_REVISION) if model == REAL_MODEL else ()
-            env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+            env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_SERVER_DEV_MODE": "1"}
+            if role == "kv_producer":
+                env["VLLM_DISABLE_REQUEST_ID_RANDOMIZATION"] = "1"
             return fleet.serve(name, model, transfer, flags=flags, env=env)
 
         prefiller, sides = serve("P", "kv_producer", node_p), {}
@@ -91,11 +97,70 @@ def test_a_hub_name_and_its_local_copy_are_linked_ahead(job):
     assert (len({row["model"] for row in engines}), weights[:5]) == (2, "hash:")
 
 
-@pytest.mark.parametrize("second", [JAPAN, LONG_JAPAN], ids=["same length", "longer"])
-def test_each_prompt_of_a_list_gets_its_own_answer(side, second):
+@contextmanager
+def no_fault_and_no_lease_left(job, side):
+    """The alerts go by these counts."""
+
+    def faults():
+        loads = [reads_so_far(side, result) for result in ("stale", "failed")]
+        return loads, job.node_p.metric(RELEASES, cause="expired")
+
+    wait_until_free(job.prefiller)
+    wait_equal(lambda: job.node_p.rows("leases"), [])
+    before, refused = faults(), side.node.metric(READS, result="refused")
+    yield
+    wait_until_free(job.prefiller)
+    wait_equal(lambda: job.node_p.rows("leases"), [])
+    assert faults() == before
+    assert side.node.metric(READS, result="refused") == refused + 2  # Those of `reads_so_far`.
+
+
+def test_each_prompt_of_a_list_loads_its_own_kv(job):
+    side = job.sides["fail"]
     loaded = side.decoder.loaded_tokens()
-    assert texts(side.router, [FRANCE, second]) == [" Paris", " Tokyo"]
-    wait_equal(side.decoder.loaded_tokens, loaded + 5)  # The router has params for one prompt.
+    with no_fault_and_no_lease_left(job, side):
+        body = {"prompt": [LONG_JAPAN, FRANCE, JAPAN], "max_tokens": 1, "logprobs": 1}
+        answer = side.router.post("completions", **body)
+    assert [choice["text"] for choice in answer["choices"]] == [" Tokyo", " Paris", " Tokyo"]
+    wait_equal(side.decoder.loaded_tokens, loaded + answer["usage"]["prompt_tokens"])
+
+
+def test_a_lists_prefill_keeps_its_logprobs_and_a_rejection_frees_all_its_leases(job):
+    body = {"prompt": [FRANCE, LONG_JAPAN], "max_tokens": 1, "logprobs": 1}
+    with no_fault_and_no_lease_left(job, side := job.sides["fail"]):
+        answer = job.prefiller.post("completions", **body, kv_transfer_params=PREFILL)
+        with pytest.raises(HTTPError, match="400"):
+            texts(side.decoder, body["prompt"], answer["kv_transfer_params"], max_tokens=100_000)
+    assert [each["logprobs"]["tokens"] for each in answer["choices"]] == [[" Paris"], [" Tokyo"]]
+
+
+@pytest.mark.parametrize("prompt", [[JAPAN], [JAPAN, FRANCE]], ids=["one prompt", "a list"])
+def test_n_samples_load_each_prompt_once(job, prompt):
+    side = job.sides["fail"]
+    loaded = side.decoder.loaded_tokens()
+    with no_fault_and_no_lease_left(job, side):
+        answers = texts(side.router, prompt, n=3, temperature=0.01, seed=1)
+    assert answers == [*[" Tokyo"] * 3, *[" Paris"] * 3][: 3 * len(prompt)]
+    wait_equal(side.decoder.loaded_tokens, loaded + 5 * len(prompt))
+
+
+def test_a_list_that_is_larger_than_the_prefillers_cache_waits_for_no_lease(job):
+    side, countries = job.sides["fail"], [*CAPITALS] * 3 + ["France"]
+    prompts = [f"{LONG_JAPAN[: -len(JAPAN)] * 2}The capital of {each} is" for each in countries]
+    loaded = side.decoder.loaded_tokens()
+    with no_fault_and_no_lease_left(job, side):
+        answer = side.router.post("completions", prompt=prompts, max_tokens=1)
+    assert [choice["text"] for choice in answer["choices"]] == [*map(CAPITALS.get, countries)]
+    assert 0.3 < (side.decoder.loaded_tokens() - loaded) / answer["usage"]["prompt_tokens"] < 1
+
+
+def test_one_request_id_twice_gives_two_leases(job):
+    side = job.sides["fail"]
+    loaded = side.decoder.loaded_tokens()
+    with no_fault_and_no_lease_left(job, side):
+        offers = {each: job.prefiller.prefill(each, request_id="same") for each in (FRANCE, JAPAN)}
+        assert [texts(side.decoder, *each) for each in offers.items()] == [[" Paris"], [" Tokyo"]]
+    wait_equal(side.decoder.loaded_tokens, loaded + 10)
 
 
 def test_params_that_are_sent_again_never_give_another_requests_text(job, side):
@@ -111,8 +176,19 @@ def test_params_that_are_sent_again_never_give_another_requests_text(job, side):
     wait_equal(lambda: other.node.metric(READS, result="stale"), stale[1] + 1)
 
 
-def test_params_whose_lease_ran_out_never_give_another_requests_text(job):
-    params = job.prefiller.prefill(FRANCE)
+def test_a_lease_that_ran_out_gives_no_wrong_text_and_a_paused_decoders_does_not_run_out(job):
+    paused = job.sides["fail"].decoder
+    with ThreadPoolExecutor() as pool:
+        http.open(f"{paused.url}/pause?mode=keep", b"").close()
+        try:
+            kept = pool.submit(texts, paused, JAPAN, job.prefiller.prefill(JAPAN))
+            params = job.prefiller.prefill(FRANCE)
+            wait_for(lambda: len(job.node_p.rows("leases")) >= 2)
+            wait_equal(lambda: [row["state"] for row in job.node_p.rows("leases")], ["claimed"])
+            assert not kept.done()
+        finally:
+            http.open(f"{paused.url}/resume", b"").close()
+        assert kept.result() == [" Tokyo"]
     wait_until_free(job.prefiller)
     take_the_blocks(job, params)
     for side in job.sides.values():
@@ -199,10 +275,3 @@ def test_any_shape_of_request_gives_what_one_engine_would(job, shape):
 def test_a_prefill_of_several_tokens_does_not_shift_the_blocks(job, side):
     params = job.prefiller.complete(JAPAN, PREFILL, max_tokens=4)["kv_transfer_params"]
     assert texts(side.decoder, JAPAN, params) == [" Tokyo"]
-
-
-def test_no_block_outlives_its_lease(job):
-    """Among them those of the prompts that the router had no use for."""
-    texts(job.sides["fail"].router, [FRANCE, JAPAN, LONG_JAPAN])
-    wait_until_free(job.prefiller)
-    wait_equal(lambda: job.node_p.rows("leases"), [])

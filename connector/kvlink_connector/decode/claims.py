@@ -30,6 +30,7 @@ class _Claim:
     stale: bool = False
     aborted: bool = False
     reported: bool = False
+    withdrawn: bool = False  # Its request or its read has ended.
 
 
 class Claims:
@@ -41,8 +42,8 @@ class Claims:
         self._tally = sidecar.tally
         self._numbers = itertools.count()
         self._claims: dict[str, _Claim] = {}  # By request id.
-        self._siblings: dict[str, str] = {}  # Request id to lease id. The next three are by lease.
-        self._claimed: Counter[str] = Counter()
+        self._siblings: dict[str, Source] = {}  # By request id. The next three are by lease.
+        self._claimed: Counter[str] = Counter()  # By requests that have not ended.
         self._lingering: dict[str, tuple[Attempt, float | None]] = {}
         self._spent: OrderedDict[str, None] = OrderedDict()
         self._rejected: list[Attempt] = []
@@ -62,10 +63,9 @@ class Claims:
         prompt in the local prefix cache, but for its last block. Where they cannot compute that,
         the lease is `shared`: each loads it, and it is given back after the last.
         """
-        if source.lease in self._claimed and not shared:
-            self._siblings[request_id] = source.lease
+        if not shared and self.stand_by(request_id, source):
             return False
-        if source.lease in self._spent:
+        if self.has_spent(source):
             self._tally.count(READS, "stale")
             self._tally.blame("stale", request_id, source.peer.engine_id, REPLAYED)
             return False
@@ -73,6 +73,15 @@ class Claims:
         self._new.append(self._claims[request_id])
         self._claimed[source.lease] += 1
         return True
+
+    def stand_by(self, request_id: str, source: Source) -> bool:
+        """Has the request wait if another one claims the lease. After an abort it takes over."""
+        if source.lease in self._claimed:
+            self._siblings[request_id] = source
+        return source.lease in self._claimed
+
+    def has_spent(self, source: Source) -> bool:
+        return source.lease in self._spent
 
     def decline(self, source: Source, outcome: Outcome.ValueType) -> None:
         """Gives up a lease that was never claimed. Another request's claim on it stands."""
@@ -104,7 +113,7 @@ class Claims:
         return claim.attempt.source if claim and not claim.committed else None
 
     def waits_for_sibling(self, request_id: str) -> bool:
-        return self._siblings.get(request_id) in self._claimed
+        return request_id in self._siblings
 
     def commit(self, request_id: str) -> None:
         """vLLM will send the workers this read even after an abort."""
@@ -141,6 +150,7 @@ class Claims:
         if (claim := self._claims.get(request_id)) and claim.committed:
             claim.aborted = aborted
             self._give_up(claim, Outcome.OUTCOME_ABORTED if aborted else Outcome.OUTCOME_FAILED)
+            self._withdraw(claim, hands_over=True)
         elif claim:
             self._end(request_id, Outcome.OUTCOME_ABORTED)
 
@@ -197,9 +207,7 @@ class Claims:
     def _end(self, request_id: str, outcome: Outcome.ValueType) -> None:
         claim = self._claims.pop(request_id)
         attempt, lease = claim.attempt, claim.attempt.source.lease
-        self._claimed[lease] -= 1
-        if not self._claimed[lease]:
-            del self._claimed[lease]
+        self._withdraw(claim, hands_over=outcome == Outcome.OUTCOME_ABORTED)
         if claim.reported or outcome != Outcome.OUTCOME_DONE:
             self._give_up(claim, outcome)
         elif attempt.shared:
@@ -207,6 +215,19 @@ class Claims:
         else:
             self._spend(attempt)
         claim.reported = True
+
+    def _withdraw(self, claim: _Claim, hands_over: bool) -> None:
+        """A sibling may be a router's retry that has overtaken the abort."""
+        if claim.withdrawn:
+            return
+        claim.withdrawn, lease = True, claim.attempt.source.lease
+        self._claimed[lease] -= 1
+        if not self._claimed[lease]:
+            del self._claimed[lease]
+            for request_id in [each for each, s in self._siblings.items() if s.lease == lease]:
+                source = self._siblings.pop(request_id)
+                if hands_over:
+                    self.claim(request_id, source)
 
     def _spend(self, attempt: Attempt) -> None:
         self._report(attempt, Outcome.OUTCOME_DONE)

@@ -42,24 +42,31 @@ class DecodeScheduler:
     keeps_state: bool = False  # Its cache is right for one count of tokens, and for no fewer.
     data_parallel: bool = False
     _computed: bool = False
+    _standing_by: dict[str, dict[str, Any]] = field(default_factory=dict)  # Siblings' params.
     _warnings: RateLimitedWarnings = field(default_factory=RateLimitedWarnings)
 
     def admit(self, request: Request, stock_count: StockCount) -> Admission:
-        local = kv_params.without_load(request.params)
+        local, place = kv_params.without_load(request.params), request.place
         if not kv_params.wants_load(request.params):
-            if self.only_decodes:
-                self._tally.count(WITHOUT_PARAMS)
             # Params can be lost on the way: vLLM's beam search, for one, passes none on.
-            return Admission(local, "" if request.media else self._absent.note(request))
-        source = None
+            return self._without_params(request)
+        source, borrowed = None, False
         try:
+            if own := kv_params.of_prompt(request.params, str(place.prompt)):
+                request = replace(request, params=own)
+            borrowed = bool(place.prompt) and not own  # They fit only if it repeats the first.
             given = request.params
             source = self._stock.read_params(given) or kv_params.read_ticket(given)
             if request.turned_down:
-                self._claims.decline(source, Outcome.OUTCOME_REJECTED)
+                for each in source, *kv_params.other_tickets(given):
+                    self._claims.decline(each, Outcome.OUTCOME_REJECTED)
                 return Admission(local)
+            if borrowed and not source.proof:
+                return self._without_params(request)
             source, for_load, may_lack = self._check(request, source, stock_count)
         except Refused as refusal:
+            if borrowed:
+                return self._without_params(request)
             self._refuse(request, source, refusal)
             salt = self._absent.note(request, stated_end=(source and source.media_end) or 0)
             return Admission(local, salt, refusal=refusal)
@@ -67,8 +74,22 @@ class DecodeScheduler:
         if may_lack:
             end = source.media_end or 0
             salt = self._absent.note(request, source.lease, end, source.media_digest)
-        loads = self._claims.claim(request.id, source, shared=bool(salt))
-        return Admission(for_load if loads else local, salt, may_lack)
+        follows = (borrowed or bool(place.sample)) and not salt
+        if follows and (place.scattered or self._claims.has_spent(source)):
+            # The first sequence loads the lease, and that frees it, also for other engines.
+            self._claims.stand_by(request.id, source)
+        elif self._claims.claim(request.id, source, shared=bool(salt)):
+            return Admission(for_load, salt, may_lack)
+        self._standing_by[request.id] = for_load
+        return Admission(local, salt, may_lack)
+
+    def take_params_to_load(self, request_id: str) -> dict[str, Any] | None:
+        """For a sibling that has taken over the claim of an aborted request."""
+        return self._standing_by.pop(request_id, None) if request_id in self._claims else None
+
+    def on_finished(self, request_id: str, aborted: bool) -> None:
+        self._standing_by.pop(request_id, None)
+        self._claims.on_finished(request_id, aborted)
 
     def tokens_to_load(
         self, request_id: str, cached: int, stock_count: Callable[[], int]
@@ -91,6 +112,12 @@ class DecodeScheduler:
         # together, so one that waits would hold up the rest.
         busy = computing or self._computed or self.data_parallel
         orders.only_loading, self._computed = bool(self._claims) and not busy, computing
+
+    def _without_params(self, request: Request) -> Admission:
+        if self.only_decodes:
+            self._tally.count(WITHOUT_PARAMS)
+        salt = "" if request.media else self._absent.note(request)
+        return Admission(kv_params.without_load(request.params), salt)
 
     def _check(
         self, request: Request, source: Source, stock_count: StockCount

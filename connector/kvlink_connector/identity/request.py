@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from kvlink_connector.identity.place import Place
 from kvlink_connector.wire.digest import Content
 
 
@@ -46,6 +47,7 @@ class Request:
     is_token_id: Sequence[bool] = ()  # Where a prompt mixes embeddings and tokens.
     position_delta: int = 0
     turned_down: bool = False  # The API has rejected it, and only wants its lease freed.
+    place: Place = field(default_factory=Place)
 
     def content(self, count: int, adapter: str) -> Content:
         """Of the first `count` tokens. `adapter` is the identity of the request's adapter."""

@@ -61,9 +61,17 @@ TABLE = {
     "vllm.v1.request:Request": """abort_immediately all_token_ids arrival_time block_hashes
         cache_salt kv_transfer_params lora_request mm_features mrope_position_delta@0.35
         num_computed_tokens num_in_flight_tokens prefill_token_ids@0.34 prompt_embeds
-        prompt_is_token_ids trace_headers update_block_hashes() ~skip_reading_external_kv""",
+        prompt_is_token_ids streaming_queue trace_headers update_block_hashes()
+        ~skip_reading_external_kv""",
+    "vllm.v1.engine:EngineCoreRequest": "data_parallel_rank external_req_id",
+    "vllm.v1.engine:EngineCoreOutputs": "finished_requests outputs scheduler_stats",
+    "vllm.v1.engine.input_processor:InputProcessor": "~assign_request_id",
+    "vllm.v1.engine.parallel_sampling:ParentRequest": "~get_child_info ~get_outputs",
+    "vllm.v1.engine.output_processor:OutputProcessor": "~process_outputs",
+    "vllm.entrypoints.openai.completion.serving:OpenAIServingCompletion": """~_create_completion
+        ~request_output_to_completion_response""",
     "vllm.v1.core.sched.scheduler:Scheduler": """encoder_cache_mismatch_reqs prefix_replay_tokens
-        connector pause_state
+        connector finished_req_ids pause_state ~add_request
         requests get_num_unfinished_requests() ~schedule ~update_from_output ~_connector_finished
         ~_handle_failed_recving ~_handle_invalid_blocks ~_update_waiting_for_remote_kv
         ~_update_from_kv_xfer_finished""",
@@ -72,8 +80,10 @@ TABLE = {
             num_lookahead_tokens,num_external_computed_tokens,delay_cache_blocks)
         get_block_ids_for_computed_tokens(request_id,num_computed_tokens)""",
     "vllm.v1.engine.core:EngineCore": """collective_rpc(method) set_weight_version(weight_version)
-        add_lora(lora_request) remove_lora(lora_id) preprocess_add_request(request)""",
-    "vllm.v1.engine.core:EngineCoreProc": "shutdown_state ~_handle_shutdown ~pause_scheduler",
+        add_lora(lora_request) remove_lora(lora_id) preprocess_add_request(request)
+        add_request(request) abort_requests(request_ids)""",
+    "vllm.v1.engine.core:EngineCoreProc": """output_queue publish_dp_lb_stats shutdown_state
+        ~_handle_shutdown ~pause_scheduler""",
     "vllm.v1.core.sched.interface:PauseState": "PAUSED_ALL UNPAUSED",
     "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector": """_connectors
         ~get_num_new_matched_tokens ~update_state_after_alloc""",

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from kvlink_connector.decode.scheduler import Admission
+from kvlink_connector.identity.place import Place
 from kvlink_connector.identity.request import Adapter, Form, Media, Request
-from kvlink_connector.wire.params import POSITION_DELTA
+from kvlink_connector.wire.params import KEY, POSITION_DELTA
 
 # vLLM leaves these notes for itself in a request's params, and a client must not.
 _MARKS = "_p_side_truncated", "_remote_blocks_processed"
@@ -32,6 +33,7 @@ def read_request(request: Any, takes_embeddings: bool = True) -> Request:
         is_token_id=request.prompt_is_token_ids or (),
         position_delta=getattr(request, "mrope_position_delta", None) or 0,
         turned_down=request.abort_immediately,
+        place=getattr(request, "kvlink_place", Place()),
     )
 
 
@@ -60,9 +62,12 @@ def apply(admission: Admission, request: Any, marks: dict[str, Any]) -> None:
         request.cache_salt = admission.cache_salt
         request.block_hashes.clear()
         request.update_block_hashes()
-    # vLLM's workers take the delta from the params as they came, which it keeps here.
+    # vLLM sends its workers the params as they came, and they take the delta from there. They have
+    # no use for the ticket, which is large for a list.
     extra = (request.sampling_params and request.sampling_params.extra_args) or {}
     given = extra.get("kv_transfer_params")
-    if isinstance(given, dict) and POSITION_DELTA in given and not admission.keeps_position_delta:
-        rest = {key: value for key, value in given.items() if key != POSITION_DELTA}
+    if isinstance(given, dict) and (KEY in given or POSITION_DELTA in given):
+        rest = {key: value for key, value in given.items() if key not in (KEY, POSITION_DELTA)}
+        if admission.keeps_position_delta and POSITION_DELTA in admission.params:
+            rest[POSITION_DELTA] = admission.params[POSITION_DELTA]
         request.sampling_params.extra_args = extra | {"kv_transfer_params": rest}

@@ -20,6 +20,11 @@ from kvlink_proto.v1.lease_pb2 import Notice
 KEY = "kvlink"
 # From 0.35: how far a prompt's M-RoPE positions trail its tokens, for a decoder with no media.
 POSITION_DELTA = "mrope_position_delta"
+# vLLM's API reports this as the cached tokens of each prompt that comes with the params.
+CACHED_TOKENS = "remote_prefill_cached_tokens"
+# Each prompt of a list brings the params of all to its decoder, so their number has a bound.
+MAX_PROMPTS = 256
+_DIRECTIONS = "do_remote_prefill", "do_remote_decode"  # A router may set these.
 # What vLLM's connector acts on, apart from do_remote_decode. Only checked values of these reach it.
 LOAD_KEYS = frozenset(
     {
@@ -36,6 +41,7 @@ LOAD_KEYS = frozenset(
     }
 )
 
+_PACKER = msgspec.json.Encoder(enc_hook=str)  # Another connector may have added anything.
 _T = TypeVar("_T")
 Hex16 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Hex32 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
@@ -64,6 +70,8 @@ class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
     # Where the last of the media ends, in tokens. Every wire version must keep this key, as a
     # decoder that refuses the ticket learns from it that the prompt has placeholders.
     media_end: Digits = "0"
+    # The params of a list's other prompts as JSON, by their positions in the list.
+    others: Annotated[dict[str, str], msgspec.Meta(max_length=MAX_PROMPTS)] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +121,42 @@ def issue(
         *(str(WIRE_VERSION), content.media_digest, str(content.media_end)),
     )
     return {**params, KEY: msgspec.to_builtins(ticket)}
+
+
+def of_list(by_prompt: Mapping[int, dict[str, Any]], whole: bool) -> dict[str, Any]:
+    """The first prompt's params, carrying the others. In a `whole` list, every prompt has some."""
+    params = dict(by_prompt[0])
+    others = {str(at): _PACKER.encode(each).decode() for at, each in by_prompt.items() if at}
+    params[KEY] = params[KEY] | {"others": others}
+    if CACHED_TOKENS in params:
+        least = min(each.get(CACHED_TOKENS, 0) for each in by_prompt.values())
+        params[CACHED_TOKENS] = least if whole else 0
+    return params
+
+
+def of_prompt(params: Mapping[str, Any], prompt: str) -> dict[str, Any] | None:
+    """A list's params as they are for one of its other prompts, if they carry that one's."""
+    packed = _others(params).get(prompt)
+    if packed is None:
+        return None
+    directions = {key: params.get(key) for key in _DIRECTIONS}
+    return without_load(params) | _unpack(packed) | directions
+
+
+def other_tickets(params: Mapping[str, Any]) -> list[Ticketed]:
+    return [read_ticket(_unpack(packed)) for packed in _others(params).values()]
+
+
+def _others(params: Mapping[str, Any]) -> dict[str, str]:
+    has_some = isinstance(params.get(KEY), dict) and "others" in params[KEY]
+    return read_ticket(params).ticket.others if has_some else {}
+
+
+def _unpack(packed: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(packed, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Refused("malformed", f"those of a list's prompt are malformed: {error}") from None
 
 
 def read_ticket(params: Mapping[str, Any]) -> Ticketed:

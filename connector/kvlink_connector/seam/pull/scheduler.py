@@ -20,7 +20,9 @@ from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.prefill.leases import Leases
 from kvlink_connector.prefill.scheduler import PrefillScheduler, Progress
+from kvlink_connector.prefill.sequences import Sequences
 from kvlink_connector.seam import contract, hooks, model, profile
+from kvlink_connector.seam.api import Api
 from kvlink_connector.seam.old_kv import OldKv
 from kvlink_connector.seam.placeholders import placeholders
 from kvlink_connector.seam.request import apply, read_adapter, read_request
@@ -32,6 +34,7 @@ from kvlink_connector.sidecar.engine import ByRanks, EngineListing
 from kvlink_connector.sidecar.pulse import Pulse
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.messages import Published, StepOrders
+from kvlink_connector.wire.params import MAX_PROMPTS
 from kvlink_proto.v1.engine_pb2 import Activity, AttachResponse, Event
 from kvlink_proto.v1.record_pb2 import Halt
 
@@ -65,6 +68,9 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         media = vllm_config.model_config.multimodal_config
         self._takes_embeddings = bool(media and media.enable_mm_embeds)
         self._leases = Leases(kv_cache_config.num_blocks, client)
+        # A stock decoder would give back only the lease of a list's first prompt.
+        self._sequences = Sequences(self._leases, 1 if self._stock.allowed else MAX_PROMPTS)
+        self._api = Api(self._core, self._scheduler, self._sequences)
         self._claims = Claims(client)
         keeps_state = self._has_mamba or self._bounded_replay
         self._prefill = PrefillScheduler(
@@ -126,11 +132,15 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         if admission.refusal:
             prefiller = given.params.get("remote_engine_id")
             self._traces.on_refusal(request.request_id, prefiller, admission.refusal)
+        if given.params.get("do_remote_decode") or self.is_bidirectional_kv_xfer_enabled:
+            self._sequences.on_arrival(given.id, given.place)
         super().on_new_request(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
+        if params := self._decode.take_params_to_load(request.request_id):
+            request.kv_transfer_params = (request.kv_transfer_params or {}) | params
         count = self._decode.tokens_to_load(
             request.request_id,
             num_computed_tokens,
@@ -150,6 +160,9 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._pulse.on_step()
         computing = scheduler_output.total_num_scheduled_tokens > 0
         full, self._cache_full = self._cache_full, False
+        # A pause is not complete while there are leases.
+        orders.renewed = self._sequences.on_step(time.monotonic(), full or self._paused)
+        self._api.send_due()
         self._leases.fill(orders, meta.reqs_in_batch, stalled=full and not computing)
         reads = {request_id: read.awaiting_kvs for request_id, read in meta.reqs_to_recv.items()}
         self._decode.fill(orders, reads, computing, time.monotonic())
@@ -180,11 +193,15 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             self._traces.forget(request_id)
         for request_id in connector_output.finished_sending or ():
             self._leases.on_freed(request_id)
+            self._sequences.on_freed(request_id)
+            self._api.send_due()  # No further step may come.
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         request_id = request.request_id
-        self._claims.on_finished(request_id, request.status == RequestStatus.FINISHED_ABORTED)
+        self._decode.on_finished(request_id, request.status == RequestStatus.FINISHED_ABORTED)
         params = self._offer(request, block_ids) if request.kv_transfer_params else None
+        failed = request.status == RequestStatus.FINISHED_ERROR
+        self._sequences.on_finished(request_id, params is not None, failed)
         self._absent.forget(request_id)
         if request_id not in self._claims:  # Or its read has yet to be reported.
             self._traces.forget(request_id)
@@ -229,9 +246,9 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         if self._leases.is_void(request_id):
             self._cache.evict_blocks({block for group in block_ids for block in group})
         counts = request.num_prompt_tokens, request.num_tokens, computed
-        held = self._prefill.tokens_to_offer(
-            request_id, Progress(*counts, request.num_in_flight_tokens)
-        )
+        progress, held = Progress(*counts, request.num_in_flight_tokens), 0
+        if self._sequences.may_hold(request_id, bool(request.mm_features)):
+            held = self._prefill.tokens_to_offer(request_id, progress)
         if 0 < held < computed:
             block_ids = self._cache.get_block_ids_for_computed_tokens(request_id, held)
         holds, params = super().request_finished(request, block_ids if held else ())
