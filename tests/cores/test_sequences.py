@@ -77,7 +77,7 @@ def test_a_requests_place_follows_from_its_ids(request_id, external_id, place):
 def test_one_prompt_does_not_wait(prefiller):
     prefiller.arrive("a0", "b0")
     assert prefiller.finish("a0", "unplaced") == [*prefiller.passed] == ["a0", "unplaced"]
-    assert (prefiller.due(), prefiller.on_step(0, needs_room=True)) == ({}, [])
+    assert (prefiller.due(), prefiller.on_step(0, stalled=True)) == ({}, [])
     assert prefiller.withdrawn == []
 
 
@@ -85,20 +85,20 @@ def test_a_lists_first_prompt_waits_for_the_others_and_carries_their_params(pref
     prefiller.arrive("a0", "a1", "a2")
     prefiller.finish("a2", "a0")
     assert (prefiller.due(), [*prefiller.passed]) == ({}, ["a2"])
-    steps = [prefiller.on_step(now, False) for now in (1, 1.1, 1 + RENEW_EVERY)]
+    steps = [prefiller.on_step(now) for now in (1, 1.1, 1 + RENEW_EVERY)]
     assert steps == [["a2", "a0"], [], ["a2", "a0"]]
     prefiller.finish("a1")
     assert prefiller.due() == {"a0": ["a0", "a1", "a2"]}
-    assert (prefiller.on_step(9, needs_room=True), prefiller.withdrawn) == ([], [])
+    assert (prefiller.on_step(9, stalled=True), prefiller.withdrawn) == ([], [])
 
 
 def test_it_waits_for_prompts_that_are_on_their_way_but_not_for_ever(prefiller):
     prefiller.arrive("a0")
     prefiller.on_sighted(Place("a", 1, one_answer=True), 5)
     prefiller.finish("a0")
-    prefiller.on_step(5 + LIST_GAP / 2, False)
+    prefiller.on_step(5 + LIST_GAP / 2)
     assert (prefiller.due(), prefiller.passed) == ({}, {})
-    prefiller.on_step(5 + LIST_GAP, False)
+    prefiller.on_step(5 + LIST_GAP)
     assert prefiller.due() == {"a0": ["a0"]}
 
 
@@ -121,10 +121,32 @@ def test_a_full_cache_takes_one_lease_at_a_time_and_a_first_prompts_last(prefill
     for expected in ["a2"], ["a2", "a1"], ["a2", "a1", "a0"]:
         assert prefiller.due() == {}
         for _ in range(2):
-            prefiller.on_step(0, needs_room=True)
+            prefiller.on_step(0, stalled=True)
         assert prefiller.withdrawn == expected
         prefiller.on_freed(expected[-1])
     assert (prefiller.due(), prefiller.finish("a3"), prefiller.is_empty()) == ({"a0": []}, [], True)
+
+
+def test_a_first_prompt_keeps_its_lease_while_other_requests_run(prefiller):
+    prefiller.arrive("a0", "a1", "a2")
+    prefiller.finish("a0")
+    prefiller.on_step(0, full=True)
+    prefiller.finish("a1")
+    prefiller.on_step(0, full=True)
+    prefiller.finish("a2")
+    assert (prefiller.withdrawn, prefiller.due()) == (["a1"], {"a0": ["a0", "a2"]})
+
+
+@pytest.mark.parametrize("sighted", [True, False])
+def test_a_list_outlasts_a_first_sample_that_ran_alone(prefiller, sighted):
+    prefiller.arrive("0_a0")
+    prefiller.on_sighted(Place("a", 1, one_answer=sighted), 0)
+    prefiller.finish("0_a0")
+    prefiller.arrive("1_a0", "0_a1", "1_a1")
+    assert prefiller.due() == ({"0_a0": []} if sighted else {})
+    prefiller.on_step(LIST_GAP)
+    prefiller.finish("1_a0", "0_a1", "1_a1")
+    assert (prefiller.withdrawn, prefiller.due()) == (["0_a0"], {"1_a0": ["1_a0", "0_a1"]})
 
 
 @pytest.mark.parametrize("end", ["abort", "error", "expiry"])
@@ -144,7 +166,7 @@ def test_a_list_whose_params_will_not_arrive_gives_up_all_its_leases(prefiller, 
 def test_a_list_claims_no_more_cached_tokens_than_each_prompt_had(prefiller, lost, cached):
     prefiller.arrive("a0", "a1", "a2")
     prefiller.finish("a0", "a2", cached=512)
-    prefiller.on_step(0, needs_room=lost)
+    prefiller.on_step(0, full=lost)
     prefiller.finish("a1", cached=16)
     assert [params[CACHED_TOKENS] for _, params in prefiller.take_due()] == [cached]
 
@@ -176,7 +198,7 @@ def test_in_any_order_the_router_hears_of_exactly_the_leases_that_stay(prompts, 
             running.append(coming.pop(0))
             prefiller.arrive(running[-1])
         elif action == "full":
-            prefiller.on_step(0, needs_room=True)
+            prefiller.on_step(0, full=True, stalled=random.random() < 0.5)
         elif action == "free" and prefiller.withdrawn:
             held.remove(freed := prefiller.withdrawn.pop())
             prefiller.on_freed(freed)

@@ -102,7 +102,7 @@ def no_fault_and_no_lease_left(job, side):
     """The alerts go by these counts."""
 
     def faults():
-        loads = [reads_so_far(side, result) for result in ("stale", "failed")]
+        loads = reads_so_far(side, "stale"), side.node.metric(READS, result="failed")
         return loads, job.node_p.metric(RELEASES, cause="expired")
 
     wait_until_free(job.prefiller)
@@ -112,7 +112,7 @@ def no_fault_and_no_lease_left(job, side):
     wait_until_free(job.prefiller)
     wait_equal(lambda: job.node_p.rows("leases"), [])
     assert faults() == before
-    assert side.node.metric(READS, result="refused") == refused + 2  # Those of `reads_so_far`.
+    assert side.node.metric(READS, result="refused") == refused + 1  # That of `reads_so_far`.
 
 
 def test_each_prompt_of_a_list_loads_its_own_kv(job):

@@ -63,7 +63,8 @@ class Sequences:
             self._samples[place.parent] += 1
             if (former := self._last_samples.pop(place.parent, None)) and place.sample:
                 self._withdraw(former)  # It was not the last after all.
-        if place.list_id and not (place.prompt or place.sample):
+        continues = place.sample and place.list_id in self._latest
+        if place.list_id and not (place.prompt or continues):
             self._latest[place.list_id] = _List(place.list_id)
             self._open.append(self._latest[place.list_id])
         if listed := self._latest.get(place.list_id):
@@ -135,42 +136,51 @@ class Sequences:
 
     def on_freed(self, request_id: str) -> None:
         if request_id in self._lists:  # It has expired, or a change of weights has ended it.
-            self._withdraw(request_id)
+            self._do_without(request_id)
         self._withdrawn.discard(request_id)
         place = self._places.pop(request_id, None)
         if place and self._last_samples.get(place.parent) == request_id:
             del self._last_samples[place.parent]
 
-    def on_step(self, now: float, needs_room: bool) -> list[str]:
-        """Returns the requests whose leases are to be renewed."""
+    def on_step(self, now: float, full: bool = False, stalled: bool = False) -> list[str]:
+        """Returns the requests whose leases are to be renewed.
+
+        A first prompt takes its list's other leases along, so it yields only if the engine is
+        `stalled`. The others yield as soon as the cache is `full`.
+        """
         for list_id, at in self._sighted.copy().items():
             if now >= at + LIST_GAP:
                 del self._sighted[list_id]
-        if needs_room and not self._withdrawn:
+        if (full or stalled) and not self._withdrawn:
             holders = [pair for listed in self._open for pair in listed.holders.items()]
-            if holders:  # A first prompt goes last, since it takes its list's other leases along.
-                self._withdraw(max(holders)[1])
+            prompt, request_id = max(holders, default=(0, None))
+            if request_id is not None and (prompt or stalled):
+                self._do_without(request_id)
         if now < self._renewal_due:
             return []
         self._renewal_due = now + RENEW_EVERY
         return [request_id for listed in self._open for request_id in listed.holders.values()]
 
+    def _do_without(self, request_id: str) -> None:
+        if self._places[request_id].prompt:
+            self._withdraw(request_id)
+        else:
+            self._give_up(self._lists[request_id])
+
     def _withdraw(self, request_id: str) -> None:
-        if listed := self._lists.get(request_id):
-            if not (prompt := self._places[request_id].prompt):
-                self._give_up(listed)
-                return
-            del listed.holders[prompt], self._lists[request_id]
+        if listed := self._lists.pop(request_id, None):
+            del listed.holders[prompt := self._places[request_id].prompt]
             listed.params.pop(prompt, None)
+            if not prompt and listed in self._waiting:
+                del self._waiting[listed]
+                self._due.append((request_id, None))
         self._withdrawn.add(request_id)
         self._leases.withdraw(request_id)
 
     def _give_up(self, listed: _List) -> None:
-        if listed in self._waiting:
-            self._due.append((listed.holders[0], None))
-        self._close(listed)
-        for request_id in listed.holders.values():
+        for request_id in [*listed.holders.values()]:
             self._withdraw(request_id)
+        self._close(listed)
 
     def _close(self, listed: _List) -> None:
         self._open.remove(listed)

@@ -71,7 +71,7 @@ TABLE = {
     "vllm.entrypoints.openai.completion.serving:OpenAIServingCompletion": """~_create_completion
         ~request_output_to_completion_response""",
     "vllm.v1.core.sched.scheduler:Scheduler": """encoder_cache_mismatch_reqs prefix_replay_tokens
-        connector finished_req_ids pause_state ~add_request
+        connector finished_req_ids pause_state running ~add_request
         requests get_num_unfinished_requests() ~schedule ~update_from_output ~_connector_finished
         ~_handle_failed_recving ~_handle_invalid_blocks ~_update_waiting_for_remote_kv
         ~_update_from_kv_xfer_finished""",

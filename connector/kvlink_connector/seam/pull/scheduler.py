@@ -160,10 +160,11 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._pulse.on_step()
         computing = scheduler_output.total_num_scheduled_tokens > 0
         full, self._cache_full = self._cache_full, False
-        # A pause is not complete while there are leases.
-        orders.renewed = self._sequences.on_step(time.monotonic(), full or self._paused)
+        stalled = full and not self._scheduler.running
+        # A pause is not complete while there are leases, so they stall that too.
+        orders.renewed = self._sequences.on_step(time.monotonic(), full, stalled or self._paused)
         self._api.send_due()
-        self._leases.fill(orders, meta.reqs_in_batch, stalled=full and not computing)
+        self._leases.fill(orders, meta.reqs_in_batch, stalled)
         reads = {request_id: read.awaiting_kvs for request_id, read in meta.reqs_to_recv.items()}
         self._decode.fill(orders, reads, computing, time.monotonic())
         orders.traced = [request_id for request_id in reads if request_id in self._traces.followed]
