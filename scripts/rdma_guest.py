@@ -10,7 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
+from importlib.metadata import distribution
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -34,9 +34,9 @@ exec /busybox switch_root /root /bin/sh /boot.sh
 # Soft-RoCE knows no network namespaces. So that packets between two local addresses take the wire,
 # where netem can cut them, a route for each device goes before the table of local addresses.
 BOOT = """
-export PATH={path} HOME=/tmp KVLINK_GUEST=1 CI=true
+export PATH={path} HOME=/scratch TMPDIR=/scratch KVLINK_GUEST=1 CI=true
 mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs devtmpfs /dev
-mkdir -p /dev/shm; mount -t tmpfs tmpfs /dev/shm; mount -t tmpfs tmpfs /tmp
+mkdir -p /dev/shm /scratch; mount -t tmpfs tmpfs /dev/shm; mount -t tmpfs tmpfs /scratch
 ulimit -l unlimited; ulimit -n 65536
 ip link set lo up
 ip link add wire0 address 02:00:00:00:00:01 type veth peer name wire1 address 02:00:00:00:00:02
@@ -87,7 +87,8 @@ def initramfs(version: str, command: list[str]) -> Path:
     shutil.copy(str(shutil.which("busybox")), folder)
     (folder / "init").write_text(INIT)
     (folder / "init").chmod(0o755)
-    places = {"path": os.environ["PATH"], "packages": sysconfig.get_path("purelib"), "root": ROOT}
+    packages = distribution("nixl").locate_file("")
+    places = {"path": os.environ["PATH"], "packages": packages, "root": ROOT}
     quoted = {name: shlex.quote(str(place)) for name, place in places.items()}
     script = BOOT.format(**quoted, verbs=SYSTEM_VERBS, command=shlex.join(command), verdict=VERDICT)
     (folder / "boot.sh").write_text(script)

@@ -42,7 +42,8 @@ from rig.waiting import wait_for
 
 SIZE, PIECE = 1 << 20, 1 << 14
 LONG = 64 << 20  # More than the sockets' buffers hold.
-API = os.environ.get("RIG_NIXL", "nixl") + "._api"  # Such as nixl_cu12.
+# The package `nixl` would import torch, to choose its variant.
+API = os.environ.get("RIG_NIXL", "nixl_cu13") + "._api"
 
 
 class _Worker:
