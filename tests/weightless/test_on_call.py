@@ -1,5 +1,6 @@
 """That `doctor` and a real Prometheus say what is wrong, and nothing while all is well."""
 
+import json
 import signal
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -91,3 +92,8 @@ def test_a_decoder_that_gets_only_short_prompts_and_one_that_gets_replays(weight
     for _ in range(3):
         other.run(prompt("long"), params)
     wait_for(lambda: node_p.metric("kvlink_reads_total", result="stale") == 3)
+    (finding,) = json.loads(node_d.run_tool("doctor", "--all", "--json", check=False).stdout)
+    assert "counted as stale: its params were sent again" in finding["cause"]
+    assert "`kvlink loads --all`" in finding["remedy"]
+    listed = node_d.tool("loads", "--all")
+    assert [(row["decoder"], row["prefiller"]) for row in listed] == [("other", "P")] * 3
