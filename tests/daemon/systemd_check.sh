@@ -45,39 +45,43 @@ eventually "kvlink nodes"
 eventually "journalctl -u kvlink-sidecar | grep 'Watchdog timeout'"
 test "$(stat -c %i /run/kvlink)" = "$directory"
 
-# An engine, with a stand-in for vLLM. It serves on through the upgrades below.
-cat >/etc/kvlink/engines/main <<'END'
-ENGINE=--role decode -- /opt/kvlink/bin/python -m rig.pretend_vllm serve M --kv-transfer-config '{"engine_id": "E"}'
-PYTHONPATH=/clone/tests
-END
 echo 'ENGINE=--role decode -- /bin/true' >/etc/kvlink/engines/bad
-systemctl enable --now kvlink-engine@main
 systemctl start kvlink-engine@bad || true
 eventually "systemctl is-failed kvlink-engine@bad"
+kvlink feed llm-d /tmp/never 2>&1 | grep "needs the extra"
+/clone/systemd/install.sh --adress 1 2>&1 | grep "cannot use '--adress'"
+/clone/systemd/install.sh --join 2>&1 | grep -e "--join needs a value"
+
+# An upgrade with options: a seed that is down, so that there is a warning to log, and a stand-in
+# for vLLM. What the files held before stays.
+kvlink certs init /root/ca
+kvlink certs issue --ca /root/ca /root/tls
+echo 'cluster = "kept"' >>/etc/kvlink/sidecar.toml
+echo PYTHONPATH=/clone/tests >/etc/kvlink/engines/main
+ENGINE="--role decode -- /opt/kvlink/bin/python -m rig.pretend_vllm serve M \
+    --kv-transfer-config '{\"engine_id\": \"E\"}'"
+/clone/systemd/install.sh --certs /root/tls --join=127.0.0.1:1 --engine "$ENGINE" \
+    --feed 'llm-d /var/lib/kvlink-feed/endpoints.json --pool "two words"'
+kvlink status | grep "in cluster kept"
+kvlink status | grep "mutual TLS"
+test "$(stat -c '%U %a' /etc/kvlink/tls/tls.key)" = "kvlink 600"
+systemctl is-enabled kvlink-engine@main kvlink-feed@main
+eventually "journalctl -u kvlink-sidecar -p warning -o cat | grep '^no gossip with'"
 eventually "kvlink ready E"
 engine=$(systemctl show --value -p MainPID kvlink-engine@main)
 
-# The steps of docs/install.md, with a seed that is down so that there is a warning to log.
-kvlink certs init /root/ca
-kvlink certs issue --ca /root/ca /root/tls
-install -D -o kvlink -m 600 -t /etc/kvlink/tls /root/tls/*
-printf 'cluster = "kept"\ntls_dir = "/etc/kvlink/tls"\njoin = "127.0.0.1:1"\n' >/etc/kvlink/sidecar.toml
-/clone/systemd/install.sh
-kvlink status | grep "in cluster kept"
-kvlink status | grep "mutual TLS"
-eventually "journalctl -u kvlink-sidecar -p warning -o cat | grep '^no gossip with'"
-
-# The steps of docs/routers.md.
-kvlink feed llm-d /tmp/never 2>&1 | grep "needs the extra"
-/clone/systemd/install.sh --routers
-echo 'FEED=llm-d /var/lib/kvlink-feed/endpoints.json --pool "two words"' >/etc/kvlink/feeds/main
-systemctl enable --now kvlink-feed@main
 eventually "runuser -u outsider -- grep endpoints /var/lib/kvlink-feed/endpoints.json"
 systemd-analyze security --threshold=20 kvlink-feed@main >/security.log
 rm /var/lib/kvlink-feed/endpoints.json
 systemctl kill --signal KILL kvlink-feed@main
 eventually "systemctl show -p NRestarts kvlink-feed@main | grep -x NRestarts=1"
 eventually "test -e /var/lib/kvlink-feed/endpoints.json"
+
+# The engine serves on through an upgrade with the same arguments. A feed's wrong ones are named.
+/clone/systemd/install.sh --engine "$ENGINE" --feed 'vllm-router 30001' 2>&1 | grep "expected HOST:PORT"
+echo 'FEED=llm-d /var/lib/kvlink-feed/endpoints.json' >/etc/kvlink/feeds/main
+systemctl start kvlink-feed@main
+eventually "kvlink ready E"
 
 # A config that would not start does not cost the running sidecar.
 running=$(show MainPID)
