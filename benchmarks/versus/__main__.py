@@ -12,11 +12,13 @@ from rig.engines import CPU_BUILD, OFFICIAL
 from rig.fleet import fork_server
 from versus import (
     arms,
+    busy,
     delay,
     fan_in,
     fan_out,
     growth,
     pair,
+    push,
     report,
     sidecar_alone,
     tenfold,
@@ -25,14 +27,13 @@ from versus import (
 )
 from versus.sizes import FULL, TOY
 
-RELEASES = [OFFICIAL[0], OFFICIAL[-1]]
-ON_ANY_NETWORK = [warm.warm, fan_in.fan_in, fan_out.fan_out]
+ON_ANY_NETWORK = [busy.busy, warm.warm, fan_in.fan_in, fan_out.fan_out]
 ON_LOOPBACK = [warm.bursts, upkeep.upkeep, pair.idle, growth.real_fleets]
 WITHOUT_VLLM = [
     *(sidecar_alone.lookups, sidecar_alone.completions, growth.stand_in_fleets),
     *(tenfold.engines, tenfold.leases, tenfold.members, tenfold.stuck_worker),
 ]
-TRIALS = [trial.__name__ for trial in (*ON_ANY_NETWORK, *ON_LOOPBACK, *WITHOUT_VLLM)]
+TRIALS = [trial.__name__ for trial in (push.push, *ON_ANY_NETWORK, *ON_LOOPBACK, *WITHOUT_VLLM)]
 
 
 class Bench:
@@ -63,6 +64,12 @@ def measure(sizes, servers, names=TRIALS, delayed=True):
     if delayed and chosen(ON_ANY_NETWORK):
         with tempfile.TemporaryDirectory() as folder, delay.delayed_link(folder) as places:
             yield from Bench(sizes.shortened(), servers[-1], places).run(chosen(ON_ANY_NETWORK))
+    if delayed and chosen([push.push]):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            delay.delayed_link(folder, push.BYTES_PER_SECOND) as places,
+        ):
+            yield from Bench(sizes, servers[-1], places).run([push.push])
     yield from Bench(sizes).run(chosen(WITHOUT_VLLM))
 
 
@@ -76,14 +83,17 @@ def write(folder, sizes, rows):
 @click.option("--only", multiple=True, type=click.Choice(TRIALS), help="Repeatable.")
 @click.option("--release", multiple=True, type=click.Choice([*OFFICIAL, CPU_BUILD]))
 @click.option("--toy", is_flag=True, help="Sizes too small to measure anything.")
+@click.option("--pairs", type=click.IntRange(1), help="New pairs of engines for each arm.")
 @click.option("--out", default="bench-results", type=click.Path(file_okay=False, path_type=Path))
-def main(only, release, toy, out):
+def main(only, release, toy, pairs, out):
     sizes, names, rows = TOY if toy else FULL, only or TRIALS, []
+    if pairs:
+        sizes = dataclasses.replace(sizes, pairs=pairs, push_pairs=pairs)
     if not (delayed := os.geteuid() == 0):
         click.echo("The delayed link needs root, and is left out.", err=True)
     with ExitStack() as stack:
         needs_vllm = set(names) - {trial.__name__ for trial in WITHOUT_VLLM}
-        releases = release or RELEASES if needs_vllm else ()
+        releases = release or OFFICIAL[-1:] if needs_vllm else ()
         servers = [stack.enter_context(fork_server(name)) for name in releases]
         stack.callback(write, out, sizes, rows)  # Also what a broken or interrupted run has.
         click.echo(report.HEADER)

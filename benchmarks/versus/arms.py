@@ -22,6 +22,8 @@ _seeds = itertools.count(1000)
 
 
 class Arm:
+    connector = "NixlConnector"
+
     def __init__(self, fleet, places):
         """`places` are the network namespaces of the prefillers and the decoders, or None."""
         self.fleet = fleet
@@ -29,7 +31,7 @@ class Arm:
         self._numbers = itertools.count()
 
     def engine(self, role, node, room, host=None, wait=True):
-        host = host or self.fleet.host()
+        host, port = host or self.fleet.host(), free_port()
         if place := self._places[role]:
             host.call(calls.enter_network, place.name)
             host.call(
@@ -38,18 +40,23 @@ class Arm:
                 VLLM_NIXL_SIDE_CHANNEL_HOST=place.host,
             )
         engine = self.fleet.engine(
-            f"{role}-{next(self._numbers)}",
+            engine_id := f"{role}-{next(self._numbers)}",
             role,
             node or "",
             host=host,
             wait=wait,
-            extra={"kv_lease_duration": 3600, "module": self.module},
-            side_channel=free_port(),
+            extra={"kv_lease_duration": 3600, "module": self.module, "connector": self.connector},
+            side_channel=port,
             kind="versus.timed:Engine",
             model_dir=self.fleet.folder / "model",
             room=room,
         )
         engine.node = node
+        engine.named = {  # As a router for push mode names it.
+            "remote_engine_id": engine_id,
+            "remote_host": place.host if place else "127.0.0.1",
+            "remote_port": port,
+        }
         return engine
 
     @contextmanager
@@ -97,6 +104,10 @@ class StockAsShipped(Stock):
         """It never does."""
 
 
+class StockPush(Stock):
+    connector = "NixlPushConnector"
+
+
 class KVLink(Arm):
     module = "kvlink_connector"
 
@@ -120,6 +131,10 @@ class KVLink(Arm):
         return node
 
 
+class KVLinkPush(KVLink):
+    connector = "NixlPushConnector"
+
+
 @contextmanager
 def arm(kind, server=None, places=(None, None)):
     with Fleet(server) as fleet:
@@ -135,6 +150,10 @@ def in_turns(arms, rounds):
 
 def nodes_of(count):
     return [min(ENGINES_A_NODE, count - start) for start in range(0, count, ENGINES_A_NODE)]
+
+
+def new_seed():
+    return next(_seeds)
 
 
 def offers(prefillers, layout, tokens=geometry.SHORT):

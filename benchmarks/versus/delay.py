@@ -1,11 +1,12 @@
-"""Two network namespaces, joined by a wire that delays every frame. Run as a module, the wire.
+"""Two network namespaces, joined by a wire with a delay and a rate. Run as a module, the wire.
 
 It is a program, since not every kernel has netem.
 """
 
-import collections
 import contextlib
 import fcntl
+import heapq
+import math
 import os
 import select
 import socket
@@ -24,9 +25,9 @@ TUNSETIFF, IFF_TAP, IFF_NO_PI = 0x400454CA, 0x0002, 0x1000
 
 
 @contextlib.contextmanager
-def delayed_link(folder):
+def delayed_link(folder, bytes_per_second=math.inf):
     with namespace() as near, namespace() as far:
-        command = [sys.executable, "-m", "versus.delay", near.name, far.name]
+        command = [sys.executable, "-m", "versus.delay", near.name, far.name, str(bytes_per_second)]
         wire = Process(command, Path(folder, "wire.log"), vllm_environment())
         try:
             wait_for(lambda: wire.check_running() or wire.log, "the wire")
@@ -65,20 +66,23 @@ def _open_tap(name):
     return tap
 
 
-def _carry(one, other):
-    far_end, frames = {one: other, other: one}, collections.deque()
+def _carry(one, other, bytes_per_second):
+    far_end, frames = {one: other, other: one}, []
+    sent_by = dict.fromkeys(far_end, 0.0)  # When each direction is free again.
     while True:
         wait = max(0, frames[0][0] - time.monotonic()) if frames else None
         for tap in select.select(far_end, [], [], wait)[0]:
-            frames.append((time.monotonic() + ONE_WAY, far_end[tap], os.read(tap, MTU + 64)))
+            frame = os.read(tap, MTU + 64)
+            sent_by[tap] = max(sent_by[tap], time.monotonic()) + len(frame) / bytes_per_second
+            heapq.heappush(frames, (sent_by[tap] + ONE_WAY, far_end[tap], frame))
         while frames and frames[0][0] <= time.monotonic():
             with contextlib.suppress(OSError):  # That end is not up yet.
-                os.write(*frames.popleft()[1:])
+                os.write(*heapq.heappop(frames)[1:])
 
 
 if __name__ == "__main__":
-    taps = [_open_tap(name) for name in sys.argv[1:]]
+    taps = [_open_tap(name) for name in sys.argv[1:3]]
     with contextlib.suppress(PermissionError):  # Or busy engines would stretch the delay.
         os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
     print("ready", flush=True)
-    _carry(*taps)
+    _carry(*taps, float(sys.argv[3]))

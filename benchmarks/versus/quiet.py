@@ -2,12 +2,12 @@
 
 import sys
 
-from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlConnector
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlConnector, NixlPushConnector
 from vllm.distributed.nixl_utils import NixlWrapper
 
 from kvlink_sidecar.daemon.config import Settings
 
-__all__ = ["NixlConnector"]
+__all__ = ["NixlConnector", "NixlPushConnector"]
 
 _bindings = sys.modules[NixlWrapper.__module__].nixlBind
 

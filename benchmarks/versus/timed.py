@@ -27,6 +27,7 @@ from versus import geometry
 CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [16])
 CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda _: [geometry.HEAD_SIZE])
 
+SPARE = 128  # Blocks, for the requests that keep a decoder busy.
 IDLE_SLEEP = 0.001  # vLLM's own loop sleeps this long after a step that ran no model.
 
 
@@ -104,7 +105,9 @@ class Engine(weightless.Engine):
         self._arrivals, self._loaded, self._random = [], {}, random.Random(transfer["engine_id"])
         self._scheduler = self.core.scheduler
         self._queue = self._scheduler.kv_cache_manager.block_pool.free_block_queue
-        self._room = self._queue.popleft_n(self.free_blocks())[: room // geometry.BLOCK_TOKENS + 64]
+        self._room = self._queue.popleft_n(self.free_blocks())[
+            : room // geometry.BLOCK_TOKENS + SPARE
+        ]
         self._queue.append_n(self._room)
         (self._rank,) = self.core.model_executor.ranks
         for values in self._rank.values:
@@ -131,6 +134,44 @@ class Engine(weightless.Engine):
         arrived = self._admit_all()
         self._step_until(lambda: all("finish" in self.results[name] for name in names))
         return [(arrived, self._checked(name)) for name in names]
+
+    def pace(self, step_seconds, chunk=geometry.MAX_TOKENS):
+        """From now on a step takes this long, as on a GPU, and computes at most `chunk` tokens."""
+        self._rank.runner.device_seconds = step_seconds
+        self._scheduler.max_num_scheduled_tokens = chunk
+
+    def load_while_decoding(self, offers, layout, batch=8):
+        """Returns the longest KV wait, and the longest gap between the others' tokens meanwhile."""
+        self._arrange(layout)
+        running = [f"busy-{number}" for number in range(batch)]
+        for number, name in enumerate(running):
+            self.submit(name, model.prompt(number, 4), None, geometry.MAX_TOKENS - 16)
+        self._admit_all()
+        names = self._submit(offers)
+        self.step()
+        ends = [self._admit_all()]
+        while not all(name in self._loaded for name in names):
+            assert self.step()
+            ends.append(time.monotonic())
+            assert ends[-1] < ends[0] + DEADLINE
+        for name in running:
+            self.abort(name)
+        self._step_until(lambda: all("finish" in self.results[name] for name in names))
+        return max(map(self._checked, names)) - ends[0], max(np.diff(ends))
+
+    def leg(self, name, seed, tokens, params, at=0.0):
+        """A request that arrives at that time. Returns when it came and ended, and its params."""
+        self.submit(name, model.prompt(seed, tokens), params)
+        time.sleep(max(0, at - time.monotonic()))
+        arrived = self._admit_all()
+        self._step_until(lambda: "finish" in self.results[name])
+        result = self.results[name] | {"blocks": tokens // geometry.BLOCK_TOKENS}
+        if params["do_remote_prefill"]:
+            self.results[name] = result
+            self._checked(name)
+        elif at:  # In push mode its next steps tell the decoder.
+            self.settle()
+        return (arrived, result["finished_at"]), result["params"]
 
     def settle(self):
         """Steps until every block is free, which on a prefiller shows that completions came."""

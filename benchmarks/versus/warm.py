@@ -21,20 +21,14 @@ def warm(bench):
     lengths = {SHORT: sizes.short_reads, sizes.long_tokens: sizes.long_reads}
     for number in range(sizes.pairs):
         with ExitStack() as stack:
-            pairs = {}
-            for side in _turned(number):
-                arm = stack.enter_context(bench.arm(KINDS[side]))
-                prefillers = arm.prefillers([1], sizes.long_tokens)
-                decoder = stack.enter_context(arm.newcomer(CONSUMER, sizes.long_tokens))
-                pairs[side] = decoder, prefillers
-            _medians(pairs, min(WARM_UP_READS, sizes.short_reads), SCATTERED, 4 * SHORT)
+            pairs = new_pairs(stack, bench, number, sizes.long_tokens)
             for layout in LAYOUTS:
                 for tokens, reads in lengths.items():
                     medians[layout, tokens].append(_medians(pairs, reads, layout, tokens))
     for (layout, tokens), found in medians.items():
         also = {"round trip": bench.round_trips}
         target = _target(bench, tokens)
-        yield _row(f"Warm KV wait, {tokens:,} tokens", found, target, case=layout, also=also)
+        yield paired_row(f"Warm KV wait, {tokens:,} tokens", found, target, case=layout, also=also)
 
 
 def bursts(bench):
@@ -47,7 +41,7 @@ def bursts(bench):
         for number in range(sizes.pairs):
             with ExitStack() as stack:
                 many, one = {}, {}
-                for side in _turned(number):
+                for side in turned(number):
                     newcomer = arms[KINDS[side]].newcomer(CONSUMER, count * SHORT)
                     decoder, prefillers = stack.enter_context(newcomer), engines[KINDS[side]]
                     many[side] = decoder, prefillers
@@ -57,10 +51,21 @@ def bursts(bench):
                     medians[source].append(_medians(pairs, sizes.bursts, IN_ORDER))
     for source, found in medians.items():
         measure = f"{count} warm requests at once, from {source}: slowest"
-        yield _row(measure, found, NO_MORE, case=IN_ORDER)
+        yield paired_row(measure, found, NO_MORE, case=IN_ORDER)
 
 
-def _turned(number):
+def new_pairs(stack, bench, number, room):
+    """By side, a decoder and its one prefiller, with their link in use."""
+    pairs = {}
+    for side in turned(number):
+        arm = stack.enter_context(bench.arm(KINDS[side]))
+        prefillers = arm.prefillers([1], room)
+        pairs[side] = stack.enter_context(arm.newcomer(CONSUMER, room)), prefillers
+    _medians(pairs, min(WARM_UP_READS, bench.sizes.short_reads), SCATTERED, min(room, 4 * SHORT))
+    return pairs
+
+
+def turned(number):
     """The sides in an order in which each follows each other as often."""
     sides = [(number + side) % len(KINDS) for side in range(len(KINDS))]
     return sides[:: -1 if number // len(KINDS) % 2 else 1]
@@ -69,7 +74,7 @@ def _turned(number):
 def _medians(pairs, rounds, layout, tokens=SHORT):
     waits = [[] for _ in KINDS]
     for number in range(rounds):
-        for side in _turned(number):
+        for side in turned(number):
             waits[side].append(max(kv_waits(*pairs[side], layout, tokens)))
     return [statistics.median(found) for found in waits]
 
@@ -86,6 +91,6 @@ def _target(bench, tokens):
     )
 
 
-def _row(measure, medians, target, **options):
+def paired_row(measure, medians, target, **options):
     ours, stock, control = map(list, zip(*medians, strict=True))
     return Row(measure, ours, "stock", stock, target, statistic=GEOMEAN, control=control, **options)

@@ -11,11 +11,7 @@ __all__ = ["NixlConnector"]
 def __getattr__(name: str) -> object:
     """vLLM asks for the class as it builds its config, which is before it loads any weights."""
     # The imports are late, so that the modules that do not need vLLM import without it.
-    if name == "NixlPushConnector":
-        from kvlink_connector.settings import PULL_ONLY
-
-        raise ValueError(PULL_ONLY)
-    if name in ("NixlConnector", "NixlPullConnector"):
+    if name in ("NixlConnector", "NixlPullConnector", "NixlPushConnector"):
         from kvlink_connector.seam.hooks import config_being_built, refuse_untested_release
 
         refuse_untested_release()

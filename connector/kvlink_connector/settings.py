@@ -15,7 +15,7 @@ from kvlink_proto.pairing import UNKNOWN_WEIGHTS
 PREFIX = "kvlink_"
 MAX_ID_LENGTH = 256
 LONGEST_TIMEOUT = 86400
-PULL_ONLY = "KVLink supports only transfer_mode 'pull': push mode needs vLLM's own connector"
+LEG_TIMEOUT = "push_registration_timeout"  # vLLM's own key.
 _API = re.compile(r"(?s)((?P<scheme>https|grpc)://)?(?P<address>.*?)(-(?P<last>[0-9]{1,5}))?/?")
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=LONGEST_TIMEOUT)]
@@ -41,6 +41,8 @@ class Keys(msgspec.Struct, frozen=True, rename=lambda name: PREFIX + name):
 
 class Settings(Keys, frozen=True):
     warnings: tuple[str, ...] = ()  # For the log and for `kvlink doctor`.
+    push: bool = False
+    leg_timeout: float = 30.0  # How long a push request waits for its prefill to arrive.
 
     def api(self, dp_rank: int) -> tuple[str, str]:
         """The scheme and HOST:PORT of this rank's API, as an `EngineEntry` states them."""
@@ -53,13 +55,11 @@ class Settings(Keys, frozen=True):
 _KEYS = {typed.bare(key): key for key in Keys.__struct_encode_fields__}
 
 
-def read_settings(extra_config: Mapping[str, Any]) -> Settings:
-    """Raises ValueError for a bad key or value under the exact prefix, or what KVLink cannot do.
+def read_settings(extra_config: Mapping[str, Any], push_class: bool = False) -> Settings:
+    """Raises ValueError for a bad key or value under the exact prefix.
 
     A key in any other spelling is taken or ignored, with a warning.
     """
-    if extra_config.get("transfer_mode", "pull") != "pull":
-        raise ValueError(PULL_ONLY)
     given = {key: value for key, value in extra_config.items() if key in _KEYS.values()}
     keys, warnings = _read(given), []
     for spelled, value in _spelled_otherwise(extra_config):
@@ -77,7 +77,28 @@ def read_settings(extra_config: Mapping[str, Any]) -> Settings:
         else:
             given[key] = value
             warnings.append(f"the key {spelled!r} is taken for {key}")
-    return Settings(**msgspec.structs.asdict(keys), warnings=(*warnings, *_stray_variables()))
+    return Settings(
+        **msgspec.structs.asdict(keys),
+        **_mode(extra_config, push_class),
+        warnings=(*warnings, *_stray_variables()),
+    )
+
+
+def _mode(extra_config: Mapping[str, Any], push_class: bool) -> dict[str, Any]:
+    given = extra_config.get("transfer_mode", "pull")
+    if (mode := str(given).strip().lower()) not in ("pull", "push"):
+        raise ValueError(f"bad transfer_mode {given!r}: expected 'pull' or 'push'")
+    if not (push_class or mode == "push"):
+        return {}
+    if extra_config.get("bidirectional_kv_xfer"):
+        raise ValueError("push mode does not support bidirectional_kv_xfer, as in vLLM's own")
+    if LEG_TIMEOUT not in extra_config:
+        return {"push": True}
+    try:
+        timeout = typed.duration(extra_config[LEG_TIMEOUT], LONGEST_TIMEOUT)
+    except ValueError as error:
+        raise ValueError(f"bad {LEG_TIMEOUT}: {error}") from None
+    return {"push": True, "leg_timeout": timeout}
 
 
 def _spelled_otherwise(extra_config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -72,7 +72,7 @@ def test_a_read_whose_lease_has_ended_fails_and_frees_nothing(rank, caplog):
     rank.tokens.clear(GRANT.slot)
     with failing(caplog, "its lease had ended"):
         assert (rank.step(0.5, landed="r"), rank.taken[0].stale) == (BAD, True)
-    assert (rank.notified(), link.slowest_read, link.probe_wanted) == ([], 0, True)
+    assert (rank.notified(), link.probe_wanted) == ([], True)
 
 
 @pytest.mark.parametrize("fault", ["post", "read"])
@@ -153,7 +153,7 @@ def test_a_read_that_cannot_be_right_is_failed(rank, caplog, change, why):
     rank.vllm.rejects = not change
     with failing(caplog, why):
         rank.read(replace(SOURCE, **change))
-    assert (rank.vllm.posted, rank.step()) == ([], BAD)
+        assert (rank.step(landed=rank.vllm.posted), rank.memory.reads) == (BAD, [])
 
 
 def test_a_read_waits_for_its_link(rank):

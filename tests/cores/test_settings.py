@@ -174,7 +174,8 @@ def test_the_connectors_socket_comes_from_its_key_then_the_variable(monkeypatch)
         ({"kvlink_weights_id": " "}, "kvlink_weights_id ' ' names no weights"),
         ({"kvlink_weights_id": "unknown"}, "names no weights"),
         ({"kvlink_weights_id": 1.10}, "kvlink_weights_id"),
-        ({"transfer_mode": "push"}, "only transfer_mode 'pull'"),
+        ({"transfer_mode": "psuh"}, "bad transfer_mode 'psuh': expected 'pull' or 'push'"),
+        ({"transfer_mode": " Push", "push_registration_timeout": "soon"}, "bad push_registration"),
     ],
 )
 def test_a_bad_connector_key_is_named(extra, cause):

@@ -10,11 +10,16 @@ from random import Random
 
 from rig import calls, model
 from rig.checkpoints import write_checkpoint
+from rig.connector_config import push_legs
 from rig.fleet import TCP
 from rig.traffic import HANG, Seat, Traffic, Witness, advance, lasting, until
 
 LEASE = 6
+# Engines in push mode also take legs in sequence, so one fleet gets both kinds of request.
+PUSH = {"transfer_mode": "push", "push_registration_timeout": LEASE}
+CHUNK = 96
 AUDIT_EVERY = 5000
+PUSH_MISHAPS = "other prompt", "prefill aborted", "decode aborted", "one leg"
 MANGLINGS = [
     {"remote_block_ids": []},
     {"remote_block_ids": [[]]},
@@ -56,7 +61,8 @@ class Chaos(Traffic):
                 self._homes[name],
                 engine_id,
                 host=host,
-                extra={"policy": policy, "kv_lease_duration": LEASE},
+                extra={"policy": policy, "kv_lease_duration": LEASE, **PUSH},
+                long_prefill_token_threshold=0 if reads else CHUNK,
                 faulty=reads,
                 model_dir=self._usual,
                 **options | more,
@@ -118,9 +124,34 @@ class Chaos(Traffic):
 
     def request(self):
         if (draw := self.random.random()) < 0.85:
+            if draw >= 0.65:
+                return self.both_legs_at_once()
             return self.with_an_image() if draw < 0.05 else super().request()
         mishaps = [self.late, self.replayed, self.mangled, self.misdirected, self.aborted]
         return self._with(self.random.choice([*mishaps, self.rejected, self.siblings]))
+
+    def both_legs_at_once(self):
+        """The router's id for the prefiller is stale after each restart that has changed it."""
+        prefiller, decoder = self.pick(self.prefillers), self.pick(self.decoders)
+        witness = Witness(prefiller, decoder)
+        prompt = model.prompt(self.random.random(), self.random.randint(8, 4 * CHUNK))
+        mishap = self.random.choices([None, *PUSH_MISHAPS], [60, 2, 2, 2, 1])[0]
+        legs = push_legs(str(self.random.random()), remote_engine_id=prefiller.name)
+        on_decoder = self.send(
+            decoder, self.prompt() if mishap == "other prompt" else prompt, legs[1]
+        )
+        if mishap != "one leg":
+            on_prefiller = self.send(prefiller, prompt, legs[0])
+            for _ in range(self.random.randint(0, 3)):
+                yield
+            if mishap == "prefill aborted":
+                prefiller.abort(on_prefiller)
+            elif mishap == "decode aborted":
+                decoder.abort(on_decoder)
+            yield from prefiller.result(on_prefiller)
+        outcome = self.judge(decoder, result := (yield from decoder.result(on_decoder)))
+        self.counts[f"push: {mishap or outcome}"] += 1
+        assert outcome == "loaded" or mishap or witness.hit, (prefiller.name, decoder.name, result)
 
     def with_an_image(self):
         """A few prompts with many images, which the decoder gets or not. Some are sent twice."""

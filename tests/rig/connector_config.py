@@ -11,6 +11,13 @@ PREFILL = {
 }
 
 
+def push_legs(transfer_id, **prefiller):
+    """What vLLM's proxy for push mode sends to the prefiller, and at once to the decoder."""
+    named = {"remote_engine_id": "P", "remote_host": "127.0.0.1", "remote_port": 1, "tp_size": 1}
+    legs = PREFILL, {"do_remote_decode": False, "do_remote_prefill": True} | named | prefiller
+    return [leg | {"transfer_id": transfer_id} for leg in legs]
+
+
 def transfer_config(engine_id, role, socket, module="kvlink_connector", policy="fail", **extra):
     """The policy is `fail` unless a test says otherwise, since `recompute` hides a broken read."""
     if CANDIDATE and module:
@@ -19,7 +26,7 @@ def transfer_config(engine_id, role, socket, module="kvlink_connector", policy="
         "enable_permute_local_kv": extra.pop("permute", False),
         "engine_id": engine_id,
         "kv_buffer_device": "cpu",
-        "kv_connector": "NixlConnector",
+        "kv_connector": extra.pop("connector", "NixlConnector"),
         "kv_connector_extra_config": ({"kvlink_socket": str(socket)} if socket else {}) | extra,
         "kv_connector_module_path": module,
         "kv_load_failure_policy": policy,

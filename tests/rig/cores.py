@@ -94,6 +94,19 @@ class OwnMemory:
         )
         return self.reads[-1]
 
+    def gather(self, agent, pieces, target):
+        if self.fault == "post":
+            raise ConnectionError("the READ was not posted")
+        assert all(self._holds(*piece) for piece in pieces)
+        assert self._holds(target, sum(length for _, length in pieces))
+
+        def land():
+            raw = b"".join(ctypes.string_at(*piece) for piece in pieces)
+            ctypes.memmove(target, raw, len(raw))
+
+        self.reads.append(Read(self, land))
+        return self.reads[-1]
+
     def notify(self, agent, notification):
         if self.fault == "notify":
             raise ConnectionError("the notification was not sent")

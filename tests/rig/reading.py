@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 from kvlink_connector.decode import worker
+from kvlink_connector.decode.searches import Searches
 from kvlink_connector.links import thread
 from kvlink_connector.links.table import Link, LinkTable, Remote
 from kvlink_connector.wire.fence import FenceTable, RemoteTable
@@ -11,7 +12,7 @@ from kvlink_connector.wire.source import Attempt
 from rig.cores import GRANT, Counts, Outlet, OwnMemory, checked, issued
 
 SOURCE = checked(issued())
-TIMEOUT = 1.0
+TIMEOUT, LEG_TIMEOUT = 1.0, 30.0
 
 
 class IdleLinks(thread.Links):
@@ -30,11 +31,20 @@ class Vllm:
             raise AssertionError("the block lists do not fit")
         self.posted.append(request_id)
 
+    def post_part(self, request_id, key, part):
+        self.posted.append((part.start, part.end, *part.blocks))
+
+    def reads_in_parts(self, key):
+        return True
+
     def poll_reads(self):
         ended, self.landed, self.failed = (self.landed, self.failed), set(), set()
         return ended
 
     def end_read(self, request_id):
+        pass
+
+    def take_bytes(self, request_id):
         return self.bytes_read.pop(request_id, 0)
 
     def count_failed_notification(self):
@@ -55,12 +65,13 @@ class Rank(worker.DecodeWorker):
         for user in worker, thread:
             monkeypatch.setattr(user, "time", clock)
         links = IdleLinks(self.table, None, self.said.append)
-        super().__init__(self.vllm, self.memory, links, self.outlet)
+        searches = Searches(self.memory, links, self.outlet, LEG_TIMEOUT, TIMEOUT)
+        super().__init__(self.vllm, self.memory, links, self.outlet, searches)
 
-    def link(self, source=SOURCE):
+    def link(self, source=SOURCE, engine_id="P", key=None, board=0):
         """Only the first rank has a table that can be read."""
-        link = Link("P", source.peer.key, {})
-        tables = [RemoteTable("rank 0", self.tokens.address, self.tokens.slots)]
+        link = Link(engine_id, key or source.peer.key, {})
+        tables = [RemoteTable("rank 0", self.tokens.address, self.tokens.slots, board=board)]
         remote = Remote([*tables, RemoteTable("rank 1", 0, 0)], 3)
         self.table.on_connect(link, "request", 0)
         self.table.on_loaded(link, remote, 0)

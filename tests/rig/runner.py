@@ -7,6 +7,7 @@ for their results while the device computes. For hosts only.
 import copy
 import inspect
 import pickle
+import time
 from unittest.mock import patch
 
 from vllm.distributed.kv_transfer import kv_transfer_state
@@ -33,6 +34,7 @@ class Runner:
         with patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", connector):
             self.driver = ActiveKVConnector(**{name: known[name] for name in wanted})
         self._launched = []
+        self.device_seconds = 0.0  # How long a forward pass takes, with the GIL free.
 
     def step(self, scheduler_output, kernels):
         """`kernels` are the forward pass: calls that the device has yet to run."""
@@ -50,14 +52,23 @@ class Runner:
     def _forward(self, scheduled, kernels):
         driver = self.driver
         driver.pre_forward(scheduled)
-        self._launched = list(kernels)
+        self._launched, computed_at = list(kernels), time.monotonic() + self.device_seconds
         driver.finish_forward()
         take_results = driver.transfer_results_taker() if POLLS else None
         results = driver.post_forward(scheduled.finished_req_ids)
         output = copy.copy(ModelRunnerOutput.with_kv_conn_output_only(results))
-        if POLLS and driver.next_poll_time() is not None:
-            driver.poll()
+        self._poll_until(computed_at)
         self.synchronize()
         if take_results:
             take_results(output)
         return output
+
+    def _poll_until(self, end):
+        """As the loop of a worker's process does, and at least once."""
+        while POLLS and self.driver.next_poll_time() is not None:
+            self.driver.poll()
+            if (due := self.driver.next_poll_time()) is None or due >= end:
+                break
+            time.sleep(max(0, due - time.monotonic()))
+        if (left := end - time.monotonic()) > 0:
+            time.sleep(left)

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 from rig.engines import RELEASES
 from versus import __main__ as versus
-from versus import delay, report, warm
+from versus import delay, push, report, warm
 from versus.sizes import TOY
 
 
@@ -14,7 +14,7 @@ def test_every_trial_runs_and_is_reported(fork_servers, tmp_path):
     versus.write(tmp_path, TOY, rows)
 
     assert json.loads((tmp_path / "versus.json").read_text())["rows"] == rows
-    assert len(rows) == 29
+    assert len(rows) == 32
     assert {report.line(row).count("|") for row in rows} == {report.HEADER.count("|") // 2}
     assert (
         "First request on a pair, scattered"
@@ -28,3 +28,10 @@ def test_kv_crosses_the_delayed_link(fork_servers, tmp_path):
         rows = list(bench.run([warm.warm]))
     assert min(bench.round_trips) >= 2 * delay.ONE_WAY  # No load can make the wire faster.
     assert [row["delayed"] for row in rows] == [True] * 4
+
+
+def test_both_legs_at_once_cross_the_shaped_link_with_either_connector(fork_servers, tmp_path):
+    with delay.delayed_link(tmp_path, push.BYTES_PER_SECOND) as places:
+        rows = list(versus.Bench(TOY, fork_servers(RELEASES[-1]), places).run([push.push]))
+    # No load can make a prefill or the wire faster.
+    assert [row["kvlink"]["worst"] >= 2e3 * push.STEP for row in rows] == [True] * 2

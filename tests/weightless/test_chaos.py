@@ -1,6 +1,6 @@
 import pytest
 
-from rig.chaos import Chaos
+from rig.chaos import PUSH_MISHAPS, Chaos
 from rig.marks import soak
 from rig.traffic import WrongBytes
 
@@ -11,6 +11,8 @@ def test_a_short_chaos_run(weightless):
     counts = Chaos(weightless, seed=1).play(2000)
     assert counts["loaded"] > 1000
     assert counts["computed"] > 0
+    assert counts["push: loaded"] > 100
+    assert all(counts[f"push: {mishap}"] for mishap in PUSH_MISHAPS)
     assert counts["image: loaded"] > 0 < counts["absent_image: loaded"]
     assert counts["fault: weights changed"] >= 2
     assert counts["fault: connection broken"] >= 1

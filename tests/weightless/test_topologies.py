@@ -198,10 +198,8 @@ def test_engines_pair_only_within_a_pool_and_when_compatible(weightless, nodes, 
 
 def test_what_cannot_work_is_refused_at_start_up_by_name(weightless, release):
     node = weightless.sidecar("node")
-    with pytest.raises(HostError, match="push mode needs vLLM's own connector"):
-        weightless.prefiller(node, extra={"transfer_mode": "push"})
-    with pytest.raises(HostError, match="push mode needs vLLM's own connector"):
-        weightless.host().call(calls.connector_class, "NixlPushConnector")
+    with pytest.raises(HostError, match="push mode does not support bidirectional_kv_xfer"):
+        weightless.prefiller(node, extra={"transfer_mode": "push", "bidirectional_kv_xfer": True})
     if release == CPU_BUILD:
         with pytest.raises(HostError, match="cannot read KV from an engine with pipeline"):
             weightless.prefiller(node, pp=2)

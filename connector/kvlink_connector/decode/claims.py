@@ -25,6 +25,7 @@ REPLAYED = "its params were sent again, after this decoder had loaded them and f
 @dataclass
 class _Claim:
     attempt: Attempt
+    lease: str  # As siblings know it. In push mode that is by the request, and not by its id.
     committed: bool = False
     timing: Timing | None = None  # Of the rank that fared worst.
     stale: bool = False
@@ -69,7 +70,7 @@ class Claims:
             self._tally.count(READS, "stale")
             self._tally.blame("stale", request_id, source.peer.engine_id, REPLAYED)
             return False
-        self._claims[request_id] = _Claim(self._attempt(source, shared))
+        self._claims[request_id] = _Claim(self._attempt(source, shared), source.lease)
         self._new.append(self._claims[request_id])
         self._claimed[source.lease] += 1
         return True
@@ -82,6 +83,9 @@ class Claims:
 
     def has_spent(self, source: Source) -> bool:
         return source.lease in self._spent
+
+    def unclaimed(self, source: Source) -> Attempt:
+        return self._attempt(source)
 
     def decline(self, source: Source, outcome: Outcome.ValueType) -> None:
         """Gives up a lease that was never claimed. Another request's claim on it stands."""
@@ -125,6 +129,14 @@ class Claims:
             self._end(request_id, Outcome.OUTCOME_DONE)
         return attempt
 
+    def on_found(self, request_id: str, attempt: Attempt) -> None:
+        """A push request's prefill has ended, so there is a lease to renew and to report on."""
+        if (claim := self._claims.get(request_id)) and claim.attempt.number == attempt.number:
+            claim.attempt = attempt
+
+    def attempt_of(self, request_id: str) -> Attempt | None:
+        return claim.attempt if (claim := self._claims.get(request_id)) else None
+
     def on_stale(self, request_id: str) -> None:
         if claim := self._claims.get(request_id):
             claim.stale = True
@@ -155,7 +167,10 @@ class Claims:
             self._end(request_id, Outcome.OUTCOME_ABORTED)
 
     def waiting_prefillers(self) -> set[Peer]:
-        return {claim.attempt.source.peer for claim in self._claims.values() if not claim.committed}
+        peers = (
+            claim.attempt.source.peer for claim in self._claims.values() if not claim.committed
+        )
+        return {peer for peer in peers if peer.key}
 
     def unsent_claims(self, now: float, paused: bool) -> list[Event]:
         """Workers carry claims in each step. These are for an engine that does not step.
@@ -206,7 +221,7 @@ class Claims:
 
     def _end(self, request_id: str, outcome: Outcome.ValueType) -> None:
         claim = self._claims.pop(request_id)
-        attempt, lease = claim.attempt, claim.attempt.source.lease
+        attempt, lease = claim.attempt, claim.lease
         self._withdraw(claim, hands_over=outcome == Outcome.OUTCOME_ABORTED)
         if claim.reported or outcome != Outcome.OUTCOME_DONE:
             self._give_up(claim, outcome)
@@ -220,7 +235,7 @@ class Claims:
         """A sibling may be a router's retry that has overtaken the abort."""
         if claim.withdrawn:
             return
-        claim.withdrawn, lease = True, claim.attempt.source.lease
+        claim.withdrawn, lease = True, claim.lease
         self._claimed[lease] -= 1
         if not self._claimed[lease]:
             del self._claimed[lease]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvlink_connector.decode.claims import Claims
+from kvlink_connector.decode.push import PushDecoder
 from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.identity.request import Form, Request
@@ -14,7 +15,8 @@ from kvlink_connector.tally import Tally
 from kvlink_connector.wire import params as kv_params
 from kvlink_connector.wire.messages import StepOrders
 from kvlink_connector.wire.params import Refused
-from kvlink_connector.wire.source import Source
+from kvlink_connector.wire.push import UNKNOWN_OFFER, Sought, keys_of
+from kvlink_connector.wire.source import MAX_NAME, Attempt, Peer, Source
 from kvlink_proto.metrics import READS, WITHOUT_PARAMS
 from kvlink_proto.v1.lease_pb2 import Outcome
 
@@ -41,6 +43,7 @@ class DecodeScheduler:
     bidirectional: bool = False
     keeps_state: bool = False  # Its cache is right for one count of tokens, and for no fewer.
     data_parallel: bool = False
+    push: PushDecoder | None = None
     _computed: bool = False
     _standing_by: dict[str, dict[str, Any]] = field(default_factory=dict)  # Siblings' params.
     _warnings: RateLimitedWarnings = field(default_factory=RateLimitedWarnings)
@@ -50,6 +53,10 @@ class DecodeScheduler:
         if not kv_params.wants_load(request.params):
             # Params can be lost on the way: vLLM's beam search, for one, passes none on.
             return self._without_params(request)
+        if self.push and not (
+            request.params.get("remote_block_ids") or kv_params.KEY in request.params
+        ):
+            return self._admit_pushed(request, self.push, stock_count)
         source, borrowed = None, False
         try:
             if own := kv_params.of_prompt(request.params, str(place.prompt)):
@@ -85,10 +92,24 @@ class DecodeScheduler:
 
     def take_params_to_load(self, request_id: str) -> dict[str, Any] | None:
         """For a sibling that has taken over the claim of an aborted request."""
-        return self._standing_by.pop(request_id, None) if request_id in self._claims else None
+        if request_id not in self._standing_by or not (
+            attempt := self._claims.attempt_of(request_id)
+        ):
+            return None
+        if self.push and isinstance(attempt.source, Sought):
+            self.push.seek(request_id, attempt)
+        return self._standing_by.pop(request_id)
+
+    def on_searched(self, request_id: str, found: Attempt | None) -> None:
+        if self.push:
+            self.push.on_searched(request_id)
+        if found:
+            self._claims.on_found(request_id, found)
 
     def on_finished(self, request_id: str, aborted: bool) -> None:
         self._standing_by.pop(request_id, None)
+        if self.push:
+            self.push.on_finished(request_id)
         self._claims.on_finished(request_id, aborted)
 
     def tokens_to_load(
@@ -99,6 +120,8 @@ class DecodeScheduler:
             return None
         if (source := self._claims.to_load(request_id)) is None:
             return 0
+        if self.push and not self.push.may_allocate(request_id):
+            return None
         return stock_count() if source.tokens is None else max(0, source.tokens - cached)
 
     def fill(
@@ -108,10 +131,45 @@ class DecodeScheduler:
         for request_id, loads in reads.items():
             orders.attempts[request_id] = self._claims.dispatch(request_id, loads)
         self._claims.fill(orders, now)
+        if self.push:
+            self.push.fill(orders)
         # With async scheduling the step before may still be running. Data-parallel engines step
         # together, so one that waits would hold up the rest.
         busy = computing or self._computed or self.data_parallel
         orders.only_loading, self._computed = bool(self._claims) and not busy, computing
+
+    def _admit_pushed(
+        self, request: Request, push: PushDecoder, stock_count: StockCount
+    ) -> Admission:
+        """The workers find the prefill, by keys that only the same prompt gives."""
+        local = kv_params.without_load(request.params)
+        tokens = stock_count({"do_remote_prefill": True})
+        content = request.content(tokens, self._adapters.identity(request.adapter))
+        keys, named = (
+            keys_of(request.id, request.params, content),
+            request.params.get("remote_engine_id"),
+        )
+        sought = Sought(
+            peer=Peer(str(named)[:MAX_NAME].encode(errors="replace").decode(), key=""),
+            lease=keys.own.hex(),
+            tokens=tokens,
+            keys=keys,
+            block_sizes=push.block_sizes,
+        )
+        if request.turned_down:
+            push.seek(request.id, self._claims.unclaimed(sought))
+            return Admission(local)
+        for_load = kv_params.for_vllm(request.params, UNKNOWN_OFFER, sought)
+        salt = self._absent.note(request, sought.lease)
+        if request.place.sample:
+            self._claims.stand_by(request.id, sought)
+        elif self._claims.claim(request.id, sought) and (
+            attempt := self._claims.attempt_of(request.id)
+        ):
+            push.seek(request.id, attempt)
+            return Admission(for_load, salt)
+        self._standing_by[request.id] = for_load
+        return Admission(local, salt)
 
     def _without_params(self, request: Request) -> Admission:
         if self.only_decodes:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from kvlink_connector.decode.worker import DecodeWorker, Verdict
+from kvlink_connector.wire.source import Attempt
 
 # An engine that has nothing else to do sleeps 1 ms between steps. For this long after it has
 # started a read, it waits for the verdict instead.
@@ -69,6 +70,12 @@ class ReadThread:
         taken = [verdicts.popleft() for _ in range(len(verdicts))]
         self._open.difference_update(verdict.request_id for verdict in taken)
         return taken
+
+    def take_searched(self) -> dict[str, Attempt | None]:
+        ended = self._worker.searches.ended
+        return {
+            each.request_id: each.found for each in [ended.popleft() for _ in range(len(ended))]
+        }
 
     @contextmanager
     def paused(self) -> Iterator[DecodeWorker]:

@@ -2,20 +2,25 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import msgspec
 
+from kvlink_connector.decode.searches import Search, Searches
+from kvlink_connector.decode.stream import Stream
 from kvlink_connector.links.bandwidth import Moved
 from kvlink_connector.links.table import Link, Wait
 from kvlink_connector.links.thread import Links
 from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.sidecar.client import Outlet
+from kvlink_connector.wire.digest import Proof
 from kvlink_connector.wire.fence import Check, FenceReader
 from kvlink_connector.wire.messages import Renew, StepOrders, Timing
+from kvlink_connector.wire.push import Part
 from kvlink_connector.wire.source import Attempt
 from kvlink_proto.loads import SLOW_SECONDS
 from kvlink_proto.metrics import REQUEST_WAIT
@@ -26,14 +31,18 @@ FIRST_POLL = 0.00005
 LAST_POLL = 0.001
 # A read that takes this long gets its link probed.
 SLOW_READ = 1.0
+_VOID = "this engine's weights were replaced meanwhile"
 
 
 class Reader(Protocol):
     """What moves the data: vLLM's worker, as `seam/pull/transfers.py` has it."""
 
     def post_read(self, request_id: str) -> None: ...
+    def post_part(self, request_id: str, key: str, part: Part) -> None: ...
+    def reads_in_parts(self, key: str) -> bool: ...
     def poll_reads(self) -> tuple[set[str], set[str]]: ...
-    def end_read(self, request_id: str) -> int: ...
+    def take_bytes(self, request_id: str) -> int: ...
+    def end_read(self, request_id: str) -> None: ...
     def count_failed_notification(self) -> None: ...
 
 
@@ -53,10 +62,12 @@ class _Read:
     attempt: Attempt
     began: float
     waiting_since: float | None = None
-    link: Link | None = None
-    posted: float = 0.0
+    link: Link | None = None  # Pinned. A push request has it only while READs are in flight.
+    first_posted: float = 0.0
+    posted: float = 0.0  # The oldest of the READs in flight.
     landed: float = 0.0
-    last_seen_in_flight: float = 0.0
+    size: int = 0
+    stream: Stream | None = None  # In push mode, until the last part has been posted.
     aborted: bool = False
     void: bool = False
     stale: bool = False
@@ -67,14 +78,18 @@ class _Read:
 class DecodeWorker:
     """For one thread at a time, but any thread may take from `verdicts`."""
 
-    def __init__(self, vllm: Reader, agent: Agent, links: Links, sidecar: Outlet) -> None:
+    def __init__(
+        self, vllm: Reader, agent: Agent, links: Links, sidecar: Outlet, searches: Searches
+    ) -> None:
+        self.searches = searches
         self.verdicts: deque[Verdict] = deque()
         self._vllm = vllm
         self._agent = agent
         self._links = links
         self._sidecar = sidecar
         self._fence = FenceReader(agent)
-        self._reads: dict[str, _Read] = {}  # By request id, as are the next two.
+        self._reads: dict[str, _Read] = {}  # By request id, as are the next three.
+        self._searching: dict[str, Search] = {}  # Push requests that have no blocks yet.
         self._waits: dict[str, Wait] = {}
         self._checks: dict[str, Check] = {}
         self._giving_back: dict[Wait, Attempt] = {}
@@ -82,8 +97,14 @@ class DecodeWorker:
         self._warnings = RateLimitedWarnings()
 
     def follow(self, orders: StepOrders) -> None:
+        for request_id, attempt in orders.sought.items():
+            self._searching[request_id] = self.searches.begin(request_id, attempt, time.monotonic())
+        for request_id in orders.unwanted:
+            self.searches.abandon(self._searching.pop(request_id))
         for request_id, attempt in orders.attempts.items():
-            self._reads[request_id] = _Read(attempt, time.monotonic())
+            search = self._searching.pop(request_id, None)
+            stream = Stream(search) if search else None
+            self._reads[request_id] = _Read(attempt, time.monotonic(), stream=stream)
         for request_id in orders.traced:
             self._reads[request_id].traced = True
         for peer in orders.needed:
@@ -97,50 +118,40 @@ class DecodeWorker:
     def start(self, request_id: str, loads: bool) -> None:
         """Posts the read, or has it wait for its link."""
         read = self._reads[request_id]
-        source, now = read.attempt.source, time.monotonic()
-        link = read.link = self._links.pin(source.peer.key)
         if not loads:  # The prompt was in the local cache.
-            del self._reads[request_id]
-            self._vllm.end_read(request_id)
-            if link:
-                self._tell_done(read)
-                self._links.unpin(link)
-            elif not source.proof and not read.attempt.shared:
-                self._give_back(read.attempt)
-        elif link is None:
-            read.waiting_since = read.waiting_since or now
-            self._waits[request_id] = self._links.wait_for(source.peer, read.waiting_since)
+            self._skip(request_id)
+        elif read.stream:
+            self._follow_stream(request_id, read, read.stream)
+        elif link := self._links.pin(read.attempt.source.peer.key):
+            self._post(request_id, link, partial(self._vllm.post_read, request_id))
         else:
-            self._count_wait(read)
-            read.posted = now
-            assert link.remote is not None
-            if source.proof and source.proof.slot >= link.remote.tables[0].slots:
-                self._fail(
-                    "post", request_id, f"the prefiller has no fence slot {source.proof.slot}"
-                )
-                return
-            try:
-                self._vllm.post_read(request_id)
-            except Exception as error:  # vLLM asserts on block lists that do not fit.
-                self._warn("post", request_id, repr(error))  # A poll will end it.
-            self._last_posted = time.monotonic()
+            peer, since = read.attempt.source.peer, read.waiting_since or time.monotonic()
+            read.waiting_since, self._waits[request_id] = since, self._links.wait_for(peer, since)
 
     def advance(self) -> float | None:
         """Returns how soon to call again. None means that nothing is under way."""
         if self._waits or self._giving_back:
             self._follow_waits()
+        next_round, newest_look = self.searches.advance(time.monotonic())
         if self._reads:
             self._poll_reads()
+            for request_id, read in list(self._reads.items()):
+                if read.stream and read.stream.started:
+                    self._follow_stream(request_id, read, read.stream)
             self._poll_fences()
             self._probe_slow_links()
-        if not (self._reads or self._giving_back):
-            return None
-        return min(max(FIRST_POLL, (time.monotonic() - self._last_posted) / 8), LAST_POLL)
+        now = time.monotonic()
+        pauses = [] if next_round is None else [max(0, next_round - now)]
+        polls = (read.link or not read.stream or read.stream.news for read in self._reads.values())
+        if newest_look or self._giving_back or any(polls):
+            age = now - max(self._last_posted, newest_look)
+            pauses.append(min(max(FIRST_POLL, age / 8), LAST_POLL))
+        return min(pauses, default=None)
 
     def void_all(self) -> None:
         """The reads that have begun run to their end, and then fail."""
         for read in self._reads.values():
-            read.void = read.link is not None
+            read.void = bool(read.first_posted)
         for verdict in self.verdicts:
             verdict.failed = True
 
@@ -149,12 +160,56 @@ class DecodeWorker:
         for request_id in request_ids:
             if read := self._reads.get(request_id):
                 read.aborted = True
-                if request_id in self._waits:
+                if request_id in self._waits or (read.stream and not read.link):
                     self._finish(request_id, failed=True)
 
     def abandon(self) -> None:
+        self.searches.stop()
         while self._checks:
             self._fence.abandon(self._checks.popitem()[1])
+
+    def _skip(self, request_id: str) -> None:
+        read = self._reads.pop(request_id)
+        self._vllm.end_read(request_id)
+        if read.stream:
+            self.searches.abandon(read.stream.search)
+        elif link := self._links.pin(read.attempt.source.peer.key):
+            self._tell_done(read, link)
+            self._links.unpin(link)
+        elif not read.attempt.source.proof and not read.attempt.shared:
+            self._give_back(read.attempt)
+
+    def _post(self, request_id: str, link: Link, post: Callable[[], None]) -> None:
+        read, now = self._reads[request_id], time.monotonic()
+        if not read.first_posted:
+            self._count_wait(read)
+            read.first_posted = now
+        if not read.link:
+            read.link, read.posted = link, now
+        try:
+            post()
+        except Exception as error:  # vLLM asserts on block lists that do not fit.
+            self._warn("post", request_id, repr(error))  # A poll will end it.
+        self._last_posted = time.monotonic()
+
+    def _follow_stream(self, request_id: str, read: _Read, stream: Stream) -> None:
+        stream.started, search = True, stream.search
+        if read.link is None and (search.error or read.void):
+            self._fail("push", request_id, search.error or _VOID)
+        elif stream.news and not (read.aborted or read.void or read.error):
+            assert search.peer is not None
+            if not (link := read.link or self._links.pin(search.peer.key)):
+                self.searches.await_link(search, time.monotonic())
+            elif part := stream.next_part(bool(read.link), self._vllm.reads_in_parts(link.key)):
+                if search.found:
+                    read.attempt, read.stream = search.found, None
+                    read.began = time.monotonic()  # A long prefill is no slow load.
+                    read.first_posted = read.first_posted and read.began
+                self._post(
+                    request_id, link, partial(self._vllm.post_part, request_id, link.key, part)
+                )
+            elif not read.link:
+                self._links.unpin(link)
 
     def _poll_reads(self) -> None:
         landed, failed = self._vllm.poll_reads()
@@ -163,14 +218,29 @@ class DecodeWorker:
             self._finish(request_id, failed=True)
         for request_id in landed:
             read = self._reads[request_id]
-            read.landed, read.last_seen_in_flight = self._looked, looked
-            if (proof := read.attempt.source.proof) is None:
-                self._pass(request_id)
-                continue
-            assert read.link is not None
-            assert read.link.remote is not None
+            link, size = read.link, self._vllm.take_bytes(request_id)
+            assert link is not None
+            moved = Moved(size, self._looked - read.posted, looked - read.posted)
+            self._links.on_read(link, read.posted, moved)
+            read.size += size
+            if not read.stream:
+                read.landed = self._looked
+                self._read_fence(request_id, link, read.attempt.source.proof)
+            elif read.aborted:
+                self._finish(request_id, failed=True)
+            else:
+                read.link = None
+                self._links.unpin(link)
+
+    def _read_fence(self, request_id: str, link: Link, proof: Proof | None) -> None:
+        assert link.remote is not None
+        if proof is None:
+            self._pass(request_id)
+        elif proof.slot >= link.remote.tables[0].slots:
+            self._fail("fence", request_id, f"the prefiller has no fence slot {proof.slot}")
+        else:
             try:
-                self._checks[request_id] = self._fence.start(read.link.remote.tables[0], proof)
+                self._checks[request_id] = self._fence.start(link.remote.tables[0], proof)
                 self._last_posted = self._looked
             except ConnectionError as error:
                 self._fail("fence", request_id, f"cannot read the fence: {error}")
@@ -200,7 +270,7 @@ class DecodeWorker:
 
     def _pass(self, request_id: str) -> None:
         if self._reads[request_id].void:
-            self._fail("void", request_id, "this engine's weights were replaced meanwhile")
+            self._fail("void", request_id, _VOID)
         else:
             self._finish(request_id, failed=False)
 
@@ -212,24 +282,24 @@ class DecodeWorker:
         read = self._reads.pop(request_id)
         self._waits.pop(request_id, None)
         self._checks.pop(request_id, None)
-        size, link = self._vllm.end_read(request_id), read.link
-        if link is None:
+        self._vllm.end_read(request_id)
+        size, link = read.size + self._vllm.take_bytes(request_id), read.link
+        if read.stream:
+            self.searches.abandon(read.stream.search)
+        if not read.first_posted:
             self._count_wait(read)
-        elif failed:
+        if link and failed:
             self._links.probe(link.key)
-        else:
-            self._tell_done(read)
-            moved = Moved(size, read.landed - read.posted, read.last_seen_in_flight - read.posted)
-            self._links.on_read(link, read.posted, moved)
+        elif link:
+            self._tell_done(read, link)
         timed = read.traced or failed or time.monotonic() - read.began >= SLOW_SECONDS
         timing = self._timing(request_id, read, size, failed) if timed else None
         self.verdicts.append(Verdict(request_id, failed, read.stale, link, timing))
 
-    def _tell_done(self, read: _Read) -> None:
-        assert read.link is not None
-        assert read.link.remote is not None
+    def _tell_done(self, read: _Read, link: Link) -> None:
+        assert link.remote is not None
         if not (read.aborted or read.attempt.shared):
-            self._notify(read.link, read.attempt.done(read.link.remote.senders))
+            self._notify(link, read.attempt.done(link.remote.senders))
 
     def _renew(self, key: str, renewal: Renew) -> None:
         """Claims go over NIXL, and through the sidecars only where that will not do."""
@@ -280,7 +350,7 @@ class DecodeWorker:
     def _timing(self, request_id: str, read: _Read, size: int, failed: bool) -> Timing:
         ended, now = time.time_ns(), time.monotonic()
         fenced = read.landed if read.attempt.source.proof else 0
-        starts = {"link_wait": read.began, "read": read.posted, "fence": fenced}
+        starts = {"link_wait": read.began, "read": read.first_posted, "fence": fenced}
         return Timing(
             request_id,
             read.attempt.source.peer.engine_id,

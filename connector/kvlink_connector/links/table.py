@@ -300,6 +300,9 @@ class LinkTable:
         link = self._links.get(key)
         return link if link is not None and link.state == READY else None
 
+    def all_ready(self) -> list[Link]:
+        return [link for link in self._links.values() if link.state == READY]
+
     def on_answer(self, link: Link, now: float) -> None:
         assert link.probing_since is not None
         link.probe_seconds, link.probing_since = now - link.probing_since, None

@@ -17,6 +17,7 @@ from kvlink_connector.links.table import (
     Link,
     LinkError,
     LinkTable,
+    LookUp,
     SidecarMessage,
     Wait,
 )
@@ -63,6 +64,15 @@ class Links:
     def pin(self, key: str) -> Link | None:
         with self._lock:
             return self._table.pin(key)
+
+    def ready(self) -> list[Link]:
+        with self._lock:
+            return self._table.all_ready()
+
+    def look_up(self, peer: Peer, deadline: float) -> None:
+        """Asks for a link to an engine that is known only by its id."""
+        with self.table(wake=False) as table:
+            table.outbox.append(LookUp(peer, deadline))
 
     def unpin(self, link: Link) -> None:
         with self._lock:

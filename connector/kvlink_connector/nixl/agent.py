@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import struct
 import sys
@@ -230,6 +231,11 @@ class Agent(_NixlAgent):  # type: ignore[misc]
     def read_host(self, table: RemoteTable, offset: int, target: int, length: int) -> "HostRead":
         source = table.address + offset, length, table.device
         return self._read(table.agent, ([(target, length, 0)], "DRAM"), ([source], table.memory))
+
+    def gather(self, agent: str, pieces: Sequence[tuple[int, int]], target: int) -> "HostRead":
+        starts = itertools.accumulate((length for _, length in pieces), initial=target)
+        local = [(start, length, 0) for start, (_, length) in zip(starts, pieces, strict=False)]
+        return self._read(agent, (local, "DRAM"), ([(*piece, 0) for piece in pieces], "DRAM"))
 
     def close(self) -> None:
         """Ends NIXL's threads, which live as long as the native agent does."""

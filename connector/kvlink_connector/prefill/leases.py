@@ -39,6 +39,8 @@ class Leases:
         self._free_slots = list(range(slots))
         self._grants: dict[str, Grant | None] = {}  # By request id. None where no slot was free.
         self._held: dict[str, _Held] = {}  # By lease id.
+        # By lease id. In push mode a decoder claims a lease while its prompt is computed.
+        self._early_claimants: dict[str, dict[Claimant, bool]] = {}
         self._revoked: list[str] = []
         self._void: set[str] = set()  # Request ids, as is the next.
         self._begun_anew: list[str] = []
@@ -49,7 +51,8 @@ class Leases:
         return self._grants.get(request_id)
 
     def hold(self, request_id: str, grant: Grant, blocks: Sequence[Sequence[int]] = ()) -> None:
-        self._held[lease_id := grant.lease_id] = _Held(request_id, blocks)
+        claimants = self._early_claimants.pop(lease_id := grant.lease_id, {})
+        self._held[lease_id] = _Held(request_id, blocks, claimants=claimants)
         self._defer(
             lambda: Event(held=_lease(lease_id, request_id)) if lease_id in self._held else None
         )
@@ -98,6 +101,8 @@ class Leases:
         for lease_id, claimant in report.claimed:
             if lease_id in self._held:
                 self._held[lease_id].claimants[claimant] = True
+            elif lease_id in self._early_claimants:
+                self._early_claimants[lease_id][claimant] = True
 
     def on_freed(self, request_id: str) -> None:
         """Every rank has cleared the token and reported."""
@@ -126,6 +131,7 @@ class Leases:
                     token = secrets.token_bytes(TOKEN_BYTES)
                     grant = Grant(secrets.token_hex(16), self._free_slots.pop(), token)
                     self._grants[request_id] = orders.granted[request_id] = grant
+                    self._early_claimants[grant.lease_id] = {}
         while self._begun_anew:
             if again := self.grant_of(request_id := self._begun_anew.pop()):
                 orders.granted[request_id] = again
@@ -167,6 +173,7 @@ class Leases:
         self._void.discard(request_id)
         if grant := self._grants.pop(request_id, None):
             self._free_slots.append(grant.slot)
+            self._early_claimants.pop(grant.lease_id, None)
         return grant
 
 

@@ -11,6 +11,7 @@ from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.prefill.leases import Leases
 from kvlink_connector.wire import params as kv_params
 from kvlink_connector.wire.fence import TOKEN_BYTES
+from kvlink_connector.wire.push import Keys, keys_of
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ class PrefillScheduler:
                 request_id,
             )
         return final if usable else 0
+
+    def push_keys(self, request: Request, tokens: int) -> Keys:
+        content = request.content(tokens, self._adapters.identity(request.adapter))
+        return keys_of(request.id, request.params, content)
 
     def offer(
         self, request: Request, params: dict[str, Any], incarnation: str, node: str

@@ -29,6 +29,7 @@ IN_WORKERS = WORKER, LOADER
 # `@0.33` after a word is the first release that has it.
 TABLE = {
     CONNECTOR: """bind_kv_cache_manager(kv_cache_manager) build_connector_worker_meta()
+        bind_connector_metadata(connector_metadata)
         get_handshake_metadata() get_transfer_results(finished_req_ids)
         supports_checkpoint(vllm_config)@0.36 ~__init__ ~start_load_kv""",
     NIXL_SCHEDULER: """__init__(vllm_config,engine_id,kv_cache_config) shutdown()
@@ -38,7 +39,7 @@ TABLE = {
         build_connector_meta(scheduler_output) update_connector_output(connector_output)
         request_finished(request,block_ids) _truncate_request_for_prefill(request)
         _bounded_replay _has_mamba _is_hma_required _reqs_need_recv
-        is_bidirectional_kv_xfer_enabled side_channel_host side_channel_port
+        is_bidirectional_kv_xfer_enabled side_channel_host side_channel_port use_host_buffer
         ~_get_remote_prefill_token_count""",
     NIXL_WORKER: """__init__(vllm_config,engine_id,kv_cache_config) shutdown()
         register_kv_caches(kv_caches) unregister_kv_caches()@0.33 restore_kv_caches()@0.33
@@ -52,15 +53,17 @@ TABLE = {
         _recving_transfers _registered_descs _remote_agents _reqs_to_process _reqs_to_send
         backend_name compat_hash dcp_size device_type nixl_backends nixl_memory_type nixl_wrapper
         pcp_dcp_sharded pcp_rank transfer_topo use_host_buffer xfer_handshake_metadata xfer_stats
+        block_size _physical_blocks_per_logical_kv_block ~_apply_prefix_caching
         ~add_remote_agent ~_read_blocks ~_handle_failed_transfer ~_reap_expired_send_leases""",
     f"{_NIXL}.base_worker": "NixlWrapper zmq_ctx(socket_type,addr)",
     f"{_NIXL}.metadata": "compute_nixl_compatibility_hash(vllm_config,attn_backend_name)",
     "vllm.distributed.kv_transfer.kv_connector.utils:TransferTopology": """
-        dcp_consumer_count(remote_tp_size,remote_dcp_size)""",
+        dcp_consumer_count(remote_tp_size,remote_dcp_size) get_engine_info(remote_engine_id)""",
     "vllm.distributed.kv_transfer.kv_connector.utils": "~get_transferred_mrope_position_delta",
     "vllm.v1.request:Request": """abort_immediately all_token_ids arrival_time block_hashes
         cache_salt kv_transfer_params lora_request mm_features mrope_position_delta@0.35
-        num_computed_tokens num_in_flight_tokens prefill_token_ids@0.34 prompt_embeds
+        num_computed_tokens num_in_flight_tokens num_preemptions
+        prefill_token_ids@0.34 prompt_embeds
         prompt_is_token_ids streaming_queue trace_headers update_block_hashes()
         ~skip_reading_external_kv""",
     "vllm.v1.engine:EngineCoreRequest": "data_parallel_rank external_req_id",
@@ -75,10 +78,14 @@ TABLE = {
         requests get_num_unfinished_requests() ~schedule ~update_from_output ~_connector_finished
         ~_handle_failed_recving ~_handle_invalid_blocks ~_update_waiting_for_remote_kv
         ~_update_from_kv_xfer_finished""",
-    "vllm.v1.core.kv_cache_manager:KVCacheManager": """block_pool evict_blocks(block_ids)
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": """block_pool coordinator
+        evict_blocks(block_ids)
         allocate_slots(request,num_new_tokens,num_new_computed_tokens,new_computed_blocks,
             num_lookahead_tokens,num_external_computed_tokens,delay_cache_blocks)
         get_block_ids_for_computed_tokens(request_id,num_computed_tokens)""",
+    "vllm.v1.core.kv_cache_utils": "get_kv_cache_capacity(vllm_config,kv_cache_config)",
+    "vllm.v1.kv_cache_interface:KVCacheConfig": """select_transfer_block_ids(block_ids)
+        transfer_group_ids""",
     "vllm.v1.engine.core:EngineCore": """collective_rpc(method) set_weight_version(weight_version)
         add_lora(lora_request) remove_lora(lora_id) preprocess_add_request(request)
         add_request(request) abort_requests(request_ids)""",

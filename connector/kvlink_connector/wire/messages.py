@@ -33,10 +33,15 @@ class StepOrders:
     # The engine has nothing to do but wait for loads, so a worker may wait for them in the step.
     only_loading: bool = False
     traced: list[str] = field(default_factory=list)  # These get a Timing even if they go well.
+    # In push mode: a prefiller's messages for its board, by key, and a decoder's searches.
+    postings: dict[bytes, bytes] = field(default_factory=dict)
+    sought: dict[str, Attempt] = field(default_factory=dict)
+    unwanted: list[str] = field(default_factory=list)  # Those whose requests will read nothing.
 
     @property
     def for_reads(self) -> bool:
-        return bool(self.attempts or self.needed or self.renewals or self.rejected or self.shared)
+        pulls = self.attempts, self.needed, self.renewals, self.rejected, self.shared
+        return any((*pulls, self.sought, self.unwanted))
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -73,6 +78,8 @@ class StepReport:
     read_unfenced: set[str] = field(default_factory=set)
     claimed: set[tuple[str, Claimant]] = field(default_factory=set)  # These go by lease id.
     timings: set[Timing] = field(default_factory=set)
+    # Searches that have ended: with the lease, or with None if there is none.
+    searched: dict[str, Attempt | None] = field(default_factory=dict)
     unlisted: bool = False  # A rank has a payload that the scheduler has not taken.
 
     def __bool__(self) -> bool:
@@ -112,13 +119,15 @@ class Payload(msgspec.Struct, frozen=True):
     sample: Region | None = None  # None for a rank that holds no KV.
     mark: Mark | None = None
     machine: str = ""
+    board: int = 0
     # The rest is for stock prefillers: where `fence_address` lies, and their clock minus ours.
     memory: str = "DRAM"
     device: int = 0
     clock_offset: float | None = None
 
     def table(self, agent: str) -> RemoteTable:
-        return RemoteTable(agent, self.fence_address, self.fence_slots, self.memory, self.device)
+        fence = self.fence_address, self.fence_slots, self.memory, self.device
+        return RemoteTable(agent, *fence, self.board)
 
     def cache(self, agent: str, own_machine: str) -> RemoteCache | None:
         same = self.machine == own_machine if self.machine and own_machine else None

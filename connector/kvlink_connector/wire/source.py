@@ -11,7 +11,8 @@ from kvlink_connector.wire.digest import Content, Proof
 from kvlink_proto.v1.engine_pb2 import Event
 from kvlink_proto.v1.lease_pb2 import Outcome, Report
 
-Name = Annotated[str, msgspec.Meta(max_length=1024, pattern=r"\A[^\ud800-\udfff]*\Z")]
+MAX_NAME = 1024
+Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME, pattern=r"\A[^\ud800-\udfff]*\Z")]
 Index = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 Size = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 BlockList = Annotated[list[Index], msgspec.Meta(max_length=1 << 20)]

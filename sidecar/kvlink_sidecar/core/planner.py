@@ -174,7 +174,10 @@ class Planner:
 
     def on_lookup(self, session: str, lookup: api.Lookup, now: float) -> None:
         if reader := self.readers.get(session):
-            reader.lookups[lookup.incarnation] = now + lookup.timeout_seconds
+            # In push mode a router gives only the engine's id.
+            named = () if lookup.incarnation else self._directory.named(lookup.engine_id)
+            for incarnation in [e.entry.incarnation for e in named] or [lookup.incarnation]:
+                reader.lookups[incarnation] = now + lookup.timeout_seconds
 
     def on_fetched(
         self, incarnation: str, payloads: Sequence[RankPayload], now: float

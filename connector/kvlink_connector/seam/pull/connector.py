@@ -23,7 +23,9 @@ class NixlConnector(NixlPullConnector):  # type: ignore[misc]
         # Past the stock pull connector, whose constructor would build the stock halves.
         NixlBaseConnector.__init__(self, vllm_config, role, kv_cache_config)
         _refuse_unsupported(vllm_config)
-        settings = read_settings(self.kv_transfer_config.kv_connector_extra_config)
+        config = self.kv_transfer_config
+        push_class = config.kv_connector == "NixlPushConnector"
+        settings = read_settings(config.kv_connector_extra_config, push_class)
         arguments = vllm_config, self.engine_id, kv_cache_config, settings
         if role == KVConnectorRole.SCHEDULER:
             self.connector_scheduler = Scheduler(*arguments)
@@ -42,6 +44,10 @@ class NixlConnector(NixlPullConnector):  # type: ignore[misc]
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         self.connector_scheduler.bind_cache(kv_cache_manager)
+
+    def bind_connector_metadata(self, connector_metadata: Any) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self.connector_worker.before_forward(connector_metadata)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         self.connector_worker.on_finished(finished_req_ids)

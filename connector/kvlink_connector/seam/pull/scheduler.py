@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import vllm
@@ -25,6 +26,7 @@ from kvlink_connector.seam import contract, hooks, model, profile
 from kvlink_connector.seam.api import Api
 from kvlink_connector.seam.old_kv import OldKv
 from kvlink_connector.seam.placeholders import placeholders
+from kvlink_connector.seam.push import PushPrefiller, push_decoder
 from kvlink_connector.seam.request import apply, read_adapter, read_request
 from kvlink_connector.seam.traces import Traces
 from kvlink_connector.seam.weight_watch import could_write
@@ -35,6 +37,7 @@ from kvlink_connector.sidecar.pulse import Pulse
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.messages import Published, StepOrders
 from kvlink_connector.wire.params import MAX_PROMPTS
+from kvlink_connector.wire.push import Keys
 from kvlink_proto.v1.engine_pb2 import Activity, AttachResponse, Event
 from kvlink_proto.v1.record_pb2 import Halt
 
@@ -57,6 +60,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._old_kv = OldKv(self._scheduler, self, self._warn)
         self._steps_write = profile.steps_move_weights(vllm_config)
         self._cache_full = False  # vLLM has failed to allocate blocks in this step.
+        self._push = settings.push
+        self._postings: PushPrefiller | None = None
         self._pulse = Pulse()
         self._traces = Traces(vllm_config)
         self._warnings = RateLimitedWarnings()
@@ -89,6 +94,10 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
 
     def bind_cache(self, cache: Any) -> None:
         self._cache = cache
+        if self._push:
+            self._decode.push = push_decoder(self, cache)
+            if self.vllm_config.kv_transfer_config.is_kv_producer:
+                self._postings = PushPrefiller(self, self._scheduler, cache, self._leases)
         hooks.guard_allocations(cache, self._may_compute, self._on_cache_full)
 
     def set_xfer_handshake_metadata(self, metadata: ByRanks) -> None:
@@ -132,7 +141,9 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         if admission.refusal:
             prefiller = given.params.get("remote_engine_id")
             self._traces.on_refusal(request.request_id, prefiller, admission.refusal)
-        if given.params.get("do_remote_decode") or self.is_bidirectional_kv_xfer_enabled:
+        if self._postings and given.params.get("do_remote_decode"):
+            self._postings.on_arrival(given.id, self._push_keys(request), given.place.sample > 0)
+        elif given.params.get("do_remote_decode") or self.is_bidirectional_kv_xfer_enabled:
             self._sequences.on_arrival(given.id, given.place)
         super().on_new_request(request)
 
@@ -165,6 +176,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         orders.renewed = self._sequences.on_step(time.monotonic(), full, stalled or self._paused)
         self._api.send_due()
         self._leases.fill(orders, meta.reqs_in_batch, stalled)
+        if self._postings:
+            orders.postings = self._postings.in_step(scheduler_output.num_scheduled_tokens)
         reads = {request_id: read.awaiting_kvs for request_id, read in meta.reqs_to_recv.items()}
         self._decode.fill(orders, reads, computing, time.monotonic())
         orders.traced = [request_id for request_id in reads if request_id in self._traces.followed]
@@ -176,12 +189,14 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
 
     def has_pending_push_work(self) -> bool:
         """vLLM's one way for a connector to keep an idle engine stepping."""
-        return self._claims.lingering
+        return self._claims.lingering or bool(self._postings and self._postings.has_news)
 
     def update_connector_output(self, connector_output: Any) -> None:
         super().update_connector_output(connector_output)
         if (from_workers := connector_output.kv_connector_worker_meta) is not None:
             self._leases.on_report(report := from_workers.report)
+            for request_id, found in report.searched.items():
+                self._decode.on_searched(request_id, found)
             for request_id in report.stale:
                 self._claims.on_stale(request_id)
             for timing in report.timings:
@@ -195,19 +210,24 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         for request_id in connector_output.finished_sending or ():
             self._leases.on_freed(request_id)
             self._sequences.on_freed(request_id)
+            if self._postings:
+                self._postings.on_freed(request_id)
             self._api.send_due()  # No further step may come.
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         request_id = request.request_id
         self._decode.on_finished(request_id, request.status == RequestStatus.FINISHED_ABORTED)
         params = self._offer(request, block_ids) if request.kv_transfer_params else None
-        failed = request.status == RequestStatus.FINISHED_ERROR
-        self._sequences.on_finished(request_id, params is not None, failed)
+        holds, failed = params is not None, request.status == RequestStatus.FINISHED_ERROR
+        self._sequences.on_finished(request_id, holds, failed)
+        if self._postings:
+            keys = partial(self._push_keys, request, params["remote_num_tokens"] if params else 0)
+            params = self._postings.on_finished(request_id, params, keys)
         self._absent.forget(request_id)
         if request_id not in self._claims:  # Or its read has yet to be reported.
             self._traces.forget(request_id)
         self._pulse.on_end(request_id)
-        return params is not None, params
+        return holds, params
 
     def shutdown(self) -> None:
         self._listing.close()
@@ -217,6 +237,9 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
 
     def _stock_count(self, request: Any, cached: int) -> int:
         return int(super().get_num_new_matched_tokens(request, cached)[0])
+
+    def _push_keys(self, request: Any, tokens: int = 0) -> Keys:
+        return self._prefill.push_keys(read_request(request), tokens or request.num_prompt_tokens)
 
     @property
     def _paused(self) -> bool:
@@ -248,7 +271,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             self._cache.evict_blocks({block for group in block_ids for block in group})
         counts = request.num_prompt_tokens, request.num_tokens, computed
         progress, held = Progress(*counts, request.num_in_flight_tokens), 0
-        if self._sequences.may_hold(request_id, bool(request.mm_features)):
+        repeats = self._postings and not self._postings.may_hold(request_id)
+        if not repeats and self._sequences.may_hold(request_id, bool(request.mm_features)):
             held = self._prefill.tokens_to_offer(request_id, progress)
         if 0 < held < computed:
             block_ids = self._cache.get_block_ids_for_computed_tokens(request_id, held)
@@ -257,6 +281,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             self._leases.revoke(request_id)
             return None
         params["remote_num_tokens"] = held
+        if self._push:  # A router that sees this sends both legs of its later requests at once.
+            params["transfer_mode"] = "push"
         self._stock.stamp(params)
         incarnation, node = self._listing.entry.incarnation, self._client.node
         return self._prefill.offer(read_request(request), params, incarnation, node)

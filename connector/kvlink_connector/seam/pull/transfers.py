@@ -1,8 +1,11 @@
 """The operations on vLLM's NIXL worker that links and reads need. Its data path is only called."""
 
+import copy
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -12,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import NixlPu
 from vllm.platforms import current_platform
 
 from kvlink_connector.seam import hooks
+from kvlink_connector.wire.push import Part
 from kvlink_connector.wire.region import Region
 
 Ranks = tuple[int, int]  # PP rank, TP rank.
@@ -63,6 +67,16 @@ def _flag(index: int) -> Any:
     return property(lambda worker: worker._own.conversion[index], set_one)
 
 
+def _cut(blocks: list[int], logical: list[int], span: range) -> list[int]:
+    """`span` counts logical blocks, each of which may be several of the kernel's."""
+    each = len(blocks) // max(1, len(logical))
+    return list(blocks[span.start * each : span.stop * each])
+
+
+def _unless_empty(blocks: list[int], span: range) -> list[int]:
+    return blocks if span else []
+
+
 class Transfers(NixlPullConnectorWorker):  # type: ignore[misc]
     # vLLM has one of each for all peers, so one link that needs a conversion would have the reads
     # of every link converted. Here each thread has its own, and each link's are kept apart.
@@ -80,7 +94,7 @@ class Transfers(NixlPullConnectorWorker):  # type: ignore[misc]
         with hooks.building_agent(base_worker, build_agent):
             super().__init__(*arguments)
         self._unposted: dict[str, Any] = {}  # By request id, vLLM's description of its read.
-        self._posted: dict[str, list[Any]] = {}  # By request id, the handles of its READs.
+        self._posted: dict[str, set[Any]] = {}  # By request id, the handles of its READs.
         self._recording = threading.Lock()  # vLLM notes a READ's figures in several lists.
 
     def use_device(self) -> None:
@@ -122,15 +136,50 @@ class Transfers(NixlPullConnectorWorker):  # type: ignore[misc]
         self._cleanup_remote_engine(engine_key, log_eviction=False)
 
     def post_read(self, request_id: str) -> None:
-        """A poll then ends the read, also if this raises."""
+        with self._posting(request_id):
+            super()._read_blocks_for_req(request_id, self._unposted[request_id])
+
+    def post_part(self, request_id: str, key: str, part: Part) -> None:
+        """To vLLM, a part of a push request is a shorter prompt with a longer local hit."""
+        whole = self._unposted[request_id]
+        local, physical = whole.local_block_ids, whole.local_physical_block_ids
+        whole.remote.engine_id = key
+        read = whole if part.is_last else copy.copy(whole)
+        with self._posting(request_id):
+            spans = part.spans([len(blocks) for blocks in local])
+            cached = list(whole.local_num_computed_blocks)
+            for group, span in zip(self.kv_cache_config.transfer_group_ids, spans, strict=True):
+                cached[group] += span.start
+            read.local_num_computed_blocks = tuple(cached)
+            # vLLM pairs blocks from the end, but takes none for all.
+            remote = part.blocks if part.is_last else map(_unless_empty, part.blocks, spans)
+            read.remote = replace(whole.remote, block_ids=tuple(remote), num_tokens=part.end)
+            try:
+                read.local_block_ids = tuple(map(_cut, local, local, spans))
+                read.local_physical_block_ids = tuple(map(_cut, physical, local, spans))
+                if part.is_last or any(spans):
+                    super()._read_blocks_for_req(request_id, read)
+            finally:  # At the end vLLM converts, or gives up, all of the request's blocks.
+                whole.local_block_ids, whole.local_physical_block_ids = local, physical
+
+    @contextmanager
+    def _posting(self, request_id: str) -> Iterator[None]:
+        """A poll then ends the read, also if nothing was posted."""
         try:
-            super()._read_blocks_for_req(request_id, self._unposted.pop(request_id))
+            yield
         except Exception:
             self._recv_failures.add(request_id)  # Or the part that was posted passes for the whole.
             raise
         finally:
-            handles = self._posted[request_id] = [*self._recving_transfers[request_id]]
+            handles = self._recving_transfers[request_id]
+            self._posted.setdefault(request_id, set()).update(handles)
             self.nixl_wrapper.moved.update(dict.fromkeys(handles, 0))
+
+    def reads_in_parts(self, key: str) -> bool:
+        """Between kernel blocks of two sizes, vLLM zeroes what the last read has not covered."""
+        remote = self.transfer_topo.get_engine_info(key)
+        theirs = remote.remote_block_size, remote.remote_physical_blocks_per_logical
+        return theirs == (self.block_size, self._physical_blocks_per_logical_kv_block)
 
     def poll_reads(self) -> tuple[set[str], set[str]]:
         """Of the requests whose READs have all ended: those that landed, and those that failed."""
@@ -148,9 +197,11 @@ class Transfers(NixlPullConnectorWorker):  # type: ignore[misc]
         finally:
             self._recording.release()
 
-    def end_read(self, request_id: str) -> int:
-        """Returns how many bytes it moved."""
+    def end_read(self, request_id: str) -> None:
         self._unposted.pop(request_id, None)
+
+    def take_bytes(self, request_id: str) -> int:
+        """How many its READs have moved. None may be in flight."""
         return sum(map(self.nixl_wrapper.moved.pop, self._posted.pop(request_id, ())))
 
     def get_transfer_results(self) -> Any:

@@ -12,13 +12,14 @@ import msgspec
 from vllm.distributed import nixl_utils
 from vllm.v1.worker.worker_base import WorkerBase
 
+from kvlink_connector.decode.searches import Searches
 from kvlink_connector.decode.thread import ReadThread
 from kvlink_connector.decode.worker import DecodeWorker
 from kvlink_connector.identity.weights import Identity
 from kvlink_connector.links.table import Link, LinkTable, LookUp, SidecarMessage
 from kvlink_connector.links.thread import Links
 from kvlink_connector.links.transport import Transport
-from kvlink_connector.logs import log
+from kvlink_connector.logs import RateLimitedWarnings, log
 from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.nixl.sampler import SCRATCH_BYTES
 from kvlink_connector.prefill.worker import PrefillWorker
@@ -30,6 +31,7 @@ from kvlink_connector.seam.weight_watch import Watch
 from kvlink_connector.settings import Settings
 from kvlink_connector.sidecar.rank import RankListing
 from kvlink_connector.stock import Stock
+from kvlink_connector.wire.board import Board
 from kvlink_connector.wire.messages import Payload, StepOrders, StepReport
 from kvlink_connector.wire.region import GRACE, OwnMark
 from kvlink_proto import payload_hash
@@ -55,6 +57,7 @@ class Worker(Transfers):
         self._registrations = 0
         self._listed = False  # Whether the scheduler has the present payload.
         self._running = True
+        self._warnings = RateLimitedWarnings()
         self._idle = False  # Whether this step has nothing to do but wait for loads.
         self._to_unpin: list[Link] = []
         try:
@@ -84,6 +87,8 @@ class Worker(Transfers):
         # These register memory before the KV cache does, so that the agent's metadata covers it.
         slots = kv_cache_config.num_blocks
         self._prefill = PrefillWorker(self.renew_own, agent, slots, self._stock, self._report)
+        posts = self._settings.push and vllm_config.kv_transfer_config.is_kv_producer
+        self._board = Board(agent) if posts else None
         scratch = agent.register_tensor(self.allocate_like_kv(SCRATCH_BYTES))
         transport = Transport(self, agent, lambda: self._profile, scratch)
         self._mark, self._machine = OwnMark(agent), transport.machine
@@ -95,7 +100,10 @@ class Worker(Transfers):
             retry_on_request_only=agent.on_libfabric,
         )
         self._links = self._listing.links = Links(table, transport, self._say)
-        decode = DecodeWorker(self, agent, self._links, self._listing.client)
+        settings, client = self._settings, self._listing.client
+        timeouts = settings.leg_timeout, settings.lookup_timeout
+        searches = Searches(agent, self._links, client, *timeouts)
+        decode = DecodeWorker(self, agent, self._links, client, searches)
         self._reads = ReadThread(decode, self.use_device)
         # These threads call CUDA, which is illegal while another thread captures a graph.
         hooks.around_captures(worker, self._paused)
@@ -135,6 +143,12 @@ class Worker(Transfers):
         self._listed = bool(self._state.payload)
         return self.published
 
+    def before_forward(self, metadata: Any) -> None:
+        """Decoders read what the last step has computed while this one runs."""
+        for key, message in getattr(metadata, "kvlink", _NO_ORDERS).postings.items():
+            if self._board and not self._board.post(key, message):
+                self._warnings.warn("board", "KVLink: too many push requests at once to post one")
+
     def start_load_kv(self, metadata: Any) -> None:
         self._links.pacing.on_step()
         self._follow_weights()  # They may have been replaced behind the scheduler's back.
@@ -161,6 +175,7 @@ class Worker(Transfers):
         self._reads.abort(request_ids)
 
     def take_report(self) -> WorkerMetadata | None:
+        self._report.searched = self._reads.take_searched()
         self._report.unlisted = not self._listed and bool(self._state.payload)
         return WorkerMetadata(self._report.take()) if self._report else None
 
@@ -279,6 +294,7 @@ class Worker(Transfers):
             sample=self.largest_registered(),
             mark=self._mark.set(),
             machine=self._machine,
+            board=self._board.address if self._board else 0,
         )
         encoded, ranks = msgspec.msgpack.encode(payload), (self._state.pp_rank, self._state.tp_rank)
         self.published = Handshake(
