@@ -11,6 +11,7 @@ import importlib
 import inspect
 import json
 import queue
+import re
 import time
 from concurrent.futures import Future
 from pathlib import Path
@@ -238,7 +239,7 @@ class Engine:
 
     def result_of(self, request_id):
         """By an id in the scheduler, which may be an alias."""
-        return self.results[request_id.partition("-again-")[0]]
+        return self.results[re.sub(r"-again-[0-9a-f]{8}-[0-9]+$", "", request_id)]
 
     def result(self, request_id):
         return self.results[request_id] if "finish" in self.results[request_id] else None

@@ -76,8 +76,8 @@ def test_no_request_notices_a_sidecars_outage_under_load(weightless, nodes):
         yield from until(lambda: "P" not in node_d.states("engines", "engine_id"))
         yield from lasting(10)
         assert node_p.rows("agents") == []
-        os.replace(node_p.socket, usual)
-        node_p.socket = usual
+        os.unlink(usual)
+        os.symlink(node_p.socket, usual)
         yield from until(whole)
 
     traffic.run(outages())

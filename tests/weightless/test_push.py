@@ -87,6 +87,12 @@ def test_legs_meet_in_any_order_and_by_request_id(prefiller, decoder):
     assert answer["params"]["transfer_mode"] == "push"
     assert_loaded(decoder.run(prompt(1), to_decoder, request_id="cmpl-a-0-4567ef01"), prompt(1))
 
+    # One id twice, while the first lease is held: only the prefiller's second leg gets an alias.
+    for seed in 20, 21:
+        prefiller.run(prompt(seed), to_prefiller, request_id="twice")
+    for seed in 21, 20:
+        assert_loaded(decoder.run(prompt(seed), to_decoder, request_id="twice"), prompt(seed))
+
     # A router that passes the answer's params on, and a list of prompts under one transfer_id.
     assert_loaded(decoder.run(prompt(2), prefiller.prefill(prompt(2))), prompt(2))
     to_prefiller, to_decoder = push_legs("list")

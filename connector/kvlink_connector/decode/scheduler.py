@@ -146,7 +146,7 @@ class DecodeScheduler:
         tokens = stock_count({"do_remote_prefill": True})
         content = request.content(tokens, self._adapters.identity(request.adapter))
         keys, named = (
-            keys_of(request.id, request.params, content),
+            keys_of(request.alias_of or request.id, request.params, content),
             request.params.get("remote_engine_id"),
         )
         sought = Sought(

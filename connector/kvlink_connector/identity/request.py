@@ -48,6 +48,7 @@ class Request:
     position_delta: int = 0
     turned_down: bool = False  # The API has rejected it, and only wants its lease freed.
     place: Place = field(default_factory=Place)
+    alias_of: str = ""  # The id that it came with, if that was in use.
 
     def content(self, count: int, adapter: str) -> Content:
         """Of the first `count` tokens. `adapter` is the identity of the request's adapter."""

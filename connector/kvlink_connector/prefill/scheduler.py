@@ -56,7 +56,7 @@ class PrefillScheduler:
 
     def push_keys(self, request: Request, tokens: int) -> Keys:
         content = request.content(tokens, self._adapters.identity(request.adapter))
-        return keys_of(request.id, request.params, content)
+        return keys_of(request.alias_of or request.id, request.params, content)
 
     def offer(
         self, request: Request, params: dict[str, Any], incarnation: str, node: str

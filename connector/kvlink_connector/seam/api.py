@@ -62,6 +62,7 @@ class Api:
             request.request_id = streams[0].request_id
         # The workers hear of a finished request in the next step, and would take it for this one.
         elif namesakes or request.request_id in self._scheduler.finished_req_ids:
+            request.kvlink_alias_of = request.request_id
             request.request_id += f"{self._mark}{next(self._numbers)}"
             self._has_aliases = True
         return add(request, *arguments, **options)

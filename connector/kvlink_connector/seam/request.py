@@ -34,6 +34,7 @@ def read_request(request: Any, takes_embeddings: bool = True) -> Request:
         position_delta=getattr(request, "mrope_position_delta", None) or 0,
         turned_down=request.abort_immediately,
         place=getattr(request, "kvlink_place", Place()),
+        alias_of=getattr(request, "kvlink_alias_of", ""),
     )
 
 
