@@ -21,9 +21,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(DEMO_ENV)/.done
 	@exec $(DEMO_ENV)/bin/python scripts/demo.py
 
-# Real engines keep two cores busy. The other tests mostly wait, so two run at a time.
+# Real engines keep two cores busy. The other tests mostly wait, so three run at a time.
 define run-tests
-$(PYTEST) -m '$(1)' --ignore tests/serve -n 2 --dist worksteal
+$(PYTEST) -m '$(1)' --ignore tests/serve -n 3 --dist worksteal
 $(PYTEST) -m '$(1)' tests/serve
 endef
 

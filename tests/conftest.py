@@ -58,14 +58,14 @@ def fork_servers():
         yield functools.cache(lambda release: stack.enter_context(fork_server(release)))
 
 
-@pytest.fixture(params=RELEASES)
+@pytest.fixture(params=RELEASES if os.environ.get("SOAK_ALL") else RELEASES[-1:])
 def release(request):
     return request.param
 
 
 @pytest.fixture
 def weightless(fork_servers, release):
-    """A fleet that can start weightless engines, once for each vLLM release."""
+    """A fleet that can start weightless engines."""
     with Fleet(fork_servers(release)) as fleet:
         yield fleet
     print(fleet.engine_log)  # Shown when the test has failed.

@@ -14,7 +14,7 @@ from rig.processes import Process, vllm_environment
 from rig.waiting import wait_for
 
 CPU_BUILD = "cpu-build"
-# The Makefile installs these. The contract tests run on each, and the rest on both ends.
+# The Makefile installs these. The contract tests run on each, and real engines on the CPU build.
 OFFICIAL = [releases.CANDIDATE] if releases.CANDIDATE else releases.tested()
 RELEASES = [CPU_BUILD, OFFICIAL[-1]]
 # For the tests of modes and of replaced weights. Each further release costs a minute or two.

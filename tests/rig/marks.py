@@ -1,10 +1,8 @@
-import os
-
 import pytest
 
 from rig.engines import OFFICIAL, RELEASES
 
-# For what does not differ between vLLM's releases, or what only the newest can do.
+# For what only the newest release can do. Without SOAK_ALL, unmarked tests run only there too.
 newest_only = pytest.mark.parametrize("release", OFFICIAL[-1:])
-# For tests that take minutes.
-soak = pytest.mark.parametrize("release", RELEASES if os.environ.get("SOAK_ALL") else RELEASES[-1:])
+# For what differs between vLLM's releases.
+both_ends = pytest.mark.parametrize("release", RELEASES)

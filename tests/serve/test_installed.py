@@ -56,7 +56,7 @@ def test_a_wheel_and_a_git_url_run_the_main_job(repository, tmp_path, fleet, tin
 
     def serve(name, role, node, bin_dir):
         transfer = transfer_config(name, role, node.socket)
-        return fleet.serve(name, tiny_model, transfer, python=bin_dir / "python", plain=True)
+        return fleet.serve(name, tiny_model, transfer, python=bin_dir / "python", plain=name == "P")
 
     prefiller = serve("P", "kv_producer", node_p, from_wheel)
     decoder = serve("D", "kv_consumer", node_d, from_git)

@@ -29,7 +29,7 @@ def job(tiny_model):
 
         def serve(name, role, node, env=None, **extra):
             transfer = transfer_config(name, role, node.socket, **extra)
-            return fleet.serve(name, tiny_model, transfer, env=env, plain=name in ("P", "late"))
+            return fleet.serve(name, tiny_model, transfer, env=env)
 
         alone = fleet.serve("alone", tiny_model)
         faults = Faults(fleet.folder / "faults")

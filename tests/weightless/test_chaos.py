@@ -1,10 +1,7 @@
 import pytest
 
 from rig.chaos import PUSH_MISHAPS, Chaos
-from rig.marks import soak
 from rig.traffic import WrongBytes
-
-pytestmark = soak
 
 
 def test_a_short_chaos_run(weightless):

@@ -5,6 +5,7 @@ import pytest
 from rig import calls
 from rig.clone import run
 from rig.engines import CPU_BUILD, assert_computed, assert_failed_load, assert_loaded
+from rig.marks import both_ends
 from rig.model import prompt
 from rig.programs import need
 from rig.waiting import wait_equal
@@ -13,6 +14,7 @@ HANDSHAKES = "kvlink_handshakes_total"
 
 
 @pytest.mark.parametrize("first", ["prefiller", "decoder"])
+@both_ends
 def test_the_link_is_ready_before_any_request_and_the_first_request_uses_it(
     weightless, nodes, release, first
 ):

@@ -10,7 +10,6 @@ import pytest
 
 from rig import calls
 from rig.engines import assert_loaded
-from rig.marks import soak
 from rig.model import prompt
 from rig.traffic import Seat, Traffic, lasting, until
 from rig.waiting import wait_equal
@@ -93,7 +92,6 @@ def test_no_request_notices_a_sidecars_outage_under_load(weightless, nodes):
 
 
 @pytest.mark.parametrize("side", ["prefiller", "decoder"])
-@soak
 def test_twenty_restarts_under_load(weightless, nodes, side):
     """With the same and with a new engine id, on the same and on another node."""
     node_p, node_d = nodes
@@ -145,7 +143,6 @@ def test_an_engine_that_is_killed_while_its_sidecar_is_down_is_still_unloaded(we
     assert decoder.remote_agents() == 0
 
 
-@soak
 def test_200_prefillers_come_and_go_and_leave_nothing_behind(weightless):
     node_p = weightless.sidecar("node-p")
     node_d = weightless.sidecar("node-d", join=node_p)

@@ -8,7 +8,7 @@ from rig import calls
 from rig.architectures import MAMBA_HYBRID, host_for
 from rig.connector_config import push_legs
 from rig.engines import assert_computed, assert_loaded
-from rig.marks import newest_only, soak
+from rig.marks import both_ends, newest_only
 from rig.model import prompt
 from rig.waiting import wait_equal, wait_for
 
@@ -62,6 +62,7 @@ def cause(weightless, text):
     wait_for(lambda: text in weightless.engine_log, f"the cause {text!r}")
 
 
+@both_ends
 def test_kv_is_read_while_the_prompt_is_computed(node, prefiller, decoder):
     _, request = send_and_read_two_chunks(prefiller, decoder, tokens := prompt(1, 300))
     prefiller.pause(False)
@@ -205,7 +206,6 @@ def test_waiting_requests_leave_room_for_a_finished_prefill(weightless, node):
         assert_loaded(decoder.wait(request), prompt(seed, 250))
 
 
-@soak
 @pytest.mark.parametrize(("prefill_tp", "decode_tp"), [(1, 2), (2, 1)])
 def test_mixed_tensor_parallelism(weightless, node, prefill_tp, decode_tp):
     prefiller = weightless.prefiller(node, extra=PUSH, tp=prefill_tp, **CHUNKED)

@@ -15,7 +15,7 @@ from rig.engines import (
     assert_loaded,
 )
 from rig.fleet import Fleet
-from rig.marks import newest_only
+from rig.marks import both_ends, newest_only
 from rig.model import prompt
 from rig.waiting import wait_equal, wait_for
 
@@ -196,6 +196,7 @@ def test_engines_pair_only_within_a_pool_and_when_compatible(weightless, nodes, 
         assert decoder.remote_agents() == 0
 
 
+@both_ends
 def test_what_cannot_work_is_refused_at_start_up_by_name(weightless, release):
     node = weightless.sidecar("node")
     with pytest.raises(HostError, match="push mode does not support bidirectional_kv_xfer"):
@@ -205,6 +206,7 @@ def test_what_cannot_work_is_refused_at_start_up_by_name(weightless, release):
             weightless.prefiller(node, pp=2)
 
 
+@both_ends
 def test_a_token_id_over_32_bits_kills_no_engine(weightless, nodes, release):
     prefiller, decoder = weightless.prefiller(nodes[0]), weightless.decoder(nodes[1])
     huge, params = [*prompt(1)[:-1], 1 << 40], prefiller.prefill(prompt(1))

@@ -11,7 +11,7 @@ from rig.checkpoints import write_checkpoint
 from rig.engines import CPU_BUILD, RELEASES, assert_failed_load, assert_loaded
 from rig.fleet import Fleet, fork_server
 from rig.hub import REPOSITORY, hub
-from rig.marks import newest_only
+from rig.marks import both_ends, newest_only
 from rig.model import prompt
 from rig.waiting import wait_equal
 
@@ -216,6 +216,7 @@ HARMLESS = {
 }
 
 
+@both_ends
 def test_settings_that_decide_kv_keep_engines_apart_and_others_do_not(weightless, nodes, release):
     node_p, node_d = nodes
     decide_kv = dict(DECIDE_KV)
