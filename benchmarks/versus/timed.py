@@ -161,6 +161,9 @@ class Engine(weightless.Engine):
 
     def leg(self, name, seed, tokens, params, at=0.0):
         """A request that arrives at that time. Returns when it came and ended, and its params."""
+        self._arrange(
+            geometry.IN_ORDER
+        )  # A layer's chunk is then one piece, of a real block's size.
         self.submit(name, model.prompt(seed, tokens), params)
         time.sleep(max(0, at - time.monotonic()))
         arrived = self._admit_all()

@@ -1,5 +1,6 @@
 """What the connector's cores get in place of NIXL. tests/weightless has them on the real one."""
 
+import contextlib
 import ctypes
 
 from kvlink_connector.tally import Tally
@@ -106,6 +107,9 @@ class OwnMemory:
 
         self.reads.append(Read(self, land))
         return self.reads[-1]
+
+    def batching(self, agents):
+        return contextlib.nullcontext()
 
     def notify(self, agent, notification):
         if self.fault == "notify":

@@ -1,3 +1,4 @@
+import re
 import signal
 
 import pytest
@@ -71,6 +72,25 @@ def test_a_link_is_one_connection_that_has_been_used_before_any_request(weightle
         )
 
     wait_equal(connections_in_use, 1)
+
+
+def test_the_pieces_of_a_scattered_read_are_asked_for_in_few_segments(weightless, nodes):
+    need("ss")
+    prefiller, decoder = weightless.prefiller(nodes[0]), weightless.decoder(nodes[1], faulty=True)
+
+    def sent():
+        sockets = run("ss", "-tinpOH", "state", "established").splitlines()
+        ours = "".join(line for line in sockets if f"pid={decoder.host.pid}," in line)
+        return [
+            sum(map(int, re.findall(rf"{n}:(\d+)", ours))) for n in ("bytes_sent", "data_segs_out")
+        ]
+
+    decoder.faults.on("long-reads")
+    before = sent()
+    assert_loaded(decoder.run(prompt(1), prefiller.prefill(prompt(1))), prompt(1))
+    size, segments = (now - then for now, then in zip(sent(), before, strict=True))
+    assert size > 100_000  # For 4,096 pieces.
+    assert segments < 40
 
 
 def test_with_max_links_0_many_requests_share_one_lookup(weightless):

@@ -186,8 +186,10 @@ class DecodeWorker:
             read.first_posted = now
         if not read.link:
             read.link, read.posted = link, now
+        assert link.remote is not None
         try:
-            post()
+            with self._agent.batching(table.agent for table in link.remote.tables):
+                post()
         except Exception as error:  # vLLM asserts on block lists that do not fit.
             self._warn("post", request_id, repr(error))  # A poll will end it.
         self._last_posted = time.monotonic()

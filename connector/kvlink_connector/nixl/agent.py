@@ -8,7 +8,7 @@ import struct
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from kvlink_connector.nixl import ucx_patch
@@ -143,6 +143,17 @@ class Agent(_NixlAgent):  # type: ignore[misc]
             yield
         finally:
             self._unmuted = False
+
+    @contextlib.contextmanager
+    def batching(self, agents: Iterable[str]) -> Iterator[None]:
+        """Over TCP, UCX would send a segment for each piece of a READ, and wake the peer for each.
+
+        That makes a scattered READ about three times as slow.
+        """
+        with contextlib.ExitStack() as corks:
+            for connection in filter(None, map(self.connections.get, agents)):
+                corks.enter_context(connection.requests.corked())
+            yield
 
     def notify(self, remote_agent: str, notification: bytes) -> None:
         try:

@@ -7,7 +7,8 @@ import socket
 import struct
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +38,25 @@ class Socket(NamedTuple):
 
     def shut(self, how: int) -> socket.socket | None:
         """Returns a copy for the caller to close, unless its owner has closed it."""
+        if held := self._copy():
+            with suppress(OSError):
+                held.shutdown(how)
+        return held
+
+    @contextmanager
+    def corked(self) -> Iterator[None]:
+        """Meanwhile the kernel sends only full segments."""
+        if not (held := self._copy()):
+            yield
+            return
+        with held:
+            _set_cork(held, True)
+            try:
+                yield
+            finally:
+                _set_cork(held, False)
+
+    def _copy(self) -> socket.socket | None:
         try:
             copy = os.dup(self.descriptor)  # From here on, its number cannot pass to another file.
         except OSError:
@@ -46,8 +66,6 @@ class Socket(NamedTuple):
             return None
         held = socket.socket(fileno=copy)
         held.setblocking(False)  # As UCX has it, whatever Python's default timeout.
-        with suppress(OSError):
-            held.shutdown(how)
         return held
 
 
@@ -96,6 +114,11 @@ def all_sockets() -> dict[Socket, Info]:
     (slots,) = re.findall(r"FDSize:\s*(\d+)", Path("/proc/self/status").read_text())
     infos = ((descriptor, _info(descriptor)) for descriptor in range(int(slots)))
     return {Socket(each, _cookie(each)): info for each, info in infos if info}
+
+
+def _set_cork(held: socket.socket, on: bool) -> None:
+    with suppress(OSError):  # A sandbox's kernel may lack it, which costs only time.
+        held.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, on)
 
 
 def _is_established(held: socket.socket) -> bool:
