@@ -89,6 +89,16 @@ def test_a_lease_that_ended_before_the_last_part_had_landed_fails_the_whole(rank
     assert (rank.step(landed="r"), rank.taken[0].stale) == ({"r": False}, True)
 
 
+@pytest.mark.parametrize("parts", [0, 1])
+def test_a_link_to_former_weights_takes_no_lease_of_the_new_ones(unlinked, parts):
+    unlinked.link(key="former", board=unlinked.board.address)
+    unlinked.seek()
+    unlinked.sees(running(8 * parts))
+    assert unlinked.sees(FINISHED, landed="r" * parts) == {"r": False}
+    assert (len(unlinked.vllm.posted), unlinked.given_up()) == (parts, [GRANT.lease_id])
+    assert "weights have changed" in unlinked.taken[0].timing.error
+
+
 @pytest.mark.parametrize("then", [running(4, run=2), Posting(2, params=issued())])
 def test_a_new_run_is_read_from_the_start_once_the_old_bytes_are_in(rank, then):
     rank.seek()

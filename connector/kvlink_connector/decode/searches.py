@@ -205,8 +205,7 @@ class Searches:
                 self._claim(search.attempt, own.posting.lease, link)
             search.peer, search.posting, search.heard = peer, own.posting, now
             if own.posting.params:
-                search.found = _lease_of(search, peer, own.posting)
-                self._end(search)
+                self._take(search, _lease_of(search, link, own.posting), link)
         elif own and search.peer:
             self._end(search, "the prefiller has given the request up")
         elif own or (other and other.posting and not search.peer):
@@ -214,11 +213,20 @@ class Searches:
             if now < search.doubt_since + DOUBT:
                 return
             if not own and other and other.posting:
-                self._give_up(_lease_of(search, peer, other.posting))
+                self._give_up(_lease_of(search, link, other.posting))
             why = "given the request up" if own else "computed another prompt or adapter for it"
             self._end(search, f"the prefiller has {why}")
         elif now >= search.heard + self._patience:
             self._end(search, f"the prefiller's leg did not come within {self._patience:g} s")
+
+    def _take(self, search: Search, lease: Attempt, link: Link) -> None:
+        """A board and a fence outlast an incarnation, so a link that is out of date reads both."""
+        if lease.source.peer.key == link.key:
+            search.found = lease
+            self._end(search)
+        else:
+            self._give_up(lease)
+            self._end(search, "the prefiller has slept, or its weights have changed")
 
     def _claim(self, attempt: Attempt, lease: str, link: Link) -> None:
         """Should this engine die during the prefill, the prefiller then knows whose lease it is."""
@@ -240,6 +248,7 @@ class Searches:
             self._sidecar.send(report)
 
 
-def _lease_of(search: Search, peer: Peer, posting: Posting) -> Attempt:
-    source = replace(read_ticket(posting.params or {}), peer=peer, tokens=search.sought.tokens)
-    return replace(search.attempt, source=source)
+def _lease_of(search: Search, link: Link, posting: Posting) -> Attempt:
+    source = read_ticket(posting.params or {})
+    peer = Peer(link.engine_id, source.peer.key)
+    return replace(search.attempt, source=replace(source, peer=peer, tokens=search.sought.tokens))
