@@ -12,7 +12,8 @@ def main(requests="100000", seed="1", release=RELEASES[-1], transports=TCP):
     with fork_server(release) as server, Fleet(server) as fleet:
         started = time.monotonic()
         try:
-            counts = Chaos(fleet, int(seed), transports=transports).play(int(requests))
+            chaos = Chaos(fleet, int(seed), transports=transports, concurrency=160)
+            counts = chaos.play(int(requests))
         except BaseException:
             print(fleet.engine_log[-20000:])
             raise
