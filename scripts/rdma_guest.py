@@ -4,6 +4,7 @@ The guest sees this machine's files and cannot change them. It has no network to
 """
 
 import gzip
+import lzma
 import os
 import re
 import shlex
@@ -16,6 +17,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = ROOT / ".venv-rdma"
 PROGRAMS = "qemu-system-x86_64", "busybox", "modprobe", "rdma", "tc", "apt-get"
+# The first that exists. Debian 12's usual 6.1 will not do: its soft-RoCE never sends the event
+# LAST_WQE_REACHED, which UCX waits for before it frees a queue pair.
+KERNELS = "linux-image-6.12-amd64", "linux-image-amd64"
 MODULES = "virtio_pci 9pnet_virtio 9p overlay crc32_generic rdma_rxe veth sch_netem"
 SYSTEM_VERBS = Path("/usr/lib/x86_64-linux-gnu/libibverbs.so.1")
 VERDICT = "the guest's command ended with"
@@ -37,6 +41,8 @@ BOOT = """
 export PATH={path} HOME=/scratch TMPDIR=/scratch KVLINK_GUEST=1 CI=true
 mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs devtmpfs /dev
 mkdir -p /dev/shm /scratch; mount -t tmpfs tmpfs /dev/shm; mount -t tmpfs tmpfs /scratch
+# To soft-RoCE alone, UCX's default of 7 retries means "for ever".
+export UCX_RC_RETRY_COUNT=6
 ulimit -l unlimited; ulimit -n 65536
 ip link set lo up
 ip link add wire0 address 02:00:00:00:00:01 type veth peer name wire1 address 02:00:00:00:00:02
@@ -65,15 +71,15 @@ def output(*command: str | Path, cwd: Path | None = None) -> str:
 
 def kernel() -> Path:
     """Debian's, unpacked and not installed."""
-    if not (CACHE / ".done").exists():
+    depends = output("apt-cache", "depends", *KERNELS)
+    package = re.findall(r"Depends: linux-image-(\d\S+)", depends)[0]
+    if not (done := CACHE / f".done-{package}").exists():
         shutil.rmtree(CACHE, ignore_errors=True)
         CACHE.mkdir()
-        depends = output("apt-cache", "depends", "linux-image-amd64")
-        package = re.findall(r"linux-image-(\d\S+)", depends)[0]
         output("apt-get", "download", "-qq", f"linux-image-{package}", cwd=CACHE)
         output("dpkg", "--extract", next(CACHE.glob("*.deb")), CACHE)
         output("depmod", "--basedir", CACHE, package)
-        (CACHE / ".done").touch()
+        done.touch()
     return next(CACHE.glob("boot/vmlinuz-*"))
 
 
@@ -83,7 +89,7 @@ def initramfs(version: str, command: list[str]) -> Path:
     modprobe = "modprobe", "--dirname", CACHE, "--set-version", version, "--show-depends", "--all"
     in_order = dict.fromkeys(re.findall(r"insmod (\S+)", output(*modprobe, *MODULES.split())))
     for number, module in enumerate(in_order):
-        shutil.copy(module, folder / f"modules/{number:02}.ko")
+        (folder / f"modules/{number:02}.ko").write_bytes(lzma.decompress(Path(module).read_bytes()))
     shutil.copy(str(shutil.which("busybox")), folder)
     (folder / "init").write_text(INIT)
     (folder / "init").chmod(0o755)
