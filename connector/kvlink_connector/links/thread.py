@@ -174,8 +174,10 @@ class Links:
         if self._measurer.orders:
             waits.append(PROBE_POLL)
         if self._probes:
-            # Poll a probe often at first, and less often the longer its peer is silent.
-            age = time.monotonic() - max(link.probing_since or 0 for link in self._probes)
+            # Poll a probe often at first, and less often the longer its peer is silent. A first
+            # probe is several READs that take turns with others', and each of them is new.
+            began = max(link.probing_since or 0 for link in self._probes)
+            age = time.monotonic() - max(began, self._transport.sampler.last_posted)
             waits.append(min(max(PROBE_POLL, age / 8), SLOW_POLL))
         return min([*waits, SLOW_POLL] if busy else waits, default=None)
 

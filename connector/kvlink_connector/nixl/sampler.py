@@ -68,6 +68,7 @@ class Sampler:
         self._cells: list[int] = []
         self._add_cells()
         self._flight: _Flight | None = None
+        self.last_posted = 0.0
 
     def identify(self, key: str, caches: Sequence[RemoteCache]) -> Steps[list[set[str]]]:
         """For each rank, the transports that it may be on. The agent learns its TCP connections."""
@@ -132,17 +133,18 @@ class Sampler:
         self, cache: RemoteCache, deadline: float = float("inf")
     ) -> Generator[None, None, None]:
         """Ends when no other sample is in flight, and the cache has only just been seen there."""
-        looks_left = LOOKS
+        looked, looks_left = -GRACE, LOOKS
         while True:
             while self._taken():
                 yield
+            if time.monotonic() < looked + GRACE / 2:  # Or the mark may have been cleared since.
+                return
             looked, looks_left = time.monotonic(), looks_left - 1
             if cache.mark:
                 cell = RemoteTable(cache.agent, cache.mark.address, slots=0)
                 if (yield from self._fetch_mark(cell, deadline)) != cache.mark.value:
                     raise ConnectionError("the prefiller has given up that KV cache")
-            # The mark may have been cleared since. On a slow link every reading of it is old.
-            if not self._taken() and (time.monotonic() < looked + GRACE / 2 or looks_left <= 0):
+            if looks_left <= 0 and not self._taken():  # On a slow link every reading is old.
                 return
 
     def _taken(self) -> bool:
@@ -152,6 +154,7 @@ class Sampler:
         if not self._cells:
             self._add_cells()
         own = self._cells.pop()  # Not reused if the READ is abandoned, as it may still land.
+        self.last_posted = time.monotonic()
         yield from _watch(self._agent.read_host(cell, 0, own, MARK_BYTES), deadline)
         self._cells.append(own)
         return ctypes.c_uint64.from_address(own).value
@@ -165,7 +168,8 @@ class Sampler:
     ) -> Generator[None, None, None]:
         target = replace(self._scratch, size=piece)
         read = self._agent.read_region(cache.agent, cache.region, target, size)
-        self._flight = flight = _Flight(key, read, time.monotonic())
+        self.last_posted = time.monotonic()
+        self._flight = flight = _Flight(key, read, self.last_posted)
         try:
             yield from _watch(read, deadline)
         finally:
