@@ -20,7 +20,8 @@ PROGRAMS = "qemu-system-x86_64", "busybox", "modprobe", "rdma", "tc", "apt-get"
 # The first that exists. Debian 12's usual 6.1 will not do: its soft-RoCE never sends the event
 # LAST_WQE_REACHED, which UCX waits for before it frees a queue pair.
 KERNELS = "linux-image-6.12-amd64", "linux-image-amd64"
-MODULES = "virtio_pci 9pnet_virtio 9p overlay crc32_generic rdma_rxe veth sch_netem"
+# Sidecars without TLS need tcp_diag, to tell which user a peer is.
+MODULES = "virtio_pci 9pnet_virtio 9p overlay crc32_generic rdma_rxe veth sch_netem tcp_diag"
 SYSTEM_VERBS = Path("/usr/lib/x86_64-linux-gnu/libibverbs.so.1")
 VERDICT = "the guest's command ended with"
 
