@@ -185,6 +185,9 @@ class _Worker:
         )
         return unsent and not unread
 
+    def bytes_sent(self):
+        return sum(info.sent for info in all_sockets().values())
+
     def sockets_a_link(self):
         return [len(set(connection)) for connection in self.agent.connections.values()]
 

@@ -157,6 +157,18 @@ def test_a_load_that_fails_half_way_does_not_bar_that_prefiller_for_good(start):
     assert linked(reader, source).read("P")
 
 
+def test_a_reply_of_sixteen_kilobytes_is_sent_whole_unless_the_user_says_otherwise(start):
+    def bytes_for_one_read(**environment):
+        source = start(environment=environment)
+        reader = linked(start(environment={"UCX_TCP_RX_SEG_SIZE": "8k"}), source)
+        before = source.bytes_sent()
+        assert reader.read("P")
+        return source.bytes_sent() - before
+
+    # Each part has a header.
+    assert bytes_for_one_read() < bytes_for_one_read(UCX_TCP_TX_SEG_SIZE="8k") - 1000
+
+
 def test_five_hundred_links_to_a_live_prefiller_leave_nothing(start):
     reader, source = start(), start()
     linked(reader, source)

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from kvlink_connector.nixl import ucx_patch
+from kvlink_connector.nixl import ucx_patch, ucx_settings
 from kvlink_connector.nixl.sockets import Connection
 from kvlink_connector.rebinding import rebound
 from kvlink_connector.wire.fence import RemoteTable
@@ -55,11 +55,7 @@ class Agent(_NixlAgent):  # type: ignore[misc]
             native_config.pthrDelay = self.progress_delay_us  # NIXL's Python API fixes it at 0.
             return build_native(name, native_config)
 
-        # UCX would keep a dead prefiller's GPU memory mapped, which its successor needs.
-        if os.path.exists("/dev/nvidiactl"):  # Elsewhere it would warn of an unused variable.
-            os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
-        # Otherwise connecting to a peer that is cut off locks the agent, and so the engine.
-        os.environ.setdefault("UCX_TCP_CONN_NB", "y")
+        ucx_settings.apply(os.environ)
         self._patch_ucx = patch_ucx
         self.unprotected = ""  # Why a reader's death could crash this process.
         config.sync_mode = self._api.nixl_thread_sync_t.NIXL_THREAD_SYNC_RW  # Links have a thread.
