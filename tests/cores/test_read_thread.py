@@ -1,7 +1,9 @@
 """The thread between a step and a decoder's reads."""
 
 import threading
+import time
 from collections import deque
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,6 +17,7 @@ class Worker:
 
     def __init__(self):
         self.verdicts, self.calls, self.may_end = deque(), [], threading.Event()
+        self.last_posted = 0.0
 
     def start(self, request_id, loads):
         self.calls.append(request_id)
@@ -57,6 +60,18 @@ def test_a_step_does_not_wait_for_a_post_and_its_calls_keep_their_order(reads, w
 
 def test_an_idle_step_waits_for_a_new_read(reads, worker, monkeypatch):
     monkeypatch.setattr(thread, "IDLE_WAIT", 60)
+    threading.Timer(0.01, worker.may_end.set).start()
+    assert reads.take_verdicts(idle=True) == [Verdict("r", failed=False)]
+
+
+def test_an_idle_step_waits_for_an_old_read_only_if_that_has_posted_since(
+    reads, worker, monkeypatch
+):
+    later = time.monotonic() + 100
+    monkeypatch.setattr(thread, "IDLE_WAIT", 60)
+    monkeypatch.setattr(thread, "time", SimpleNamespace(monotonic=lambda: later))
+    assert reads.take_verdicts(idle=True) == []
+    worker.last_posted = later
     threading.Timer(0.01, worker.may_end.set).start()
     assert reads.take_verdicts(idle=True) == [Verdict("r", failed=False)]
 

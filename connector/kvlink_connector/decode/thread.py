@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from kvlink_connector.decode.worker import DecodeWorker, Verdict
 from kvlink_connector.wire.source import Attempt
 
-# An engine that has nothing else to do sleeps 1 ms between steps. For this long after it has
-# started a read, it waits for the verdict instead.
+# An engine that has nothing else to do sleeps 1 ms between steps. For this long after a read
+# has begun or posted, it waits for a verdict instead, and so leaves the GIL to this thread.
 IDLE_WAIT = 0.006
 
 
@@ -66,7 +66,8 @@ class ReadThread:
         verdicts = self._worker.verdicts
         self._decided.clear()
         if idle and not verdicts:
-            self._decided.wait(self._last_start + IDLE_WAIT - time.monotonic())
+            latest = max(self._last_start, self._worker.last_posted)
+            self._decided.wait(latest + IDLE_WAIT - time.monotonic())
         taken = [verdicts.popleft() for _ in range(len(verdicts))]
         self._open.difference_update(verdict.request_id for verdict in taken)
         return taken

@@ -76,13 +76,14 @@ class _Read:
 
 
 class DecodeWorker:
-    """For one thread at a time, but any thread may take from `verdicts`."""
+    """For one thread at a time, but any thread may use `verdicts` and `last_posted`."""
 
     def __init__(
         self, vllm: Reader, agent: Agent, links: Links, sidecar: Outlet, searches: Searches
     ) -> None:
         self.searches = searches
         self.verdicts: deque[Verdict] = deque()
+        self.last_posted = 0.0  # A READ of KV or of a fence.
         self._vllm = vllm
         self._agent = agent
         self._links = links
@@ -93,7 +94,7 @@ class DecodeWorker:
         self._waits: dict[str, Wait] = {}
         self._checks: dict[str, Check] = {}
         self._giving_back: dict[Wait, Attempt] = {}
-        self._next_look = self._looked = self._last_posted = 0.0
+        self._next_look = self._looked = 0.0
         self._warnings = RateLimitedWarnings()
 
     def follow(self, orders: StepOrders) -> None:
@@ -144,7 +145,7 @@ class DecodeWorker:
         pauses = [] if next_round is None else [max(0, next_round - now)]
         polls = (read.link or not read.stream or read.stream.news for read in self._reads.values())
         if newest_look or self._giving_back or any(polls):
-            age = now - max(self._last_posted, newest_look)
+            age = now - max(self.last_posted, newest_look)
             pauses.append(min(max(FIRST_POLL, age / 8), LAST_POLL))
         return min(pauses, default=None)
 
@@ -192,7 +193,7 @@ class DecodeWorker:
                 post()
         except Exception as error:  # vLLM asserts on block lists that do not fit.
             self._warn("post", request_id, repr(error))  # A poll will end it.
-        self._last_posted = time.monotonic()
+        self.last_posted = time.monotonic()
 
     def _follow_stream(self, request_id: str, read: _Read, stream: Stream) -> None:
         stream.started, search = True, stream.search
@@ -243,7 +244,7 @@ class DecodeWorker:
         else:
             try:
                 self._checks[request_id] = self._fence.start(link.remote.tables[0], proof)
-                self._last_posted = self._looked
+                self.last_posted = self._looked
             except ConnectionError as error:
                 self._fail("fence", request_id, f"cannot read the fence: {error}")
 

@@ -145,28 +145,35 @@ class Worker(Transfers):
 
     def before_forward(self, metadata: Any) -> None:
         """Decoders read what the last step has computed while this one runs."""
+        if not self._board:
+            return
         for key, message in getattr(metadata, "kvlink", _NO_ORDERS).postings.items():
-            if self._board and not self._board.post(key, message):
+            if not self._board.post(key, message):
                 self._warnings.warn("board", "KVLink: too many push requests at once to post one")
 
     def start_load_kv(self, metadata: Any) -> None:
         self._links.pacing.on_step()
         self._follow_weights()  # They may have been replaced behind the scheduler's back.
         orders = getattr(metadata, "kvlink", _NO_ORDERS)
-        if not self._is_replica:
-            self._prefill.follow(orders)
+        if orders is not _NO_ORDERS:  # Most steps have none.
+            self._follow(orders)
         if not self._listed:  # These leases' tickets would name the former incarnation.
             self._prefill.void_all()
-        self.stop_awaiting(orders.revoked)
-        if orders.for_reads:
-            self._reads.hand_over(lambda decode: decode.follow(orders))
         super().start_load_kv(metadata)
         self._reads.wake()
         self._idle = orders.only_loading
 
+    def _follow(self, orders: StepOrders) -> None:
+        if not self._is_replica:
+            self._prefill.follow(orders)
+        self.stop_awaiting(orders.revoked)
+        if orders.for_reads:
+            self._reads.hand_over(lambda decode: decode.follow(orders))
+
     def get_transfer_results(self) -> Any:
         results = super().get_transfer_results()
-        self._prefill.on_freed(results.finished_sending)
+        if results.finished_sending:
+            self._prefill.on_freed(results.finished_sending)
         while self._to_unpin:
             self._links.unpin(self._to_unpin.pop())
         return results
@@ -175,7 +182,8 @@ class Worker(Transfers):
         self._reads.abort(request_ids)
 
     def take_report(self) -> WorkerMetadata | None:
-        self._report.searched = self._reads.take_searched()
+        if self._settings.push:
+            self._report.searched = self._reads.take_searched()
         self._report.unlisted = not self._listed and bool(self._state.payload)
         return WorkerMetadata(self._report.take()) if self._report else None
 
