@@ -22,7 +22,8 @@ from versus import report
 from versus.arms import in_turns
 from versus.rows import ratio_interval
 
-ARMS = {"stock": None, "KVLink": "kvlink_connector", "quiet stock": "versus.quiet"}
+QUIET, CONTROL = "quiet stock", "control"  # The control is a second deployment of quiet stock.
+ARMS = {"stock": None, "KVLink": "kvlink_connector", QUIET: "versus.quiet", CONTROL: "versus.quiet"}
 PROMPT_TOKENS, ANSWER_TOKENS = 300, 8
 FIRST = 100
 
@@ -139,6 +140,15 @@ async def ask(session, number):
     return first - started if whole else None
 
 
+def _ratio(rates, one, other):
+    if one not in rates or other not in rates:
+        return None
+    return {
+        "ratio": geometric_mean(rates[one]) / geometric_mean(rates[other]),
+        "interval": ratio_interval(rates[one], rates[other]),
+    }
+
+
 @click.command(help=__doc__)
 @click.option("--arm", "arms", multiple=True, type=click.Choice(ARMS), default=list(ARMS))
 @click.option("--seconds", default=Shape.seconds, help="For each arm.")
@@ -152,14 +162,12 @@ def main(arms, seconds, turns, out):
     results = {name: arm.figures() for name, arm in ran.items()}
     rates = {name: arm.rates().tolist() for name, arm in ran.items()}
     ratios = {
-        name: {
-            "ratio": geometric_mean(rates["KVLink"]) / geometric_mean(theirs),
-            "interval": ratio_interval(rates["KVLink"], theirs),
-        }
-        for name, theirs in rates.items()
-        if name != "KVLink" and "KVLink" in rates
+        name: ratio
+        for name in rates
+        if name != "KVLink" and (ratio := _ratio(rates, "KVLink", name))
     }
-    by_turn = {"requests a second, by turn": rates, "KVLink's ratio to": ratios}
+    control = _ratio(rates, CONTROL, QUIET)
+    by_turn = {"requests a second, by turn": rates, "KVLink's ratio to": ratios, CONTROL: control}
     report.write_json(out / "routed.json", {"shape": vars(shape), "arms": results, **by_turn})
     for arm, figures in results.items():
         click.echo(arm)
@@ -167,6 +175,8 @@ def main(arms, seconds, turns, out):
             click.echo(f"  {name:45}{report.figure(value)}")
     for arm, ratio in ratios.items():
         click.echo(f"KVLink's requests a second, against {arm}: {report.ratio(ratio)}")
+    if control:
+        click.echo(f"The control's, against {QUIET}: {report.ratio(control)}")
 
 
 if __name__ == "__main__":
