@@ -26,6 +26,9 @@ QUIET, CONTROL = "quiet stock", "control"  # The control is a second deployment 
 ARMS = {"stock": None, "KVLink": "kvlink_connector", QUIET: "versus.quiet", CONTROL: "versus.quiet"}
 PROMPT_TOKENS, ANSWER_TOKENS = 300, 8
 FIRST = 100
+# vLLM runs a lone GPU in the core's process ("uni"). Its CPU build starts a worker process ("mp")
+# unless this is set, and the two then poll each other without sleeping.
+EXECUTORS = {"uni": {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}, "mp": {}}
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Shape:
     concurrency: int = 32
     seconds: float = 600
     turns: int = 20
+    executor: str = "mp"
 
 
 class Arm:
@@ -42,7 +46,7 @@ class Arm:
 
     def __init__(self, fleet, name, model_dir, shape):
         self._fleet, self._shape = fleet, shape
-        engines = start_engines(fleet, name, model_dir, shape.prefillers + shape.decoders)
+        engines = start_engines(fleet, name, model_dir, shape)
         prefillers, self._decoders = engines[: shape.prefillers], engines[shape.prefillers :]
         self._router = fleet.router(prefillers, self._decoders, "--policy", "random")
         self._numbers, self._turns, self._seconds, self._loaded = itertools.count(), [], [], 0
@@ -88,10 +92,10 @@ def compare(names, model_dir, shape):
     return arms
 
 
-def start_engines(fleet, arm, model_dir, count):
+def start_engines(fleet, arm, model_dir, shape):
     """Each on a node of its own."""
     authority, nodes, engines = Authority(fleet.folder / "authority"), [], []
-    for name in (f"engine-{number}" for number in range(count)):
+    for name in (f"engine-{number}" for number in range(shape.prefillers + shape.decoders)):
         socket = ""
         if arm == "KVLink":
             seed = nodes[0] if nodes else None
@@ -99,7 +103,7 @@ def start_engines(fleet, arm, model_dir, count):
             socket = nodes[-1].socket
         transfer = transfer_config(name, "kv_both", socket, module=ARMS[arm])
         port = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
-        engines.append(fleet.serve(name, model_dir, transfer, env=port))
+        engines.append(fleet.serve(name, model_dir, transfer, env=port | EXECUTORS[shape.executor]))
     for engine in engines:  # What an engine does once, whatever its connector, is not timed.
         engine.wait_healthy().complete(model.prompt("warm-up", PROMPT_TOKENS))
     return engines
@@ -153,9 +157,10 @@ def _ratio(rates, one, other):
 @click.option("--arm", "arms", multiple=True, type=click.Choice(ARMS), default=list(ARMS))
 @click.option("--seconds", default=Shape.seconds, help="For each arm.")
 @click.option("--turns", default=Shape.turns, type=click.IntRange(1), help="To split those into.")
+@click.option("--executor", default=Shape.executor, type=click.Choice(EXECUTORS))
 @click.option("--out", default="bench-results", type=click.Path(file_okay=False, path_type=Path))
-def main(arms, seconds, turns, out):
-    shape = Shape(seconds=seconds, turns=turns)
+def main(arms, seconds, turns, executor, out):
+    shape = Shape(seconds=seconds, turns=turns, executor=executor)
     out.mkdir(parents=True, exist_ok=True)
     with Fleet() as scratch:
         ran = compare(arms, model.write_model(scratch.folder), shape)

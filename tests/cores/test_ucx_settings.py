@@ -7,6 +7,11 @@ from kvlink_connector.nixl import ucx_settings
 RECEIVED = "UCX_TCP_RX_SEG_SIZE"
 
 
+def test_ucx_sleeps_on_its_lock_by_default():
+    ucx_settings.apply(environment := {})
+    assert environment["UCX_USE_MT_MUTEX"] == "y"
+
+
 def test_a_users_own_settings_stand():
     own = {"UCX_TCP_CONN_NB": "n", "UCX_USE_MT_MUTEX": "n", "UCX_TCP_TX_SEG_SIZE": "8k"}
     ucx_settings.apply(environment := dict(own))

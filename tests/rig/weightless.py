@@ -149,6 +149,7 @@ class Core(EngineCore):
 
 
 class Engine:
+    Core = Core
     Rank = Rank
     Executor = InProcessExecutor
 
@@ -158,7 +159,7 @@ class Engine:
         self.paused = False
         ensure_weights(Path(model_dir))
         config = build_config(model_dir, transfer, **options)
-        self.core = Core(
+        self.core = self.Core(
             config, lambda config: self.Executor(config, self, rank_sockets, gate), False
         )
         # Room to schedule images, which the text model's config does not give.

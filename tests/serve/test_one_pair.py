@@ -1,8 +1,18 @@
 """The least that shows KVLink at work on `vllm serve`, for `make test`."""
 
+import time
+
 from rig.connector_config import transfer_config
 from rig.model import prompt
 from rig.waiting import wait_equal, wait_for
+
+
+def assert_rests(engine):
+    """Its core sleeps at each step, and vLLM's own pace would be hundreds a second."""
+    core, started = engine.processes()[1], time.monotonic()
+    before = core.num_ctx_switches().voluntary
+    wait_for(lambda: core.num_ctx_switches().voluntary > before + 100)
+    assert time.monotonic() - started > 0.5
 
 
 def test_kv_crosses_and_gives_the_text_that_one_engine_gives(fleet, tiny_model):
@@ -16,6 +26,7 @@ def test_kv_crosses_and_gives_the_text_that_one_engine_gives(fleet, tiny_model):
     tokens = prompt(1)
     alone = prefiller.tokens(tokens)
     params = prefiller.prefill(tokens)
+    assert_rests(prefiller)
     assert decoder.tokens(tokens, params) == alone
     wait_equal(decoder.loaded_tokens, len(tokens))
     wait_equal(lambda: node.metric("kvlink_lease_releases_total", cause="read"), 1)

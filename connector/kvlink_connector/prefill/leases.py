@@ -47,6 +47,10 @@ class Leases:
         self._releases: deque[Release] = deque()
         self._renewals: deque[str] = deque()  # Lease ids.
 
+    @property
+    def count(self) -> int:
+        return len(self._held)
+
     def grant_of(self, request_id: str) -> Grant | None:
         return self._grants.get(request_id)
 

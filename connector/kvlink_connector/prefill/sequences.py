@@ -50,6 +50,11 @@ class Sequences:
         self._waiting: dict[_List, None] = {}  # Those whose first output is held back.
         self._renewal_due = 0.0
 
+    @property
+    def needs_steps(self) -> bool:
+        """Whether an output is held back, which only a step lets go."""
+        return bool(self._waiting or self._due)
+
     def on_sighted(self, place: Place, now: float) -> None:
         """A request that comes during a step reaches the scheduler only after that step."""
         if place.one_answer and place.prompt:

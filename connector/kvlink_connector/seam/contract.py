@@ -74,7 +74,8 @@ TABLE = {
     "vllm.entrypoints.openai.completion.serving:OpenAIServingCompletion": """~_create_completion
         ~request_output_to_completion_response""",
     "vllm.v1.core.sched.scheduler:Scheduler": """encoder_cache_mismatch_reqs prefix_replay_tokens
-        connector finished_req_ids pause_state running ~add_request
+        connector ec_connector finished_req_ids parallel_config pause_state running ~add_request
+        ~has_requests
         requests get_num_unfinished_requests() ~schedule ~update_from_output ~_connector_finished
         ~_handle_failed_recving ~_handle_invalid_blocks ~_update_waiting_for_remote_kv
         ~_update_from_kv_xfer_finished""",
@@ -88,9 +89,9 @@ TABLE = {
         transfer_group_ids""",
     "vllm.v1.engine.core:EngineCore": """collective_rpc(method) set_weight_version(weight_version)
         add_lora(lora_request) remove_lora(lora_id) preprocess_add_request(request)
-        add_request(request) abort_requests(request_ids)""",
+        add_request(request) abort_requests(request_ids) batch_queue_size""",
     "vllm.v1.engine.core:EngineCoreProc": """output_queue publish_dp_lb_stats shutdown_state
-        ~_handle_shutdown ~pause_scheduler""",
+        input_queue _process_input_queue() ~_handle_shutdown ~pause_scheduler ~run_busy_loop""",
     "vllm.v1.core.sched.interface:PauseState": "PAUSED_ALL UNPAUSED",
     "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector": """_connectors
         ~get_num_new_matched_tokens ~update_state_after_alloc""",

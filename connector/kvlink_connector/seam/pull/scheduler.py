@@ -28,6 +28,7 @@ from kvlink_connector.seam.old_kv import OldKv
 from kvlink_connector.seam.placeholders import placeholders
 from kvlink_connector.seam.push import PushPrefiller, push_decoder
 from kvlink_connector.seam.request import apply, read_adapter, read_request
+from kvlink_connector.seam.rest import Rest
 from kvlink_connector.seam.traces import Traces
 from kvlink_connector.seam.weight_watch import could_write
 from kvlink_connector.settings import Settings
@@ -76,6 +77,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         # A stock decoder would give back only the lease of a list's first prompt.
         self._sequences = Sequences(self._leases, 1 if self._stock.allowed else MAX_PROMPTS)
         self._api = Api(self._core, self._scheduler, self._sequences)
+        Rest(self._core, self._scheduler, self._settled_leases)
         self._claims = Claims(client)
         keeps_state = self._has_mamba or self._bounded_replay
         self._prefill = PrefillScheduler(
@@ -244,6 +246,10 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
     @property
     def _paused(self) -> bool:
         return bool(self._scheduler.pause_state != PauseState.UNPAUSED)
+
+    def _settled_leases(self) -> int:
+        # A pause or a shutdown waits for the leases to end.
+        return 0 if self._halt() or self._sequences.needs_steps else self._leases.count
 
     def _on_cache_full(self) -> None:
         self._cache_full = True
