@@ -4,6 +4,8 @@ import queue
 import threading
 from unittest.mock import patch
 
+from vllm.v1.engine import EngineCoreRequestType
+
 from kvlink_connector.prefill import sequences
 from kvlink_connector.seam import rest
 from rig import weightless
@@ -11,41 +13,48 @@ from rig import weightless
 
 class Core(weightless.Core):
     def __init__(self, *arguments):
-        self.input_queue, self.taken = queue.Queue(), []
+        self.input_queue = queue.Queue()
         super().__init__(*arguments)
 
     def _process_input_queue(self):
         while not self.input_queue.empty():
-            self.taken.append(self.input_queue.get())
+            self.input_queue.get()
 
 
 class Engine(weightless.Engine):
     Core = Core
 
-    def next_rest(self, queued_steps=1, engines=1):
+    def next_rest(self, engines=1):
         """How long it would wait before its next step."""
         with (
             patch.object(self.core.input_queue.not_empty, "wait") as wait,
-            patch.object(self.core, "batch_queue_size", queued_steps),
             patch.object(self.core.scheduler.parallel_config, "data_parallel_size", engines),
         ):
             self.core._process_input_queue()
         return sum(call.args[0] for call in wait.call_args_list)
 
-    def rest_until(self, news):
-        """Sends it during a rest of an hour. Returns the inputs that precede the next step."""
-        inputs, sender = self.core.input_queue, threading.Thread(target=self._send, args=[news])
-        wait = inputs.not_empty.wait
+    def steps_until_taken(self, kind, queued_steps=1):
+        """Sends an input of that kind during a rest of an hour."""
+        inputs, news = self.core.input_queue, (EngineCoreRequestType[kind], None)
+        wait, senders = inputs.not_empty.wait, [threading.Thread(target=inputs.put, args=[news])]
+
+        def send_in_first(seconds):
+            if senders:
+                senders.pop().start()
+                wait(seconds)
+
         with (
-            patch.object(rest, "LONGEST_DELAY", 3600),
-            patch.object(inputs.not_empty, "wait", lambda most: (sender.start(), wait(most))),
+            patch.object(rest, "LONGEST_REST", 3600),
+            patch.object(inputs.not_empty, "wait", send_in_first),
+            patch.object(self.core, "batch_queue_size", queued_steps),
         ):
-            self.core._process_input_queue()
-        return self.core.taken
+            for steps in range(10):
+                self.core._process_input_queue()
+                if inputs.empty():
+                    return steps
+                self.step()
+        raise AssertionError(f"the input of kind {kind} was not taken")
 
     def await_more_prompts(self):
         """No list ends from now on."""
         sequences.LIST_GAP = 3600
-
-    def _send(self, news):
-        self.core.input_queue.put_nowait(news)

@@ -8,7 +8,7 @@ from rig.model import prompt
 from rig.waiting import wait_equal, wait_for
 
 LOOPING = "rig.looping:Engine"
-LONGEST_DELAY = 0.1  # As the docs have it.
+LONGEST_REST = 0.1  # As the docs have it.
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def node(weightless):
 def come_to_rest(engine):
     """From then on it steps only when told to."""
     engine.pause(False)
-    wait_equal(engine.next_rest, LONGEST_DELAY)
+    wait_equal(engine.next_rest, LONGEST_REST)
     engine.pause()
 
 
@@ -29,9 +29,10 @@ def test_an_engine_that_only_holds_leases_rests_until_an_input_comes(weightless,
     for seed in range(40):
         prefiller.prefill(prompt(seed, 40))
     come_to_rest(prefiller)
-    assert prefiller.next_rest(queued_steps=4) == LONGEST_DELAY / 4
     assert prefiller.next_rest(engines=2) == 0
-    assert prefiller.rest_until("a request") == ["a request"]
+    assert prefiller.steps_until_taken("ADD", queued_steps=3) == 0
+    assert prefiller.steps_until_taken("UTILITY") == 1
+    assert prefiller.steps_until_taken("UTILITY", queued_steps=3) == 3
 
 
 def test_it_never_rests_while_something_waits_for_a_step(weightless, node):
@@ -89,4 +90,4 @@ def test_it_does_not_rest_on_news_for_the_board(weightless, node):
     wait_for(lambda: prefiller.step() or prefiller.used_blocks() < held)
     assert prefiller.next_rest() == 0  # Its posting is still up.
     prefiller.step()
-    assert prefiller.next_rest() == LONGEST_DELAY
+    assert prefiller.next_rest() == LONGEST_REST

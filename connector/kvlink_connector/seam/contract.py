@@ -67,6 +67,7 @@ TABLE = {
         prompt_is_token_ids streaming_queue trace_headers update_block_hashes()
         ~skip_reading_external_kv""",
     "vllm.v1.engine:EngineCoreRequest": "data_parallel_rank external_req_id",
+    "vllm.v1.engine:EngineCoreRequestType": "ADD",
     "vllm.v1.engine:EngineCoreOutputs": "finished_requests outputs scheduler_stats",
     "vllm.v1.engine.input_processor:InputProcessor": "~assign_request_id",
     "vllm.v1.engine.parallel_sampling:ParentRequest": "~get_child_info ~get_outputs",
