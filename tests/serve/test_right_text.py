@@ -17,7 +17,7 @@ from rig.processes import http
 from rig.waiting import wait_equal, wait_for
 
 POLICIES = ["fail", "recompute"]
-LEASE = 12
+LEASE = 45  # It must outlast a step, which can take 17 s on a CPU that has only AVX2.
 FRANCE, JAPAN = "The capital of France is", "The capital of Japan is"
 LONG_JAPAN = "Every country has a capital city, where its government sits. " * 15 + JAPAN
 CHAT = [{"role": "user", "content": "What is the capital of Japan? Answer in one word."}]
