@@ -74,7 +74,7 @@ def of_model(model: Any) -> dict[str, str]:
     """Defaults are left out, so that a field added by a newer transformers does no harm."""
     config = model_seam.config_as_given(model)
     fields = dict(_flatten(config.to_dict()))
-    plain = {} if config.has_no_defaults_at_init else dict(_flatten(type(config)().to_dict()))
+    plain = dict(_flatten(_defaults(type(config))))
     kinds = [text for name, text in fields.items() if name.endswith("rope_type")]
     length_matters = any(kind not in _LENGTH_FREE_ROPE for kind in kinds)
     return {
@@ -92,6 +92,14 @@ def config_is_stale(model: Any) -> bool:
         held.get(name) != text and not name.endswith(_SET_BY_VLLM)
         for name, text in _flatten(model_seam.config_as_given(model).to_dict())
     )
+
+
+def _defaults(config_class: Any) -> Mapping[str, Any]:
+    try:
+        config = config_class()
+    except Exception:  # Some classes need arguments. All of their fields are then compared.
+        return {}
+    return dict(config.to_dict())
 
 
 def _decided_by_length(model: Any) -> dict[str, object]:
