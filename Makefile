@@ -4,6 +4,7 @@ VLLM_RELEASES := $(shell $(PYTHON) -P tests/rig/releases.py)
 
 BIN := .venv/bin
 RELEASES := $(VLLM_RELEASES:%=.venv/releases/%/.done)
+OLDEST := $(firstword $(VLLM_RELEASES))
 NEWEST := $(lastword $(VLLM_RELEASES))
 DEMO_ENV := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),.venv-gpu,.venv)
 PYTEST := $(BIN)/pytest
@@ -27,7 +28,8 @@ $(PYTEST) -m '$(1)' --ignore tests/serve -n 3 --dist worksteal
 $(PYTEST) -m '$(1)' tests/serve
 endef
 
-test: .venv/.done $(if $(ARGS),$(RELEASES),.venv/releases/$(NEWEST)/.done)
+# The later releases need a torch of 5 GB.
+test: .venv/.done $(if $(ARGS),$(RELEASES),.venv/releases/$(OLDEST)/.done)
 	$(if $(ARGS),$(PYTEST) $(ARGS),$(call run-tests,quick))
 
 test-rest: .venv/.done $(RELEASES)
@@ -135,10 +137,10 @@ check-proto: .venv-protoc/.done
 		kubernetes-client=1.34 kubernetes-node=1.34 kubernetes-server=1.34
 	@touch $@
 
-# A release lies beside the CPU build and shares its dependencies; tests put it first on the path.
-.venv/releases/%/.done: | .venv/.done
-	@echo "  vLLM $* (official)"
-	@$(BIN)/pip install -qq --no-deps --no-compile --upgrade --target $(@D) vllm==$*
+# A release lies beside the CPU build, with its own dependencies; tests put it first on the path.
+.venv/releases/%/.done: scripts/install_release.py | .venv/.done
+	@rm -rf $(@D)
+	@$(BIN)/python scripts/install_release.py $* $(@D)
 	@touch $@
 
 .venv/releases/$(NEWEST)+cpu/.done: | .venv/.done

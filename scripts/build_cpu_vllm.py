@@ -1,7 +1,8 @@
 """Put a release of vLLM that runs on this machine's CPU into a folder, to go first on the path.
 
-The folder gets the official wheel, and the CPU kernels compiled from the release's source against
-the torch of the environment that runs this script. It needs micromamba and Debian's apt-get.
+The folder gets the official wheel with its dependencies, and the CPU kernels compiled from the
+release's source. Those need a CPU build of torch, so they use that of the environment that runs
+this script. It needs micromamba and Debian's apt-get.
 
 Run the result with VLLM_TARGET_DEVICE=cpu, CUDA_VISIBLE_DEVICES= and TRITON_INTERPRET=1. vLLM's
 model runner needs Triton, whose CPU backend is not on PyPI. The official wheel, unlike one with
@@ -13,11 +14,9 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
-from importlib import metadata
 from pathlib import Path
 
-from packaging.requirements import Requirement
+from install_release import install, install_without_torch
 
 # vLLM needs GCC 12.3. What a GCC after 12 builds needs a newer libstdc++ than Debian 12 has.
 TOOLS = ["gxx_linux-64=12.4", "gcc_linux-64=12.4", "sysroot_linux-64=2.28", "libnuma", "cmake=3"]
@@ -32,7 +31,6 @@ ONEDNN_UNUSED = re.compile(
 # The interpreter of 3.9 fails on the kernel for structured outputs, which ends the engine.
 TRITON = "triton==3.8.0"
 PIP = [sys.executable, "-m", "pip", "-qq"]
-PIP_INSTALL = [*PIP, "install", "--no-compile", "--no-warn-conflicts", "--upgrade", "--target"]
 
 
 def run(*command: str | Path, cwd: Path | None = None, **env: str) -> None:
@@ -50,7 +48,7 @@ def unpack(archive: Path, folder: Path) -> None:
 def fetch_vllm(version: str, folder: Path) -> None:
     # pip runs setup.py even to download. With build isolation it would fetch a CUDA torch for it.
     setup = folder.with_name("setup")
-    run(*PIP_INSTALL, setup, "setuptools-scm", "setuptools-rust")
+    install(setup, "setuptools-scm", "setuptools-rust")
     run(
         *(*PIP, "download", "--no-deps", "--no-binary=vllm", "--no-build-isolation"),
         *("--dest", folder.parent, f"vllm=={version}"),
@@ -121,18 +119,6 @@ def install_kernels(source: Path, objects: Path, target: Path) -> None:
     run(cmake, "--install", objects, "--component", kernels, "--prefix", target)
 
 
-def unmet_requirements(source: Path) -> Iterator[str]:
-    """What the release needs on any device, and this environment lacks or has too old."""
-    for line in (source / "requirements/common.txt").read_text().splitlines():
-        if not (text := line.partition("#")[0].strip()):
-            continue
-        need = Requirement(text)
-        if need.marker and not need.marker.evaluate():
-            continue
-        if not any(has.version in need.specifier for has in metadata.distributions(name=need.name)):
-            yield text
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("version")
@@ -145,7 +131,8 @@ def main() -> None:
     version, source = arguments.version, build / f"vllm-{arguments.version}"
     if not source.exists():
         fetch_vllm(version, source)
-    run(*PIP_INSTALL, target, "--no-deps", f"vllm=={version}", TRITON, *unmet_requirements(source))
+    install_without_torch(version, target)
+    install(target, "--no-deps", TRITON)
     install_kernels(source, build / f"objects-{version}", target)
 
 

@@ -29,7 +29,8 @@ def sources() -> Sources:
         label = path.rpartition(":" if ":" in path else ".")[2]
         for name in (word["name"] for word in contract.words(path)):
             member = getattr(owner, name, None)
-            if inspect.isroutine(function := getattr(member, "fget", member)):
+            function = getattr(member, "fget", None) or getattr(member, "func", member)
+            if inspect.isroutine(function):  # Also that of a property, cached or not.
                 found[f"{label}.{name}"] = inspect.getsource(function)
         if path in contract.SUBCLASSED:  # KVLink inherits each new method, and what it promises.
             methods = (name for name in dir(owner) if not name.startswith("__"))

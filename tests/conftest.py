@@ -23,7 +23,7 @@ QUICK = (
     "tests/cores/",
     "tests/daemon/",
     "tests/serve/test_one_pair.py",
-    f"tests/weightless/test_contract.py::test_every_hook_of_the_seam_does_its_job[{OFFICIAL[-1]}]",
+    f"tests/weightless/test_contract.py::test_every_hook_of_the_seam_does_its_job[{OFFICIAL[0]}]",
 )
 NEED_ROOT = (
     "tests/daemon/test_doctor.py::test_a_node_whose_port_is_blocked",

@@ -166,3 +166,19 @@ def test_a_blank_version_names_nothing_and_a_long_one_fits_a_record():
         names.append(name(weights))
     assert names[2:] == ["unknown", "unknown"]
     assert (len(set(names[:2])), len(names[0])) == (2, 256)
+
+
+def test_only_an_error_that_leaves_the_weights_unknown_is_a_failure():
+    def failure(given_id="", error="", blind=""):
+        weights = Weights(None)
+        if error:
+            weights.on_error(error)
+        if blind:
+            weights.on_blind(blind)
+        weights.on_started(given_id)
+        return weights.identity.weights, weights.failure
+
+    assert failure() == ("unknown", "")  # A trainer may yet send them.
+    assert failure(error="bad file") == ("unknown", "bad file")
+    assert failure(blind="no memory") == ("unknown", "no memory")
+    assert failure("mine", error="bad file") == ("mine", "")

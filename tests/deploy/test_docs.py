@@ -100,7 +100,7 @@ def test_each_entry_of_the_runbook_begins_with_a_command_that_the_tool_takes():
 
 def test_the_readme_and_the_container_follow_the_range_of_vllm():
     oldest, *_, newest = releases.tested()
-    assert f"supports vLLM {oldest} to {newest}," in (ROOT / "README.md").read_text()
+    assert f"supports vLLM {oldest[:-2]} to {newest[:-2]}," in (ROOT / "README.md").read_text()
     assert f"vllm-openai:v{newest}\n" in (ROOT / "deploy/Containerfile.vllm").read_text()
 
 

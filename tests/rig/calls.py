@@ -1,6 +1,7 @@
 """Functions that tests run inside a host. They import vLLM late, as pytest imports this too."""
 
 import ctypes
+import functools
 import gc
 import importlib
 import os
@@ -134,6 +135,18 @@ def fail_to_read_configs(_):
         raise RuntimeError("the model's own code failed")
 
     config.get_config = get_config
+
+
+def break_kvlink(module, function):
+    """Returns a call that makes a function of the seam raise."""
+    return functools.partial(_break, f"kvlink_connector.seam.{module}", function)
+
+
+def _break(module, function, _):
+    def fail(*arguments):
+        raise AttributeError(f"a fault in {function}")
+
+    setattr(importlib.import_module(module), function, fail)
 
 
 def count_checksums(host):

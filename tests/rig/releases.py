@@ -13,8 +13,8 @@ def tested():
     """Oldest first: one for each minor version in pyproject.toml's range."""
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     needs = " ".join(project["optional-dependencies"]["vllm"])
-    oldest, newest, minor = re.search(r"vllm>=0\.(\d+)\.0,<=(0\.(\d+)\.\d+)", needs).groups()
-    return [*(f"0.{each}.0" for each in range(int(oldest), int(minor))), newest]
+    oldest, beyond = map(int, re.search(r"vllm>=0\.(\d+),<0\.(\d+)", needs).groups())
+    return [f"0.{minor}.0" for minor in range(oldest, beyond)]
 
 
 if __name__ == "__main__":

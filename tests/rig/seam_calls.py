@@ -2,7 +2,11 @@
 
 import importlib
 import pkgutil
+import sys
 import threading
+from importlib import metadata
+
+from packaging.requirements import Requirement
 
 
 def pretend_version(host, version):
@@ -76,6 +80,17 @@ def breaches(host):
         if callable(member) or isinstance(member, classmethod)
         if hasattr(pkgutil.resolve_name(path), name)
         if name not in (word["name"] for word in contract.words(path))
+    ]
+
+
+def outdated_dependencies(host):
+    """Those that are imported here, at a version that this release of vLLM does not admit."""
+    needs = map(Requirement, metadata.requires("vllm"))
+    return [
+        str(need)
+        for need in needs
+        if not need.marker and need.name.replace("-", "_") in sys.modules
+        if metadata.version(need.name) not in need.specifier
     ]
 
 

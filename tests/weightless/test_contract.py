@@ -16,6 +16,7 @@ def test_every_hook_of_the_seam_does_its_job(fork_servers, version):
     with Fleet(fork_servers(version)) as fleet:
         assert fleet.host().call(calls.vllm_version) == version
         assert fleet.host().call(seam_calls.breaches) == []
+        assert fleet.host().call(seam_calls.outdated_dependencies) == []
         node = fleet.sidecar("node")
         shared = {"kv_lease_duration": 6, "kvlink_stock_peers": True}
         prefiller = fleet.prefiller(node, tp=2, extra=shared, side_channel=free_port())

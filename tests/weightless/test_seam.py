@@ -16,7 +16,8 @@ pytestmark = newest_only
 RECOMPUTE = {"policy": "recompute"}
 UNTESTED = {"kvlink_untested_vllm": True}
 OLDEST, *_, NEWEST = releases.tested()
-RANGE = re.escape(f"{OLDEST} to {NEWEST}")
+RANGE = re.escape(f"{OLDEST[:-2]} to {NEWEST[:-2]}") + r"\b"
+PATCHED = f"{NEWEST[:-2]}.7"
 NIXL_WORKER = (
     "vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker:NixlPullConnectorWorker"
 )
@@ -25,7 +26,7 @@ NIXL_WORKER = (
 def test_an_untested_release_is_refused_before_the_weights_load(weightless):
     node, host = weightless.sidecar("node"), weightless.host()
     host.call(seam_calls.count_model_loads)
-    for version in "0.31.0", "0.99.0", f"{NEWEST}.post1", "0.35.1rc1.dev5+gabc", "dev":
+    for version in "0.31.0", "0.37.0", "0.37.0rc1", "0.35.1rc1.dev5+gabc", "dev":
         host.call(seam_calls.pretend_version, version)
         with pytest.raises(HostError, match=f"{re.escape(version)}.*kvlink_untested_vllm.*{RANGE}"):
             # With this option vLLM asks the connector the least while it builds its config.
@@ -34,6 +35,17 @@ def test_an_untested_release_is_refused_before_the_weights_load(weightless):
     host.call(seam_calls.pretend_version, f"{NEWEST}+cu130")
     weightless.decoder(node, host=host, extra=RECOMPUTE | UNTESTED)
     assert (host.call(seam_calls.count_model_loads), node.tool("doctor")) == (1, [])
+
+
+def test_a_patch_release_serves_if_the_contract_holds(weightless):
+    node, host = weightless.sidecar("node"), weightless.host()
+    host.call(seam_calls.pretend_version, PATCHED)
+    prefiller = weightless.prefiller(node, host=host)
+    load(prefiller, weightless.decoder(node, host=host, extra=RECOMPUTE), 1)
+    assert node.tool("doctor") == []
+    host.call(seam_calls.remove, NIXL_WORKER, "_pop_done_transfers")
+    with pytest.raises(HostError, match=f"cannot run on vLLM {PATCHED}.*has no _pop_done"):
+        host.call(seam_calls.import_connector_again)
 
 
 def test_with_the_key_an_untested_release_serves_and_doctor_says_so(weightless):
@@ -51,6 +63,7 @@ def test_with_the_key_an_untested_release_serves_and_doctor_says_so(weightless):
     [
         ((seam_calls.remove, NIXL_WORKER, "_pop_done_transfers"), "has no _pop_done_transfers"),
         ((seam_calls.remove, "vllm.v1.request:Request", "__init__"), "Request has no"),
+        ((seam_calls.remove, "transformers:PreTrainedConfig", "to_dict"), "Config has no to_dict"),
         ((seam_calls.rename_parameters, NIXL_WORKER, "_send_heartbeats"), "takes.*renamed"),
     ],
 )

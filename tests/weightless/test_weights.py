@@ -2,13 +2,14 @@
 
 import os
 import shutil
+from contextlib import nullcontext
 
 import pytest
 
 from rig import calls, checkpoints
 from rig.architectures import import_classes
 from rig.checkpoints import write_checkpoint
-from rig.engines import CPU_BUILD, RELEASES, assert_failed_load, assert_loaded
+from rig.engines import CPU_BUILD, RELEASES, HostError, assert_failed_load, assert_loaded, load
 from rig.fleet import Fleet, fork_server
 from rig.hub import REPOSITORY, hub
 from rig.marks import both_ends, newest_only
@@ -117,19 +118,28 @@ def test_an_operators_id_or_a_checksum_stands_in_for_the_fingerprint(weightless,
         (checkpoints.rename_another_into_place, "was replaced while vLLM was loading it"),
         (checkpoints.cut_short, "ends before its tensor"),
         (calls.fail_to_read_configs, "the model's own code failed"),
+        (calls.break_kvlink("kv_settings", "of_model"), "a fault in of_model"),
+        (calls.break_kvlink("checkpoint", "digest_files"), "a fault in digest_files"),
+        (calls.break_kvlink("weight_watch", "checksums"), "a fault in checksums"),
     ],
 )
-def test_a_mishap_between_vllms_reading_and_ours_is_unknown(weightless, mishap, cause):
+def test_an_engine_that_cannot_be_identified_exits_with_the_cause(weightless, mishap, cause):
     node, host = weightless.sidecar("node"), weightless.host()
     path = write_checkpoint(weightless.folder / "model", "A")
     write_checkpoint(weightless.folder / "next", "B")
     host.call(calls.after_loading_weights, mishap, path)
-    prefiller = weightless.prefiller(node, host=host, model_dir=path)
-    decoder = weightless.decoder(node, model_dir=write_checkpoint(path, "B"), extra=PATIENT)
-    assert decoder.run(prompt(1), prefiller.prefill(prompt(1)))["finish"] == "error"
-    assert verdicts(node) == {"P": "weights cannot be compared"}
-    assert cause in node.faults()["weights"]
-    assert cause in weightless.engine_log
+    with pytest.raises(HostError, match=f"cannot identify this engine.*{cause}"):
+        weightless.prefiller(node, host=host, model_dir=path)
+    assert node.rows("engines") == []
+
+
+@newest_only
+@pytest.mark.parametrize("remedy", [{"kvlink_weights_id": 7}, {"enforce_handshake_compat": False}])
+def test_each_remedy_lets_an_engine_with_an_unreadable_checkpoint_pair(weightless, remedy):
+    node, host = weightless.sidecar("node"), weightless.host()
+    host.call(calls.break_kvlink("checkpoint", "digest_files"))
+    prefiller = weightless.prefiller(node, host=host, extra=remedy)
+    load(prefiller, weightless.decoder(node, host=host, extra=remedy), 1)
 
 
 @newest_only
@@ -139,9 +149,10 @@ def test_a_folder_that_comes_after_vllm_has_read_only_the_config(weightless, con
     path = write_checkpoint(weightless.folder / "model", "A")
     write_checkpoint(weightless.folder / "next", "B", **config)
     host.call(calls.after_reading_the_config, checkpoints.rename_another_into_place, path)
-    weightless.prefiller(node, host=host, model_dir=path)
+    with nullcontext() if known else pytest.raises(HostError, match="was replaced while"):
+        weightless.prefiller(node, host=host, model_dir=path)
     weightless.decoder(node, model_dir=path)
-    assert verdicts(node) == {"P": "ready" if known else "weights cannot be compared"}
+    assert verdicts(node) == ({"P": "ready"} if known else {})
 
 
 @newest_only

@@ -44,6 +44,11 @@ class Weights:
         self._identity = self._identity or self._identify()
         return self._identity
 
+    @property
+    def failure(self) -> str:
+        """The error that has left them unknown, if one has. Weights that come later are not one."""
+        return self.identity.error if self._error or self._blind else ""
+
     def on_started(self, given_id: str) -> None:
         self._given_id, self._first, self._changed = given_id, self._fingerprint(), False
         self._identity = None

@@ -1,4 +1,4 @@
-"""The releases of vLLM that KVLink knows, and all that it relies on in them."""
+"""The releases of vLLM that KVLink knows, and all that it relies on in them and their libraries."""
 
 import functools
 import inspect
@@ -105,8 +105,12 @@ TABLE = {
     "vllm.model_executor.parameter:SharedWeightParameter": "~__init__",
     "vllm.v1.worker.worker_base:WorkerBase": "apply_model(fn)",
     "vllm.config.model:ModelConfig": """_apply_dict_overrides(config,overrides) _hf_config_revision
-        is_moe model_weights
+        hf_config hf_config_path hf_overrides hf_text_config hf_token is_moe model_weights
         checkpoint_prepare_on_startup@0.36""",
+    "vllm.transformers_utils.config": """get_config(model,trust_remote_code,revision,code_revision,
+        config_format)""",
+    "transformers:PreTrainedConfig": "model_type rope_parameters to_dict()",
+    "huggingface_hub": "snapshot_download(repo_id)",
     "vllm.multimodal.registry:MultiModalRegistry": """get_processing_info(model_config)
         create_processor(model_config)""",
     "vllm.multimodal.processing:BaseMultiModalProcessor": "get_dummy_mm_inputs(mm_counts)",
@@ -134,12 +138,12 @@ def _tested() -> SpecifierSet:
 
 
 def tested_on() -> str:
-    oldest, newest = sorted(Version(bound.version) for bound in _tested())
-    return f"KVLink has been tested with vLLM {oldest} to {newest}"
+    oldest, beyond = sorted(Version(bound.version) for bound in _tested())
+    return f"KVLink has been tested with vLLM {oldest} to {beyond.major}.{beyond.minor - 1}"
 
 
 def is_tested() -> bool:
-    """A build from vLLM's main branch has a pre-release's version, and is not."""
+    """A patch release counts, as `check` still applies. A build of vLLM's main does not."""
     try:
         return _tested().contains(Version(vllm.__version__), prereleases=False)
     except InvalidVersion:
@@ -167,10 +171,10 @@ def check(path: str, target: object = None) -> None:
             raise UnsupportedVllm(f"it has no {path} ({error})") from error
         name, wanted = word["name"], re.findall(r"\w+", word["parameters"] or "")
         if not (hasattr(target, name) or (word["parameters"] is None and _sets(target, name))):
-            raise UnsupportedVllm(f"its {path} has no {name}")
+            raise UnsupportedVllm(f"{path} has no {name}")
         found = [*inspect.signature(getattr(target, name)).parameters] if wanted else []
         if [each for each in found if each != "self"][: len(wanted)] != wanted:
-            raise UnsupportedVllm(f"its {path}.{name} takes {found}")
+            raise UnsupportedVllm(f"{path}.{name} takes {found}")
 
 
 def _sets(kind: Any, field: str) -> bool:

@@ -8,6 +8,7 @@ from vllm.distributed import parallel_state
 
 from kvlink_connector.identity.fingerprint import short_text
 from kvlink_connector.identity.weights import MAX_ERROR_LENGTH
+from kvlink_connector.logs import log
 from kvlink_connector.seam import kv_settings
 from kvlink_connector.seam import model as model_seam
 from kvlink_connector.seam.contract import UnsupportedVllm
@@ -91,7 +92,8 @@ def profile_of(vllm_config: Any, pool: str, backend: str) -> Profile:
         profile.config.update(kv_settings.of_model(model))
     except UnsupportedVllm:
         raise
-    except Exception as error:  # A model's own code may run here. It must not keep an engine down.
+    except Exception as error:  # A model's own code may run here.
+        log.exception("KVLink: reading the model's config or its draft failed")
         cause = f"reading the model's config or its draft failed: {error!r}"
         profile.weights_error = short_text(cause, MAX_ERROR_LENGTH)
     return profile

@@ -223,7 +223,8 @@ class Watch:
             )
         except UnsupportedVllm:
             raise
-        except Exception as error:  # Of any loader or file format. It must not keep an engine down.
+        except Exception as error:  # Of any loader or file format.
+            log.exception("KVLink: reading the checkpoint failed")
             self.weights.on_error(f"reading the checkpoint failed: {error!r}")
             return
         if digests:

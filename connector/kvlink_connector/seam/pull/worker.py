@@ -121,6 +121,7 @@ class Worker(Transfers):
         if not self._registrations:  # Later, the files may be another model's, or gone.
             self._profile = profile_of(self.vllm_config, self._settings.pool, self.backend_name)
             self._config_error = self._profile.weights_error
+            self._refuse_unidentified()
         if not self._is_replica:
             self._publish()
 
@@ -235,6 +236,16 @@ class Worker(Transfers):
             self._links.unpin(link)
 
     # An incarnation's life.
+
+    def _refuse_unidentified(self) -> None:
+        """It would look healthy and pair with nobody, unless decoders compare no weights."""
+        failure = self._config_error or self._watch.weights.failure
+        if failure and not self._profile.lenient:
+            remedy = "" if self._config_error else "name the weights with kvlink_weights_id, or "
+            raise RuntimeError(
+                f"KVLink cannot identify this engine, so no KV would cross: {failure}. "
+                f"If a restart does not help, {remedy}turn off enforce_handshake_compat everywhere"
+            )
 
     def _on_asked(self, may_have_written: bool, version: str | None, differ: bool) -> Any:
         """The scheduler asks after each call that may have replaced the weights."""
