@@ -58,15 +58,9 @@ def obstacle(reader: Profile, source: Profile) -> str | None:
 
 def _differences(reader: Profile, source: Profile) -> Iterator[_Field]:
     yield from _compare("pool", reader.pool, source.pool)
-    yield from _compare("KVLink's wire version", _wire_version(reader), _wire_version(source))
-    if not (reader.weights and source.weights):
-        yield "an engine states no weights", reader.weights, source.weights
+    yield from _compare("KVLink's wire version", str(reader.wire_version), str(source.wire_version))
     if not reader.lenient:
         yield from _by_weights(reader, source)
-
-
-def _wire_version(profile: Profile) -> str:
-    return str(profile.wire_version or 1)
 
 
 def _by_weights(reader: Profile, source: Profile) -> Iterator[_Field]:

@@ -7,8 +7,6 @@ ignores what it does not know, and passes on the unknown fields of a record.
 PROTOCOL_VERSION = 1
 # When PROTOCOL_VERSION grows, this stays at least one behind, or no rolling upgrade could work.
 OLDEST_PROTOCOL_VERSION = 1
-# Earlier commits also state version 1, so a sidecar knows them by the fields that they leave unset.
-OLDEST_RELEASE = "bc00627"
 
 
 def mismatch(oldest: int, newest: int) -> str | None:

@@ -2,7 +2,6 @@ import os
 
 from kvlink_proto.address import Address
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
-from kvlink_proto.versions import OLDEST_RELEASE
 
 MAX_REASON_LENGTH = 500  # A reason may quote a peer.
 
@@ -13,14 +12,6 @@ class RefusalError(Exception):
     def __init__(self, cause: RefusalCause.ValueType, reason: str) -> None:
         self.cause, self.reason = cause, reason[:MAX_REASON_LENGTH]
         super().__init__(self.reason)
-
-
-def unsupported_release(node: str, other: str) -> RefusalError:
-    return RefusalError(
-        RefusalCause.REFUSAL_CAUSE_PROTOCOL,
-        f"node {node!r} does not work with the KVLink release of {other}: upgrade the whole fleet "
-        f"to commit {OLDEST_RELEASE} first, or restart {other} on the release of node {node!r}",
-    )
 
 
 class StartupError(Exception):

@@ -30,10 +30,10 @@ def states(agents):
 
 
 def test_each_start_gets_a_name_of_its_own_and_keeps_it_under_another_sidecar():
-    agents, state = Agents("node", AgentSettings(threads=2)), WorkerState(engine_id="P")
+    agents, state = Agents("node", AgentSettings(progress_delay_us=2)), WorkerState(engine_id="P")
     first, second = agents.on_worker("one", state, 0), agents.on_worker("two", state, 0)
     assert first.agent_name != second.agent_name
-    assert first.settings.threads == 2
+    assert first.settings.progress_delay_us == 2
     replay = WorkerState(engine_id="P", agent_name=first.agent_name)
     assert (
         Agents("renamed", AgentSettings()).on_worker("one", replay, 0).agent_name
@@ -111,7 +111,7 @@ def test_a_retirement_ends_on_time_also_for_a_life_that_another_has_replaced():
 
 
 def test_a_new_agent_has_its_ranks_and_the_sidecars_settings_until_it_states_its_own():
-    ours, its_own = AgentSettings(threads=2), AgentSettings(threads=5)
+    ours, its_own = AgentSettings(progress_delay_us=2), AgentSettings(progress_delay_us=5)
     agents, fields = Agents("node", ours), {"agent_name": "name", "tp_rank": 1, "pp_rank": 2}
     agents.on_worker("session", WorkerState(**fields), 0)
     assert agents.agents() == [Agent(WorkerEntry(state=AGENT_STATE_CREATED, **fields), ours, b"")]

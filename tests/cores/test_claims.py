@@ -54,7 +54,7 @@ def notice(attempt=0, outcome=None):
         lease_id=SOURCE.lease,
         decoder="D",
         attempt=attempt,
-        report=outcome and Report(outcome=outcome, readers=1),
+        report=outcome and Report(outcome=outcome),
     )
 
 

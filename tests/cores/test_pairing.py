@@ -23,6 +23,7 @@ RENAMED = {"model": "other", "weights_name": "memory:other"}
         (RENAMED | {"pool": "other"}, "apart"),
         ({"weights": "hash:b"}, "weights differ"),
         ({"weights": "hash:b", "weights_name": ""}, "weights differ"),
+        ({"weights": "", "weights_name": ""}, "weights differ"),
         ({"weights_name": "memory:2"}, "ready"),
         ({"weights": "memory:1"}, "ready"),
         (
@@ -30,7 +31,6 @@ RENAMED = {"model": "other", "weights_name": "memory:other"}
             "weights differ, or the layouts in which they were compared",
         ),
         ({"layout_hash": "other"}, "compatibility_hash differs"),
-        ({"wire_version": 1}, "ready"),
     ],
 )
 def test_who_pairs(source, expected):
@@ -38,16 +38,9 @@ def test_who_pairs(source, expected):
 
 
 @pytest.mark.parametrize("lenient", [False, True])
-def test_an_engine_that_states_no_weights_never_pairs(lenient):
-    usual, none = {"lenient": lenient}, {"lenient": lenient, "weights": "", "weights_name": ""}
-    verdicts = {verdict(usual, none), verdict(none, usual), verdict(none, none)}
-    assert verdicts == {"an engine states no weights"}
-
-
-@pytest.mark.parametrize("lenient", [False, True])
 def test_wire_versions_must_be_equal_and_are_named_before_all_but_the_pool(lenient):
     reader = profile(CONSUMER, lenient=lenient, wire_version=2)
-    assert obstacle(reader, profile(weights="", layout_hash="other")) == (
+    assert obstacle(reader, profile(weights="", layout_hash="other", wire_version=1)) == (
         "KVLink's wire version differs: the decoder has '2' and the prefiller '1'"
     )
     assert obstacle(reader, profile(wire_version=3)).startswith("KVLink's wire version differs")

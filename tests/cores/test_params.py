@@ -14,7 +14,6 @@ from kvlink_proto.v1.lease_pb2 import OUTCOME_FAILED, Report
 from rig.cores import CONTENT, GRANT, PREFILLER, STOCK_PARAMS, checked, issued
 
 GOOD = issued()
-UNVERSIONED = {key: value for key, value in GOOD["kvlink"].items() if key != "wire"}
 CAT, DOG = "c" * 64, "d" * 64
 
 json_values = st.recursive(
@@ -172,7 +171,7 @@ def test_an_unchecked_ticket_names_enough_to_give_its_lease_up():
     source = kv_params.read_ticket(issued(RICH))
     assert (source.peer, source.lease, source.media_end) == (Peer("", PREFILLER), GRANT.lease_id, 2)
     report = Attempt(source, "D", 0).report(OUTCOME_FAILED).notice.report
-    assert report == Report(outcome=OUTCOME_FAILED, readers=1)
+    assert report == Report(outcome=OUTCOME_FAILED)
 
 
 @pytest.mark.parametrize("first_turn", [True, False])
@@ -206,7 +205,12 @@ def test_a_position_delta_is_a_whole_number(given, read):
         (GOOD | {"kvlink": 1}, CONTENT, "malformed", "their 'kvlink' key is malformed: Expected"),
         (GOOD | {"tp_size": 0}, CONTENT, "malformed", "they are malformed: .*tp_size"),
         (GOOD | {"mrope_position_delta": 0.5}, CONTENT, "malformed", "'mrope_position_delta' is"),
-        (GOOD | {"kvlink": UNVERSIONED}, CONTENT, "wire", "wire version 1, and not 2"),
+        (
+            GOOD | {"kvlink": GOOD["kvlink"] | {"wire": "1"}},
+            CONTENT,
+            "wire",
+            "1, and not 2",
+        ),
         (issued(RICH), CONTENT, "digest", "another prompt or adapter"),
         (issued(RICH), replace(RICH, media_digest=""), "media", "other media"),
     ],

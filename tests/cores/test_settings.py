@@ -29,7 +29,7 @@ def test_the_sample_config_changes_nothing_and_is_valid_with_every_line_on(load)
     sample = (ROOT / "systemd/sidecar.toml").read_text()
     assert load(sample) == config.Settings()
     lines = re.findall(r"^#(\w+ = .*)", sample, re.MULTILINE)
-    assert {line.split()[0] for line in lines} == set(config.SETTINGS)
+    assert {line.split()[0] for line in lines} == set(config.SETTINGS) - {"agent_threads"}
     assert load("\n".join(lines)).advertise == Address("10.0.0.5", 7410)
 
 

@@ -70,7 +70,7 @@ def test_deferred_events_are_sent_by_themselves_and_keep_their_place(fleet):
 
 
 def test_orders_that_wait_together_share_a_message(fleet):
-    prefiller, done = Prefiller(), Report(outcome=OUTCOME_DONE, readers=1)
+    prefiller, done = Prefiller(), Report(outcome=OUTCOME_DONE)
     prefiller.leases = [Lease(lease_id=str(number)) for number in range(50)]
     reports = [
         Event(notice=Notice(prefiller="life", node_hint="node", lease_id=str(number), report=done))

@@ -111,8 +111,6 @@ CASES = {
     "large record": ("Gossip", [hello(record=LARGE_RECORD)], "record_size", "limit is 524288"),
     "cluster": ("Gossip", [hello(cluster="a\nb")], "cluster", r"'default', not 'a\nb'"),
     "version": ("Gossip", [hello(protocol_version=7)], "protocol", "speaks protocol 1, not 7"),
-    "release": ("Gossip", [hello(record=record(metrics_address=""))], "protocol", "commit bc00627"),
-    "engine's release": (ATTACH, [attach(answers_roll_calls=False)], "protocol", "commit bc00627"),
     "same name": ("Gossip", [hello(record=record("node"))], "node_name", "both named 'node'"),
     "engine's junk": (ATTACH, [attach(), JUNK], "junk", "cannot be decoded"),
     "engine's version": (ATTACH, [attach(protocol_version=9)], "protocol", "protocol 1, not 9"),

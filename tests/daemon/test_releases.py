@@ -1,36 +1,20 @@
-"""The real sidecars and client of earlier releases, beside the working tree's sidecar."""
+"""The real sidecar of the last release, beside the working tree's sidecar."""
 
-import subprocess
-import sys
 from contextlib import ExitStack
 
 import pytest
 
 from rig import records, released
 from rig.apis import health_endpoint
-from rig.processes import clean_environment
 from rig.routers import start_feed
-from rig.waiting import wait_equal, wait_for
+from rig.waiting import wait_equal
 from stand_ins import attach_client, states
-
-STEP = "upgrade the whole fleet to commit bc00627 first, or restart"
-ATTACH = """
-import sys, types
-from kvlink_connector.client import SidecarClient
-SidecarClient(sys.argv[1], types.SimpleNamespace(whole_state=list, reminders=list)).attach(60)
-"""
 
 
 @pytest.fixture(scope="module")
 def previous(tmp_path_factory):
     folder = tmp_path_factory.mktemp("previous")
-    return released.sidecar_options(released.install(released.PREVIOUS, folder))
-
-
-@pytest.fixture(scope="module")
-def refused(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("refused")
-    return released.sidecar_options(released.install(released.REFUSED, folder))
+    return released.sidecar_options(released.install(folder))
 
 
 @pytest.fixture
@@ -45,39 +29,6 @@ def attach(stack, node, name, role, address="", **profile):
     scheduler.scheduler.engine.served_model = "tiny"
     for state in worker, scheduler:
         attach_client(stack, node, state)
-
-
-@pytest.mark.parametrize("dialler", ["old", "new"])
-def test_a_sidecar_of_a_refused_release_is_told_the_upgrade_step(fleet, refused, dialler):
-    options = {"old": refused, "new": {}}
-    (seed,) = options.keys() - {dialler}
-    nodes = {seed: fleet.sidecar(seed, **options[seed])}
-    nodes[dialler] = fleet.sidecar(dialler, join=nodes[seed], **options[dialler])
-    for node in nodes.values():
-        wait_for(lambda node=node: f"{STEP} node 'old'" in node.process.log)
-    assert list(nodes["new"].states("nodes", "name")) == ["new"]
-    assert STEP in nodes["new"].faults()["protocol"]
-
-
-def test_a_connector_of_a_refused_release_is_told_the_upgrade_step(fleet, refused):
-    node = fleet.sidecar("new")
-    command, env = [sys.executable, "-c", ATTACH, node.socket], clean_environment(**refused["env"])
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    error = done.stderr.splitlines()[-1]
-    assert "SidecarUnavailable" in error
-    assert f"{STEP} the engine" in error
-    assert STEP in node.faults()["protocol"]
-
-
-def test_a_refused_releases_relayed_record_makes_no_link(fleet, stack, previous, refused):
-    between = fleet.sidecar("between", **previous)
-    old, new = fleet.sidecar("old", join=between, **refused), fleet.sidecar("new", join=between)
-    attach(stack, old, "P", records.PRODUCER, weights="", layout_hash="")
-    attach(stack, new, "D", records.CONSUMER, lenient=True)
-    wait_equal(new.links, [("D", "P", "incompatible")])
-    assert "states no weights" in new.faults("--all")["incompatible"]
-    wait_for(lambda: STEP in new.faults().get("protocol", ""))
-    assert len(new.targets()) == 2
 
 
 @pytest.mark.parametrize("seed", ["old", "new"])
@@ -105,7 +56,4 @@ def test_sidecars_of_adjacent_releases_answer_for_each_other(fleet, stack, previ
         assert links == {"D": "connecting", "other": "incompatible"}
         assert "weights differ" in node.faults("--all")["incompatible"]
         assert node.metric("kvlink_refusals_total") == 0
-    assert "node old: its sidecar is of an earlier" in nodes["new"].run_tool("loads", "id").stdout
-    elsewhere = "P" if seed == "old" else "D"
-    refused = nodes["new"].run_tool("drain", elsewhere, check=False)
-    assert (refused.returncode, "has an older sidecar" in refused.stderr) == (1, True)
+        assert "node " not in node.run_tool("loads", "id").stdout  # None is silent.

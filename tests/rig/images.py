@@ -11,7 +11,7 @@ from rig.processes import ROOT
 
 # What is slow to make, and does not follow from the working tree. Delete it to start anew.
 CACHE = ROOT / ".venv-kubernetes/cache"
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 PAUSE = "localhost/pause:1"
 
 

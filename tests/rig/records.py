@@ -21,7 +21,7 @@ PRODUCER = {"role": ROLE_KV_PRODUCER, "serves": True}
 CONSUMER = {"role": ROLE_KV_CONSUMER, "reads": True}
 BOTH = {"role": ROLE_KV_BOTH, "reads": True, "serves": True}
 # What a connector says of itself in its first batch.
-GREETING = {"protocol_version": 1, "takes_more": True, "answers_roll_calls": True}
+GREETING = {"protocol_version": 1, "answers_roll_calls": True}
 LARGE_MODEL = {
     "model": "meta-llama/Llama-3.3-70B-Instruct",
     "weights": f"hash:{'0' * 32}",

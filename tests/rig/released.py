@@ -1,4 +1,4 @@
-"""Earlier releases of KVLink, installed from git."""
+"""The last release of KVLink, installed from git. It must work in one fleet with this one."""
 
 import sys
 
@@ -8,17 +8,16 @@ from rig.clone import run
 from rig.processes import ROOT
 from rig.programs import need
 
-PREVIOUS = "bc00627"  # It must work in one fleet with the working tree.
-REFUSED = "ada2245"
+VERSION, COMMIT = "0.1.0", "7aa1ebe"
 
 
-def install(commit, folder):
+def install(folder):
     """Returns a new folder in `folder`, for PYTHONPATH. The commands are in its `bin`."""
     need("git")
     if not (ROOT / ".git").exists():
         pytest.skip("needs a clone of the project")
-    source, target = folder / f"{commit}.tar", folder / commit
-    run("git", "archive", "--prefix", "kvlink/", "--output", source, commit, cwd=ROOT)
+    source, target = folder / f"{VERSION}.tar", folder / VERSION
+    run("git", "archive", "--prefix", "kvlink/", "--output", source, COMMIT, cwd=ROOT)
     run(sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", target, source)
     return target
 

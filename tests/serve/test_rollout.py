@@ -19,7 +19,7 @@ def fed(tiny_model, tmp_path_factory):
     A roll stops one engine of each role by a SIGTERM to `kvlink run`, and the other by
     `kvlink drain` and a SIGKILL.
     """
-    previous = released.install(released.PREVIOUS, tmp_path_factory.mktemp("previous"))
+    previous = released.install(tmp_path_factory.mktemp("previous"))
     with deployment(Fed, tiny_model) as fed:
         fed.kvlink, fed.under_run = "" if BUILT_VLLM else previous, ("P2", "D2")
         fed.start()
@@ -53,11 +53,10 @@ def changes(fed):
     return [[line for line in log.splitlines() if " offered" in line] for log in logs]
 
 
-@pytest.mark.skipif(bool(BUILT_VLLM), reason="the previous release refuses this vLLM")
+@pytest.mark.skipif(bool(BUILT_VLLM), reason="0.1.0 moves no KV with this vLLM's transformers")
 def test_an_upgrade_from_the_previous_release_fails_no_request(fed):
-    assert_none_failed(fed.upgrade)  # One that crossed wire versions would have failed.
-    mixed = {name: "wire version differs" in str(reasons) for name, reasons in fed.reasons.items()}
-    assert (mixed["D1"], mixed["D2"]) == (True, False)
+    assert_none_failed(fed.upgrade)
+    assert {reason for reasons in fed.reasons.values() for reason in reasons} == {""}
 
 
 def test_routers_that_began_empty_serve_with_no_handshake(fed):

@@ -36,7 +36,7 @@ def test_an_agent_is_created_then_published_then_retired(weightless, nodes, end)
 
 def test_the_sidecars_settings_shape_the_agent_and_the_engines_own_win(weightless):
     plain = weightless.sidecar("plain")
-    tuned = weightless.sidecar("tuned", "--agent-threads", "1", "--agent-backends", "UCX,POSIX")
+    tuned = weightless.sidecar("tuned", "--agent-backends", "UCX,POSIX")
     lean = weightless.sidecar("lean", "--agent-threads", "1")
     by_default = weightless.prefiller(plain).agent()
     with_backends = weightless.prefiller(tuned, "one").agent()

@@ -68,7 +68,7 @@ def profile_of(vllm_config: Any, pool: str, backend: str) -> Profile:
         "kv_cache_dtype": str(vllm_config.cache_config.cache_dtype),
         "vllm_version": vllm.__version__,
     }
-    # A sidecar that knows no `wire_version` keeps two versions apart by the hash.
+    # Feeds name a group of engines by this hash, so it must tell wire versions apart.
     layout_hash = f"{model_seam.layout_hash(vllm_config, backend)}/wire {WIRE_VERSION}"
     if backend == "CPU_ATTN":
         # vLLM would pair two block sizes here, and the text would be wrong.

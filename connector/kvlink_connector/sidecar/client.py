@@ -168,7 +168,6 @@ class SidecarClient:
             protocol_version=PROTOCOL_VERSION,
             oldest_protocol_version=OLDEST_PROTOCOL_VERSION,
             session=self._session,
-            takes_more=True,
             answers_roll_calls=True,
             events=events,
         )

@@ -65,7 +65,7 @@ class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
     slot: Digits
     digest: Hex32
     seal: Hex32
-    wire: Digits = "1"
+    wire: Digits
     media_digest: Hex32 = ""
     # Where the last of the media ends, in tokens. Every wire version must keep this key, as a
     # decoder that refuses the ticket learns from it that the prompt has placeholders.

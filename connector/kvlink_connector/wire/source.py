@@ -78,9 +78,9 @@ class Attempt:
         return self.source.claim(self.decoder, self.number)
 
     def report(self, outcome: Outcome.ValueType) -> Event | None:
-        """For all the ranks. The previous release's sidecar needs `readers` to say so."""
+        """For all the ranks."""
         if event := self.claim():
-            event.notice.report.CopyFrom(Report(outcome=outcome, readers=1))
+            event.notice.report.CopyFrom(Report(outcome=outcome))
         return event
 
     def done(self, senders: int) -> bytes:

@@ -2,9 +2,9 @@
 # Set the images, the model and the RDMA resource, and then: kubectl apply -k THIS_FOLDER
 resources: [prefiller.yaml, decoder.yaml, router.yaml]
 images:
-  - {name: kvlink, newName: kvlink, newTag: 0.1.0}
-  - {name: kvlink-router, newName: kvlink-router, newTag: 0.1.0}
-  - {name: vllm-kvlink, newName: vllm-kvlink, newTag: 0.1.0}
+  - {name: kvlink, newName: kvlink, newTag: 0.2.0}
+  - {name: kvlink-router, newName: kvlink-router, newTag: 0.2.0}
+  - {name: vllm-kvlink, newName: vllm-kvlink, newTag: 0.2.0}
 configMapGenerator:
   # The engines' environment. A change rolls them.
   - name: engines

@@ -595,6 +595,7 @@ class AgentInfo(google.protobuf.message.Message):
     pp_rank: builtins.int
     state: kvlink_proto.v1.record_pb2.AgentState.ValueType
     threads: builtins.int
+    """In its pool for transfers, which no agent has."""
     progress_delay_seconds: builtins.float
     @property
     def backends(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
@@ -936,7 +937,7 @@ class DrainRequest(google.protobuf.message.Message):
     anywhere: builtins.bool
     """If the engine has no process on this node, ask the nodes that have."""
     preview: builtins.bool
-    """Only fill in `last`. The sidecar of commit bc00627 ignores this, and begins the drain."""
+    """Only fill in `last`."""
     def __init__(
         self,
         *,
@@ -1136,18 +1137,14 @@ class DiagnoseResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     FINDINGS_FIELD_NUMBER: builtins.int
-    ALL_FIELD_NUMBER: builtins.int
-    all: builtins.bool
-    """Repeats `DiagnoseRequest.all`. The tool of commit bc00627 requires that."""
     @property
     def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Finding]: ...
     def __init__(
         self,
         *,
         findings: collections.abc.Iterable[global___Finding] | None = ...,
-        all: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["all", b"all", "findings", b"findings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["findings", b"findings"]) -> None: ...
 
 global___DiagnoseResponse = DiagnoseResponse
 

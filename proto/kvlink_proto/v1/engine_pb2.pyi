@@ -131,7 +131,6 @@ class AttachRequest(google.protobuf.message.Message):
     SESSION_FIELD_NUMBER: builtins.int
     EVENTS_FIELD_NUMBER: builtins.int
     OLDEST_PROTOCOL_VERSION_FIELD_NUMBER: builtins.int
-    TAKES_MORE_FIELD_NUMBER: builtins.int
     ANSWERS_ROLL_CALLS_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
     """The newest version that the connector speaks. Only in the first batch, as is the oldest."""
@@ -139,14 +138,8 @@ class AttachRequest(google.protobuf.message.Message):
     """Random, and the same on every stream that one worker or scheduler opens."""
     oldest_protocol_version: builtins.int
     """0 means only the newest."""
-    takes_more: builtins.bool
-    """Always true, and only in the first batch. The sidecar of commit bc00627 sends
-    `AttachResponse.more` only if it is set.
-    """
     answers_roll_calls: builtins.bool
-    """The connector answers `roll_call`, and a sidecar refuses one that does not. Only in the first
-    batch.
-    """
+    """Always true in the first batch, since the sidecar of 0.1.0 refuses a connector without it."""
     @property
     def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Event]: ...
     def __init__(
@@ -156,10 +149,9 @@ class AttachRequest(google.protobuf.message.Message):
         session: builtins.str = ...,
         events: collections.abc.Iterable[global___Event] | None = ...,
         oldest_protocol_version: builtins.int = ...,
-        takes_more: builtins.bool = ...,
         answers_roll_calls: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["answers_roll_calls", b"answers_roll_calls", "events", b"events", "oldest_protocol_version", b"oldest_protocol_version", "protocol_version", b"protocol_version", "session", b"session", "takes_more", b"takes_more"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answers_roll_calls", b"answers_roll_calls", "events", b"events", "oldest_protocol_version", b"oldest_protocol_version", "protocol_version", b"protocol_version", "session", b"session"]) -> None: ...
 
 global___AttachRequest = AttachRequest
 
@@ -491,9 +483,7 @@ class AgentSettings(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     BACKENDS_FIELD_NUMBER: builtins.int
-    THREADS_FIELD_NUMBER: builtins.int
     PROGRESS_DELAY_US_FIELD_NUMBER: builtins.int
-    threads: builtins.int
     progress_delay_us: builtins.int
     """The longest that the progress thread sleeps. At 0 it spins."""
     @property
@@ -502,12 +492,9 @@ class AgentSettings(google.protobuf.message.Message):
         self,
         *,
         backends: collections.abc.Iterable[builtins.str] | None = ...,
-        threads: builtins.int | None = ...,
         progress_delay_us: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_threads", b"_threads", "threads", b"threads"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_threads", b"_threads", "backends", b"backends", "progress_delay_us", b"progress_delay_us", "threads", b"threads"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_threads", b"_threads"]) -> typing.Literal["threads"] | None: ...
+    def ClearField(self, field_name: typing.Literal["backends", b"backends", "progress_delay_us", b"progress_delay_us"]) -> None: ...
 
 global___AgentSettings = AgentSettings
 

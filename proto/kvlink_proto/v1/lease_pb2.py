@@ -24,19 +24,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkvlink_proto/v1/lease.proto\x12\x0fkvlink_proto.v1\"\x9b\x01\n\x06Notice\x12\x11\n\tprefiller\x18\x01 \x01(\t\x12\x11\n\tnode_hint\x18\x02 \x01(\t\x12\x10\n\x08lease_id\x18\x03 \x01(\t\x12\x0f\n\x07\x64\x65\x63oder\x18\x04 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x05 \x01(\x04\x12\'\n\x06report\x18\x06 \x01(\x0b\x32\x17.kvlink_proto.v1.Report\x12\x0e\n\x06renews\x18\x07 \x01(\x08\"J\n\x06Report\x12)\n\x07outcome\x18\x01 \x01(\x0e\x32\x18.kvlink_proto.v1.Outcome\x12\x0f\n\x07readers\x18\x03 \x01(\rJ\x04\x08\x02\x10\x03*s\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x10\n\x0cOUTCOME_DONE\x10\x01\x12\x12\n\x0eOUTCOME_FAILED\x10\x02\x12\x13\n\x0fOUTCOME_ABORTED\x10\x03\x12\x14\n\x10OUTCOME_REJECTED\x10\x04*\x83\x01\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\x0e\n\nCAUSE_READ\x10\x01\x12\x15\n\x11\x43\x41USE_READ_FAILED\x10\x02\x12\x11\n\rCAUSE_ABORTED\x10\x03\x12\x16\n\x12\x43\x41USE_DECODER_GONE\x10\x04\x12\x11\n\rCAUSE_EXPIRED\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkvlink_proto/v1/lease.proto\x12\x0fkvlink_proto.v1\"\x9b\x01\n\x06Notice\x12\x11\n\tprefiller\x18\x01 \x01(\t\x12\x11\n\tnode_hint\x18\x02 \x01(\t\x12\x10\n\x08lease_id\x18\x03 \x01(\t\x12\x0f\n\x07\x64\x65\x63oder\x18\x04 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x05 \x01(\x04\x12\'\n\x06report\x18\x06 \x01(\x0b\x32\x17.kvlink_proto.v1.Report\x12\x0e\n\x06renews\x18\x07 \x01(\x08\"?\n\x06Report\x12)\n\x07outcome\x18\x01 \x01(\x0e\x32\x18.kvlink_proto.v1.OutcomeJ\x04\x08\x02\x10\x03J\x04\x08\x03\x10\x04*s\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x10\n\x0cOUTCOME_DONE\x10\x01\x12\x12\n\x0eOUTCOME_FAILED\x10\x02\x12\x13\n\x0fOUTCOME_ABORTED\x10\x03\x12\x14\n\x10OUTCOME_REJECTED\x10\x04*\x83\x01\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\x0e\n\nCAUSE_READ\x10\x01\x12\x15\n\x11\x43\x41USE_READ_FAILED\x10\x02\x12\x11\n\rCAUSE_ABORTED\x10\x03\x12\x16\n\x12\x43\x41USE_DECODER_GONE\x10\x04\x12\x11\n\rCAUSE_EXPIRED\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvlink_proto.v1.lease_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_OUTCOME']._serialized_start=282
-  _globals['_OUTCOME']._serialized_end=397
-  _globals['_CAUSE']._serialized_start=400
-  _globals['_CAUSE']._serialized_end=531
+  _globals['_OUTCOME']._serialized_start=271
+  _globals['_OUTCOME']._serialized_end=386
+  _globals['_CAUSE']._serialized_start=389
+  _globals['_CAUSE']._serialized_end=520
   _globals['_NOTICE']._serialized_start=49
   _globals['_NOTICE']._serialized_end=204
   _globals['_REPORT']._serialized_start=206
-  _globals['_REPORT']._serialized_end=280
+  _globals['_REPORT']._serialized_end=269
 # @@protoc_insertion_point(module_scope)

@@ -116,16 +116,12 @@ class Report(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     OUTCOME_FIELD_NUMBER: builtins.int
-    READERS_FIELD_NUMBER: builtins.int
     outcome: global___Outcome.ValueType
-    readers: builtins.int
-    """Always 1. The sidecar of commit bc00627 batches a good read's report only then."""
     def __init__(
         self,
         *,
         outcome: global___Outcome.ValueType = ...,
-        readers: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["outcome", b"outcome", "readers", b"readers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["outcome", b"outcome"]) -> None: ...
 
 global___Report = Report

@@ -369,8 +369,8 @@ class InspectRequest(google.protobuf.message.Message):
     NO_LINKS_FIELD_NUMBER: builtins.int
     FOR_DRAIN_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
-    """Only the links from or to this engine. Commit bc00627 has no fields 3 and 4: it sends a NUL
-    here for `no_links`, and takes a request with nothing but that NUL as `for_drain`.
+    """Only the links from or to this engine. The sidecar of 0.1.0 sends a NUL here for
+    `no_links`, and nothing but that NUL for `for_drain`.
     """
     call_back: builtins.str
     """A member, which this node then tries to reach at its advertised address."""

@@ -379,21 +379,19 @@ class Profile(google.protobuf.message.Message):
     load_failure_policy: builtins.str
     """Its kv_load_failure_policy."""
     weights: builtins.str
-    """Whose weights it runs: a fingerprint, an operator's id, `weights_name`, or `unknown`. An
-    engine that states none pairs with no other.
-    """
+    """Whose weights it runs: a fingerprint, an operator's id, `weights_name`, or `unknown`."""
     weights_name: builtins.str
     """A second name for the weights, if they have one: the checksum of the parameters in memory,
-    which only engines of one layout share. Under wire version 1, the model's name and commit.
+    which only engines of one layout share.
     """
     layout_hash: builtins.str
-    """vLLM's compatibility hash, with the names of the model and its draft left out. From wire
-    version 2 on it also covers `wire_version`.
+    """vLLM's compatibility hash, with the names of the model and its draft left out. It also covers
+    `wire_version`, since feeds name their groups by it.
     """
     quantization: builtins.str
     """The method that the weights are quantised with, if any."""
     wire_version: builtins.int
-    """The version of what passes between two engines. Only equal versions pair. 0 means 1."""
+    """The version of what passes between two engines. Only equal versions pair."""
     weights_error: builtins.str
     """Why `weights` is `unknown`."""
     @property

@@ -12,7 +12,7 @@ from kvlink_sidecar.core.directory import Engine, whole_id
 from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.doctor.survey import FOR_DRAIN, Survey
 from kvlink_sidecar.feeds.reports import FeedReports, hangs
-from kvlink_sidecar.rpc.peer_client import Unreachable, Unsupported
+from kvlink_sidecar.rpc.peer_client import Unreachable
 
 # A feed that has lost its sidecar calls again within this time.
 FEEDS_RETURN = 1.0
@@ -60,8 +60,6 @@ class Draining:
         try:
             async with self._survey.connection(self._node.address_of(node) or "") as peer:
                 return await peer.drain(request, node, NODE_TIMEOUT)
-        except Unsupported:
-            return DrainResponse(failure=f"node {node!r} has an older sidecar: run this there")
         except Unreachable as error:
             return DrainResponse(silent={node: str(error)})
 

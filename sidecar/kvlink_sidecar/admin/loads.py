@@ -8,7 +8,7 @@ from kvlink_proto.v1.peer_pb2 import ListLoadsHereRequest
 from kvlink_sidecar.core.loads import MAX_LISTED
 from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.doctor.survey import TIMEOUT, Survey
-from kvlink_sidecar.rpc.peer_client import Unreachable, Unsupported
+from kvlink_sidecar.rpc.peer_client import Unreachable
 
 FEWEST_A_NODE = 20
 
@@ -29,8 +29,6 @@ async def gather(node: Node, survey: Survey, request: ListLoadsRequest) -> ListL
         try:
             async with survey.connection(address) as peer:
                 return list(await peer.list_loads(sent, TIMEOUT))
-        except Unsupported:
-            silent[name] = "its sidecar is of an earlier release, which keeps no loads"
         except Unreachable as error:
             silent[name] = str(error)
         return []

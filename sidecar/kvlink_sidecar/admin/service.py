@@ -104,4 +104,4 @@ class AdminService(AdminServiceServicer):
             found = await self.doctor.check_fleet(request.expiry_days)
         else:
             found = await self.doctor.check_node(request.expiry_days)
-        return admin.DiagnoseResponse(findings=found, all=request.all)
+        return admin.DiagnoseResponse(findings=found)

@@ -29,7 +29,7 @@ class Settings:
     insecure: bool = False
     max_links: int = 64
     agent_backends: tuple[str, ...] = ()
-    agent_threads: int | None = None
+    agent_threads: int | None = None  # Unused, but stored config files have it.
     agent_progress_delay: float = 0.1
     log_format: str = "text"
     warnings: tuple[str, ...] = ()  # For the log and for `kvlink doctor`.
@@ -70,7 +70,7 @@ SETTINGS = {
         Setting("insecure", values.boolean, None, "Allow plaintext beyond loopback."),
         Setting("max_links", values.count, "N", "Remote engines linked ahead, per worker."),
         Setting("agent_backends", values.backends, "NAMES", "NIXL backends, comma-separated."),
-        Setting("agent_threads", values.count, "N", "Only for connectors of commit bc00627."),
+        Setting("agent_threads", values.count, "N", "Has no effect."),
         Setting("agent_progress_delay", values.delay, "DURATION", "Longest sleep; 0 spins."),
         Setting("log_format", values.log_format, "FORMAT", "text or json."),
     )

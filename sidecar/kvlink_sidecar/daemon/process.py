@@ -160,7 +160,6 @@ def _build_node(settings: Settings, address: Address, metrics_address: Address) 
     )
     agent_settings = AgentSettings(
         backends=settings.agent_backends,
-        threads=settings.agent_threads,
         progress_delay_us=round(settings.agent_progress_delay * 1e6),
     )
     return Node(

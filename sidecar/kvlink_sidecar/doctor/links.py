@@ -40,7 +40,7 @@ def of_links(links: Iterable[LinkInfo], apart_from: Collection[str] = ()) -> Ite
             continue
         elif link.cause in _BY_CAUSE:
             check, detail, remedy = _BY_CAUSE[link.cause]
-        else:  # The previous release names no cause, and the next one may name a new one.
+        else:  # The next release may name a new cause.
             check = "incompatible" if link.state == LinkState.LINK_STATE_INCOMPATIBLE else "load"
             detail, remedy = "", "act on that reason; the decoder's log has more"
         pair = pair_of(link.decoder, link.prefiller)

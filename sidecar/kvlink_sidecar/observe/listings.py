@@ -67,7 +67,6 @@ def agents(node: Node) -> list[admin.AgentInfo]:
             pp_rank=agent.entry.pp_rank,
             state=agent.entry.state,
             backends=agent.settings.backends,
-            threads=agent.settings.threads,
             progress_delay_seconds=agent.settings.progress_delay_us / 1e6,
         )
         for agent in _latest(node)

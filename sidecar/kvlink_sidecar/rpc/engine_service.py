@@ -11,7 +11,7 @@ from kvlink_proto import versions
 from kvlink_proto.v1.engine_pb2 import AttachRequest, AttachResponse
 from kvlink_proto.v1.engine_pb2_grpc import EngineServiceServicer
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
-from kvlink_sidecar.errors import RefusalError, unsupported_release
+from kvlink_sidecar.errors import RefusalError
 from kvlink_sidecar.rpc.guard import Context
 from kvlink_sidecar.rpc.runtime import Runtime
 from kvlink_sidecar.rpc.sessions import Session
@@ -31,8 +31,6 @@ class EngineService(EngineServiceServicer):
             return
         if mismatch := versions.mismatch(first.oldest_protocol_version, first.protocol_version):
             raise RefusalError(RefusalCause.REFUSAL_CAUSE_PROTOCOL, f"the sidecar {mismatch}")
-        if not first.answers_roll_calls:
-            raise unsupported_release(self._runtime.node.name, "the engine")
         session, sessions = first.session, self._runtime.sessions
         if replaced := sessions.get(session):
             replaced.close()

@@ -18,7 +18,6 @@ from kvlink_proto.v1.admin_pb2 import (
 from kvlink_sidecar.core.limits import MAX_PEER_MESSAGE_BYTES
 from kvlink_sidecar.errors import RefusalError
 from kvlink_sidecar.observe.refusals import Refusals
-from kvlink_sidecar.rpc import compat
 from kvlink_sidecar.rpc.guard import decode
 
 _M = TypeVar("_M", bound=Message)
@@ -33,10 +32,6 @@ class Unreachable(Exception):
 
 class WrongCluster(Unreachable):
     pass
-
-
-class Unsupported(Unreachable):
-    """The peer is of an earlier release, which lacks this call."""
 
 
 class NoConnection(Unreachable):
@@ -91,7 +86,7 @@ class PeerClient:
         await self._call("AwaitLinks", request, peer.AwaitLinksResponse, timeout)
 
     async def inspect(self, request: peer.InspectRequest, timeout: float) -> peer.InspectResponse:
-        return await self._call("Inspect", compat.to_wire(request), peer.InspectResponse, timeout)
+        return await self._call("Inspect", request, peer.InspectResponse, timeout)
 
     async def examine(self, request: peer.ExamineRequest, timeout: float) -> peer.ExamineResponse:
         return await self._call("Examine", request, peer.ExamineResponse, timeout)
@@ -134,8 +129,6 @@ def _classify(error: grpc.aio.AioRpcError) -> Unreachable:
     text = error.details() or error.code().name
     if error.code() == grpc.StatusCode.PERMISSION_DENIED:
         return WrongCluster(text)
-    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-        return Unsupported(text)
     if error.code() != grpc.StatusCode.UNAVAILABLE:
         return Unreachable(text)
     # gRPC gives the errno only as text.

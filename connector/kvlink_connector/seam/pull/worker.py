@@ -107,9 +107,7 @@ class Worker(Transfers):
         self._reads = ReadThread(decode, self.use_device)
         # These threads call CUDA, which is illegal while another thread captures a graph.
         hooks.around_captures(worker, self._paused)
-        built = AgentSettings(
-            backends=agent.backends, threads=0, progress_delay_us=agent.progress_delay_us
-        )
+        built = AgentSettings(backends=agent.backends, progress_delay_us=agent.progress_delay_us)
         self._listing.update(agent_name=name, settings=built, unprotected=agent.unprotected)
         # Under replicated prefill context parallelism, rank 0 serves the KV of all.
         self._is_replica = self.pcp_rank > 0 and not self.pcp_dcp_sharded

@@ -8,7 +8,7 @@ from kvlink_proto.v1.peer_pb2 import Gossip
 from kvlink_proto.v1.record_pb2 import Record
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
 from kvlink_sidecar.core.limits import MAX_NAME_BYTES, MAX_RECORD_BYTES
-from kvlink_sidecar.errors import RefusalError, unsupported_release
+from kvlink_sidecar.errors import RefusalError
 
 # A node must be able to outbid any record under its name, within 64 bits.
 MAX_GENERATION = 1 << 63
@@ -30,8 +30,6 @@ def check_hello(message: Gossip, own: Record, cluster: str) -> None:
             RefusalCause.REFUSAL_CAUSE_REUSED_ADDRESS,
             f"node {own.node!r} now has the address of node {hello.expected!r}",
         )
-    if not hello.record.metrics_address:
-        raise unsupported_release(own.node, f"node {hello.record.node!r}")
     if hello.record.node == own.node and hello.record.address != own.address:
         raise RefusalError(
             RefusalCause.REFUSAL_CAUSE_NODE_NAME,
