@@ -178,7 +178,7 @@ class Engine(weightless.Engine):
 
     def settle(self):
         """Steps until every block is free, which on a prefiller shows that completions came."""
-        self._step_until(lambda: not self._scheduler.has_requests())
+        self._step_until(lambda: not self.has_work)
         assert self.free_blocks() == len(self._room)
         self.results.clear()
 
@@ -186,7 +186,7 @@ class Engine(weightless.Engine):
         """What both halves of the connector take in a step with nothing to do, on average."""
         scheduler, worker = self._scheduler.connector, self._rank.connector
         scheduled = self._scheduler.schedule()
-        nothing = self._rank.step(scheduled, [])
+        nothing = self._rank.step(scheduled, [])()
         started = time.perf_counter()
         for _ in range(steps):
             worker.bind_connector_metadata(scheduler.build_connector_meta(scheduled))

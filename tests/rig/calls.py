@@ -1,5 +1,6 @@
 """Functions that tests run inside a host. They import vLLM late, as pytest imports this too."""
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -223,7 +224,11 @@ def opened_files(host, folder):
 
 def preempt_if_running(host, name):
     scheduler = host.engines[name].core.scheduler
-    return bool(scheduler.running) and scheduler.reset_prefix_cache(reset_running_requests=True)
+    if not (running := list(scheduler.running)):
+        return False
+    with contextlib.suppress(RuntimeError):  # A step in flight keeps a decoder's blocks in use.
+        scheduler.reset_prefix_cache(reset_running_requests=True)
+    return all(request.num_preemptions for request in running)
 
 
 def report_position_delta(host, delta):
@@ -322,9 +327,12 @@ def allow_loads_ahead(host, count):
     importlib.import_module("kvlink_connector.nixl.agent").LOADS_AHEAD = count
 
 
-def use_kv_layout(host, name):
+def use_kv_layouts(host, *names):
     """The CPU's attention takes only one layout, and a weightless engine runs no attention."""
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+    from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
     from vllm.v1.kv_cache_interface import KVCacheLayout
 
-    CPUAttentionBackend.supported_kv_cache_layouts = classmethod(lambda _: (KVCacheLayout[name],))
+    layouts = tuple(KVCacheLayout[name] for name in names) or None
+    for backend in CPUAttentionBackend, CPUMLABackend:
+        backend.supported_kv_cache_layouts = classmethod(lambda _: layouts)

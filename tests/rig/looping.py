@@ -33,7 +33,7 @@ class Engine(weightless.Engine):
             self.core._process_input_queue()
         return sum(call.args[0] for call in wait.call_args_list)
 
-    def steps_until_taken(self, kind, queued_steps=1):
+    def steps_until_taken(self, kind):
         """Sends an input of that kind during a rest of an hour."""
         inputs, news = self.core.input_queue, (EngineCoreRequestType[kind], None)
         wait, senders = inputs.not_empty.wait, [threading.Thread(target=inputs.put, args=[news])]
@@ -46,7 +46,6 @@ class Engine(weightless.Engine):
         with (
             patch.object(rest, "LONGEST_REST", 3600),
             patch.object(inputs.not_empty, "wait", send_in_first),
-            patch.object(self.core, "batch_queue_size", queued_steps),
         ):
             for steps in range(10):
                 self.core._process_input_queue()

@@ -1,4 +1,4 @@
-"""A weightless engine that says what it is told to, with drafts and with async scheduling.
+"""A weightless engine that says what it is told to, and has drafts.
 
 Like a real worker it keeps its own list of each request's tokens, which can be a step ahead of the
 scheduler's, and it writes KV for wrong drafts too. The drafter's own layers are left out.
@@ -13,8 +13,9 @@ from vllm.v1.outputs import DraftTokenIds
 
 from rig import weightless
 from rig.turns import STOP
+from rig.weightless import FILLER, WithTokens
 
-FILLER, WRONG_DRAFT = 1000, 999
+WRONG_DRAFT = 999
 
 
 @dataclass
@@ -37,22 +38,7 @@ class Script:
         return tokens
 
 
-class WithTokens:
-    """A request, with the worker's list of its tokens."""
-
-    def __init__(self, request, tokens):
-        self.request, self.all_token_ids = request, tokens
-
-    def __getattr__(self, name):
-        return getattr(self.request, name)
-
-
 class Executor(weightless.InProcessExecutor):
-    def __init__(self, config, engine, sockets, gate):
-        # The CPU platform has turned it off, for want of a use.
-        config.scheduler_config.async_scheduling = engine.async_scheduling
-        super().__init__(config, engine, sockets, gate)
-
     def plan(self, scheduler_output):
         work, sampled, self.drafting = [], [], []
         for request_id, count in scheduler_output.num_scheduled_tokens.items():
@@ -76,13 +62,6 @@ class Executor(weightless.InProcessExecutor):
         (blocks,) = self.engine.core.scheduler.kv_cache_manager.get_block_ids(request_id)
         return np.array(blocks)
 
-    def execute_model(self, scheduler_output, non_block=False):
-        self.output = super().execute_model(scheduler_output, non_block)
-        return self.output
-
-    def sample_tokens(self, grammar_output, non_block=False):
-        return self.output
-
     def take_draft_token_ids(self):
         count = self.vllm_config.speculative_config.num_speculative_tokens
         drafts = [self.engine.scripts[request_id].drafts(count) for request_id in self.drafting]
@@ -92,20 +71,9 @@ class Executor(weightless.InProcessExecutor):
 class Engine(weightless.Engine):
     Executor = Executor
 
-    def __init__(self, *arguments, async_scheduling=False, **options):
-        self.async_scheduling = async_scheduling
+    def __init__(self, *arguments, **options):
         self.scripts = {}
         super().__init__(*arguments, **options)
-        self.core.step = self.step_as_the_busy_loop_does
-
-    @property
-    def busy(self):
-        return super().busy or bool(self.core.batch_queue)
-
-    def step_as_the_busy_loop_does(self):
-        outputs, computed = self.core.step_fn()
-        self.core.post_step(computed)
-        return outputs or {}, computed
 
     def submit(self, request_id, prompt, params, answer=(), right_drafts=0, **options):
         self.scripts[request_id] = Script(list(answer), right_drafts)

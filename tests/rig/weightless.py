@@ -2,7 +2,8 @@
 
 In place of a forward pass, each rank writes bytes that follow from the tokens, and compares every
 cached byte of the request with what it should be. All ranks live in the caller's process, and
-messages between them and the scheduler are pickled, as under a real executor.
+messages between them and the scheduler are pickled, as under a real executor. It has vLLM's
+defaults for a GPU: async scheduling, and attention that takes either order of layers and blocks.
 
 This module is imported only in a host process (see host.py), never by pytest.
 """
@@ -34,19 +35,22 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore, EngineShutdownState
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.serial_utils import run_method
 
 from rig.architectures import import_classes
+from rig.calls import use_kv_layouts
 from rig.checkpoints import ensure_weights
 from rig.connector_config import transfer_config
 from rig.rank import PAINT, Rank
 
 IMAGE = PlaceholderRange(offset=1, length=8)
+FILLER = 1000  # The token that it samples.
 
 
-def build_config(model_dir, transfer=None, tp=1, pp=1, **options):
+def build_config(model_dir, transfer=None, tp=1, pp=1, async_scheduling=True, **options):
     arguments = {
         "model": str(model_dir),
-        "async_scheduling": False,
+        "async_scheduling": False,  # The CPU platform would turn it off in any case.
         "block_size": 32,
         "enforce_eager": True,
         "kv_transfer_config": transfer and KVTransferConfig(**transfer),
@@ -61,13 +65,16 @@ def build_config(model_dir, transfer=None, tp=1, pp=1, **options):
         patch("vllm.triton_utils.HAS_TRITON", True),
         patch("torch.cpu._is_avx512_bf16_supported", lambda: False),
     ):
-        return EngineArgs(**arguments | options).create_engine_config()
+        config = EngineArgs(**arguments | options).create_engine_config()
+    config.scheduler_config.async_scheduling = async_scheduling
+    return config
 
 
 def warm_up(model_dir):
     """Pays once, before the fork, for what each process's first engine would."""
     tqdm.monitor_interval = 0  # Or vLLM's loader starts a thread, which tests would take for ours.
     import_classes(None, "LlamaForCausalLM")
+    use_kv_layouts(None, "LBHNC", "BLHNC")
     build_config(model_dir)
     KVConnectorFactory.get_connector_class(KVTransferConfig(**transfer_config("", "kv_both", "")))
     if hasattr(nixl_utils, "check_nixl_version"):
@@ -81,6 +88,29 @@ def warm_up(model_dir):
 def adapter_bytes(name, path):
     """An adapter with no files is what its name says."""
     return b"".join(file.read_bytes() for file in sorted(Path(path).glob("*"))) or name
+
+
+class WithTokens:
+    """A request with the worker's list of its tokens, which can be ahead of the scheduler's."""
+
+    def __init__(self, request, tokens):
+        self.request, self.all_token_ids = request, tokens
+
+    def __getattr__(self, name):
+        return getattr(self.request, name)
+
+
+class LateFuture(Future):
+    """Its work is done when its result is first asked for."""
+
+    def __init__(self, work):
+        super().__init__()
+        self._work = work
+
+    def result(self, timeout=None):
+        if not self.done():
+            self.set_result(self._work())
+        return super().result()
 
 
 class InProcessExecutor(Executor):
@@ -102,8 +132,10 @@ class InProcessExecutor(Executor):
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
         answers = []
         for rank in self.ranks:
+            if runner := getattr(rank, "runner", None):  # Its work follows the steps in the stream.
+                runner.synchronize()
             with rank.in_place():
-                answers.append(getattr(rank, method)(*args, **kwargs or {}))
+                answers.append(run_method(rank, method, args, kwargs or {}))
         return answers
 
     def plan(self, scheduler_output):
@@ -113,12 +145,15 @@ class InProcessExecutor(Executor):
             request, result = scheduler.requests[request_id], self.engine.result_of(request_id)
             end = request.num_computed_tokens
             (blocks,) = scheduler.kv_cache_manager.get_block_ids(request_id)
-            inputs = self.engine.Rank.inputs(request, end)
+            known = request
+            if (in_flight := end - request.num_tokens) > 0:
+                known = WithTokens(request, [*request.all_token_ids, *[FILLER] * in_flight])
+            inputs = self.engine.Rank.inputs(known, end)
             work.append((inputs, end - count, np.array(blocks), result))
             result["computed_tokens"] += count
             if request.sampling_params.extra_args["rig_lacks_image"]:  # It would embed text.
                 result["wrong_bytes"] += max(0, IMAGE.offset + IMAGE.length - (end - count))
-            sampled.append([1000] if end >= request.num_tokens else [])
+            sampled.append([FILLER] if end >= request.num_tokens else [])
         return work, sampled
 
     def execute_model(self, scheduler_output, non_block=False):
@@ -127,13 +162,17 @@ class InProcessExecutor(Executor):
         fields = {"req_ids": request_ids, "sampled_token_ids": sampled}
         if "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters:  # Until 0.35.
             fields["req_id_to_index"] = {id_: index for index, id_ in enumerate(request_ids)}
-        outputs = [
-            ModelRunnerOutput(**fields, kv_connector_output=rank.step(scheduler_output, work))
-            for rank in self.ranks
-        ]
-        future = Future()
-        future.set_result(self.kv_output_aggregator.aggregate(outputs))
-        return future
+        steps = [rank.step(scheduler_output, work) for rank in self.ranks]
+
+        def output():
+            outputs = [ModelRunnerOutput(**fields, kv_connector_output=step()) for step in steps]
+            return self.kv_output_aggregator.aggregate(outputs)
+
+        self._output = LateFuture(output)
+        return self._output
+
+    def sample_tokens(self, grammar_output, non_block=False):
+        return self._output
 
     def shutdown(self):
         for rank in self.ranks:
@@ -168,17 +207,22 @@ class Engine:
 
     @property
     def busy(self):
-        return not self.paused and self.core.scheduler.has_requests()
+        return not self.paused and self.has_work
+
+    @property
+    def has_work(self):
+        return self.core.scheduler.has_requests() or bool(self.core.batch_queue)
 
     @property
     def workers(self):
         return [rank.connector.connector_worker for rank in self.core.model_executor.ranks]
 
     def step(self):
-        """Returns whether any token was computed."""
-        outputs, computed = self.core.step()
-        for item in outputs.items():
+        """One turn of vLLM's busy loop. Returns whether it has launched a forward pass."""
+        outputs, computed = self.core.step_fn()
+        for item in (outputs or {}).items():
             self.core.output_queue.put_nowait(item)
+        self.core.post_step(computed)
         while not self.core.output_queue.empty():
             for output in self.core.output_queue.get()[1].outputs:
                 if output.finished and output.request_id in self.results:
@@ -320,6 +364,9 @@ class Engine:
 
     def reads_in_flight(self):
         return sum(len(worker._recving_transfers) for worker in self.workers)
+
+    def uses_host_buffers(self):
+        return self.workers[0].use_host_buffer
 
     def agent(self):
         """Rank 0's agent, as NIXL itself describes it."""

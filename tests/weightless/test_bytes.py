@@ -39,7 +39,7 @@ def test_a_read_whose_connection_broke_writes_nothing_later(weightless, nodes, t
 
 def test_only_the_reads_from_a_prefiller_of_another_layout_are_permuted(weightless, nodes):
     def host(layout):
-        (host := weightless.host()).call(calls.use_kv_layout, layout)
+        (host := weightless.host()).call(calls.use_kv_layouts, layout)
         return host
 
     node_p, node_d = nodes

@@ -93,14 +93,14 @@ def test_a_later_turn_loads_the_state_unless_it_is_past_the_checkpoint(node, sta
     prefiller, decoder = start(extra=extra, enable_prefix_caching=True)
     held = 6 * BLOCK + 10
 
-    history, turn = first_turn(prefiller, decoder, 1, 50, held + 1 - 50)
+    history, turn = first_turn(prefiller, decoder, 1, 50, held + 1 - 50, stop=False)
     assert turn["params"]["remote_num_tokens"] == held
     second = prefiller.run(history + prompt("more", 2 * BLOCK), turn["params"])
     assert_resumed(second, 8 * BLOCK - held)
     assert_reads(node, ok=2)
 
     # These few tokens reach no new checkpoint, so the prefill ends before the state that is held.
-    history, turn = first_turn(prefiller, decoder, 2, 50, held + 1 - 50)
+    history, turn = first_turn(prefiller, decoder, 2, 50, held + 1 - 50, stop=False)
     tokens = history + prompt("more", 5)
     second = prefiller.run(tokens, turn["params"])
     assert_right(second, 6 * BLOCK - BLOCK)  # Its own cache has the first turn's checkpoint.

@@ -46,7 +46,7 @@ def send_and_read_two_chunks(prefiller, decoder, tokens):
     prefiller.pause()
     painted = decoder.paint_free_blocks()
     legs = send_both(prefiller, decoder, tokens)
-    for _ in range(3):  # A step posts what the one before has computed.
+    for _ in range(4):  # A step posts what the last finished one has computed.
         prefiller.step()
     wait_equal(lambda: decoder.overwritten(painted), 2 * CHUNK // BLOCK)
     assert (prefiller.result(legs[0]), decoder.result(legs[1])) == (None, None)
@@ -112,7 +112,7 @@ def test_a_preempted_prefill_is_read_again_from_its_new_blocks(weightless, node)
     decoder.faults.on("hold-reads")
     prefiller.pause()
     _, request = send_both(prefiller, decoder, tokens := prompt(1, 300))
-    for _ in range(3):
+    for _ in range(4):
         prefiller.step()
     wait_for(lambda: decoder.faults.struck("hold-reads"))
     assert prefiller.host.call(calls.preempt_if_running, prefiller.name)

@@ -23,16 +23,16 @@ def come_to_rest(engine):
     engine.pause()
 
 
-def test_an_engine_that_only_holds_leases_rests_until_an_input_comes(weightless, node):
-    prefiller = weightless.prefiller(node, kind=LOOPING)
+@pytest.mark.parametrize("steps", [1, 2], ids=["sync", "async"])
+def test_an_engine_that_only_holds_leases_rests_until_an_input_comes(weightless, node, steps):
+    prefiller = weightless.prefiller(node, kind=LOOPING, async_scheduling=steps > 1)
     assert prefiller.next_rest() == 0  # vLLM itself waits then.
     for seed in range(40):
         prefiller.prefill(prompt(seed, 40))
     come_to_rest(prefiller)
     assert prefiller.next_rest(engines=2) == 0
-    assert prefiller.steps_until_taken("ADD", queued_steps=3) == 0
-    assert prefiller.steps_until_taken("UTILITY") == 1
-    assert prefiller.steps_until_taken("UTILITY", queued_steps=3) == 3
+    assert prefiller.steps_until_taken("ADD") == 0
+    assert prefiller.steps_until_taken("UTILITY") == steps
 
 
 def test_it_never_rests_while_something_waits_for_a_step(weightless, node):

@@ -136,9 +136,11 @@ def test_a_busy_decoder_starts_its_loads_after_the_launch_and_polls_meanwhile(we
     decoder.send(prompt(2, 8), None, max_tokens=2000)
     request = decoder.send(prompt(1), params)
     decoder.step()
-    (first,) = decoder.host.call(seam_calls.steps)
-    polls = ["get_transfer_results"] * 2
-    assert first[:5] == ["finish_forward", "start_load_kv", *polls, "forward"]
+    decoder.step()
+    first, second = decoder.host.call(seam_calls.steps)
+    assert first == ["finish_forward", "start_load_kv", "get_transfer_results"]
+    # Only now is the first step's output awaited.
+    assert second[:5] == [*first, "get_transfer_results", "forward"]
     decoder.faults.off("hold-reads")
     decoder.pause(False)
     assert_loaded(decoder.wait(request), prompt(1))

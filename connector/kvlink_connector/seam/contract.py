@@ -31,7 +31,8 @@ TABLE = {
     CONNECTOR: """bind_kv_cache_manager(kv_cache_manager) build_connector_worker_meta()
         bind_connector_metadata(connector_metadata)
         get_handshake_metadata() get_transfer_results(finished_req_ids)
-        supports_checkpoint(vllm_config)@0.36 ~__init__ ~start_load_kv""",
+        get_required_kvcache_layout(vllm_config) supports_checkpoint(vllm_config)@0.36
+        ~__init__ ~start_load_kv""",
     NIXL_SCHEDULER: """__init__(vllm_config,engine_id,kv_cache_config) shutdown()
         set_xfer_handshake_metadata(metadata) on_new_request(request) has_pending_push_work()
         get_num_new_matched_tokens(request,num_computed_tokens)
@@ -54,12 +55,17 @@ TABLE = {
         backend_name compat_hash dcp_size device_type nixl_backends nixl_memory_type nixl_wrapper
         pcp_dcp_sharded pcp_rank transfer_topo use_host_buffer xfer_handshake_metadata xfer_stats
         block_size _physical_blocks_per_logical_kv_block ~_apply_prefix_caching
-        ~add_remote_agent ~_read_blocks ~_handle_failed_transfer ~_reap_expired_send_leases""",
+        ~add_remote_agent ~_read_blocks ~_handle_failed_transfer ~_reap_expired_send_leases
+        ~_prep_descs ~_sync_block_size_with_kernel""",
     f"{_NIXL}.base_worker": "NixlWrapper zmq_ctx(socket_type,addr)",
     f"{_NIXL}.metadata": "compute_nixl_compatibility_hash(vllm_config,attn_backend_name)",
     "vllm.distributed.kv_transfer.kv_connector.utils:TransferTopology": """
         dcp_consumer_count(remote_tp_size,remote_dcp_size) get_engine_info(remote_engine_id)""",
-    "vllm.distributed.kv_transfer.kv_connector.utils": "~get_transferred_mrope_position_delta",
+    "vllm.distributed.kv_transfer.kv_connector.utils": """~get_transferred_mrope_position_delta
+        get_current_attn_backends(vllm_config,layer_names)""",
+    "vllm.v1.attention.backends.utils": "~resolve_kv_cache_layout",
+    "vllm.v1.attention.backend:AttentionBackend": "supported_kv_cache_layouts()",
+    "vllm.config.cache:CacheConfig": "cache_dtype kv_cache_layout",
     "vllm.v1.request:Request": """abort_immediately all_token_ids arrival_time block_hashes
         cache_salt kv_transfer_params lora_request mm_features mrope_position_delta@0.35
         num_computed_tokens num_in_flight_tokens num_preemptions
@@ -75,8 +81,8 @@ TABLE = {
     "vllm.entrypoints.openai.completion.serving:OpenAIServingCompletion": """~_create_completion
         ~request_output_to_completion_response""",
     "vllm.v1.core.sched.scheduler:Scheduler": """encoder_cache_mismatch_reqs prefix_replay_tokens
-        connector ec_connector finished_req_ids parallel_config pause_state running ~add_request
-        ~has_requests
+        connector defer_block_free ec_connector finished_req_ids parallel_config pause_state
+        running ~add_request ~has_requests
         requests get_num_unfinished_requests() ~schedule ~update_from_output ~_connector_finished
         ~_handle_failed_recving ~_handle_invalid_blocks ~_update_waiting_for_remote_kv
         ~_update_from_kv_xfer_finished""",
@@ -96,10 +102,11 @@ TABLE = {
     "vllm.v1.core.sched.interface:PauseState": "PAUSED_ALL UNPAUSED",
     "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector": """_connectors
         ~get_num_new_matched_tokens ~update_state_after_alloc""",
-    "vllm.config.vllm:VllmConfig": "__post_init__() instance_id offload_config",
+    "vllm.config.vllm:VllmConfig": """__post_init__() instance_id max_concurrent_batches
+        offload_config""",
     "vllm.config.parallel:ParallelConfig": "data_parallel_index enable_eplb worker_extension_cls",
     "vllm.config.offload:PrefetchOffloadConfig": "offload_group_size",
-    "vllm.envs": "VLLM_CACHE_ROOT VLLM_USE_MODELSCOPE",
+    "vllm.envs": "VLLM_CACHE_ROOT VLLM_KV_CACHE_LAYOUT VLLM_USE_MODELSCOPE",
     "vllm.lora.request": "_TensorLoRARequest@0.35",
     "vllm.lora.worker_manager:LRUCacheWorkerLoRAManager": "~add_adapter ~_load_adapter",
     "vllm.model_executor.parameter:SharedWeightParameter": "~__init__",

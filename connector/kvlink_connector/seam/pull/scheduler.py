@@ -70,6 +70,9 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._adapters = Adapters(model.adapter_settings(vllm_config), model.adapter_folder)
         loads = vllm_config.kv_transfer_config.is_kv_consumer
         loads |= bool(self.is_bidirectional_kv_xfer_enabled)
+        if loads and vllm_config.max_concurrent_batches > 1:
+            # Or a step in flight may overwrite a load. Before 0.36 vLLM leaves out prefillers.
+            self._scheduler.defer_block_free = True
         self._absent = AbsentMedia(placeholders(vllm_config.model_config) if loads else [])
         media = vllm_config.model_config.multimodal_config
         self._takes_embeddings = bool(media and media.enable_mm_embeds)
