@@ -23,3 +23,11 @@ class GreetingConnector(IdleConnector):
 
     def start_load_kv(self, forward_context, **options):
         pass  # A weightless engine has no attention metadata.
+
+
+class UsualLayoutConnector(IdleConnector):
+    """It insists on a layout, as vLLM's offloading connector does."""
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config):
+        return "LBHNC"

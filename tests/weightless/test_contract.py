@@ -2,7 +2,7 @@
 
 import pytest
 
-from rig import calls, seam_calls
+from rig import calls, layouts, seam_calls
 from rig.checkpoints import write_checkpoint
 from rig.engines import OFFICIAL, HostError, assert_computed, assert_loaded
 from rig.fleet import Fleet
@@ -44,6 +44,12 @@ def test_every_hook_of_the_seam_does_its_job(fork_servers, version):
         assert_loaded(decoder.wait("queued"), prompt(2))
         assert_computed(decoder.run(prompt(3), late), prompt(3))
         count("reads", 1, result="stale")
+
+        # Only releases that join a block's layers keep them together.
+        packed = fleet.prefiller(node, "packed")
+        assert (packed.host.call(layouts.layout_of, packed.name) == "BLHNC") == (version >= "0.36")
+        assert_loaded(decoder.run(prompt(9), packed.prefill(prompt(9))), prompt(9))
+        packed.host.kill()
 
         # Both halves of the stock side channel.
         stock = fleet.stock("stock", "kv_both")

@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import (
     NixlPullConnector,
 )
 
-from kvlink_connector.seam import contract
+from kvlink_connector.seam import contract, layout
 from kvlink_connector.seam.pull.messages import Handshake, WorkerMetadata
 from kvlink_connector.seam.pull.scheduler import Scheduler
 from kvlink_connector.seam.pull.worker import Worker
@@ -31,6 +31,12 @@ class NixlConnector(NixlPullConnector):  # type: ignore[misc]
             self.connector_scheduler = Scheduler(*arguments)
         else:
             self.connector_worker = Worker(*arguments)
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> Any:
+        if layout.should_pack(vllm_config):
+            return layout.PACKED
+        return super().get_required_kvcache_layout(vllm_config)
 
     @classmethod
     def supports_checkpoint(cls, vllm_config: Any) -> bool:

@@ -23,7 +23,7 @@ from kvlink_connector.logs import RateLimitedWarnings, log
 from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.nixl.sampler import SCRATCH_BYTES
 from kvlink_connector.prefill.worker import PrefillWorker
-from kvlink_connector.seam import hooks
+from kvlink_connector.seam import hooks, layout
 from kvlink_connector.seam.profile import backends_of, place_of, profile_of, with_defaults
 from kvlink_connector.seam.pull.messages import Handshake, WorkerMetadata
 from kvlink_connector.seam.pull.transfers import Transfers
@@ -75,6 +75,7 @@ class Worker(Transfers):
         )
         name, delay = assignment.agent_name, assignment.settings.progress_delay_us
         vllm_config = with_defaults(vllm_config, assignment.settings)
+        vllm_config.cache_config = layout.as_usual(vllm_config, worker)
         backends, kind = backends_of(vllm_config), Agent.over(nixl_utils.NixlWrapper)
         patch_ucx = self._settings.patch_ucx
         super().__init__(
