@@ -17,7 +17,7 @@ PROTOC = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 unexport PYTHONDONTWRITEBYTECODE
 
 .SECONDARY: $(RELEASES)
-.PHONY: demo releases test test-rest test-all test-built test-fast vllm-diff mutants test-gpu-quick test-gpu test-kubernetes test-rdma test-libfabric lint bench proto check-proto
+.PHONY: demo releases test test-rest test-all test-built test-fast vllm-diff mutants test-gpu-quick test-gpu test-kubernetes test-rdma test-libfabric lint bench bench-gpu proto check-proto
 
 demo: $(DEMO_ENV)/.done
 	@exec $(DEMO_ENV)/bin/python scripts/demo.py
@@ -61,9 +61,11 @@ releases: $(RELEASES)
 test-gpu-quick: .venv-gpu-quick/.done
 	.venv-gpu-quick/bin/python -m kvlink_connector.selfcheck $(ARGS)
 
-test-gpu: .venv-gpu/.done
-	.venv-gpu/bin/pip install -qq -e '.[dev]'
-	.venv-gpu/bin/pytest tests/gpu
+test-gpu: .venv-gpu/.tools
+	.venv-gpu/bin/pytest tests/gpu $(ARGS)
+
+bench-gpu: .venv-gpu/.tools
+	PYTHONPATH=tests .venv-gpu/bin/python benchmarks/on_gpu.py $(ARGS)
 
 # As root. docs/development.md lists the programs that it needs besides these.
 test-kubernetes: .venv/.done .venv-kubernetes/.done
@@ -118,6 +120,10 @@ check-proto: .venv-protoc/.done
 	@echo "Setting up .venv-gpu with official vLLM (several GB, once)"
 	@$(PYTHON) -m venv .venv-gpu
 	@.venv-gpu/bin/pip install -e '.[vllm,routers]' vllm-router==0.1.17
+	@touch $@
+
+.venv-gpu/.tools: .venv-gpu/.done
+	@.venv-gpu/bin/pip install -qq -e '.[test]' scipy
 	@touch $@
 
 .venv-gpu-quick/.done: pyproject.toml

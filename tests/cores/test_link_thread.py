@@ -20,7 +20,7 @@ class Transport:
 
     def __init__(self):
         self.broken, self.calls = set(), []
-        self.keeper = self.watchdog = self.sampler = self
+        self.keeper = self.ipc = self.watchdog = self.sampler = self
         self.last_posted = 0.0
         self.may_load = threading.Event()
         self.may_load.set()

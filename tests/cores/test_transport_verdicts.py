@@ -6,7 +6,7 @@ import pytest
 
 from kvlink_connector.links.bandwidth import Bandwidth, Moved, Rate
 from kvlink_connector.nixl.evidence import Fabric, Sample, Witness, carriers
-from kvlink_proto.v1.admin_pb2 import SEVERITY_FAULT, LinkInfo
+from kvlink_proto.v1.admin_pb2 import SEVERITY_ADVICE, SEVERITY_FAULT, LinkInfo
 from kvlink_proto.v1.engine_pb2 import LINK_STATE_READY, LINK_STATE_STALLED
 from kvlink_sidecar.doctor.links import of_transports
 from kvlink_sidecar.observe import listings
@@ -134,3 +134,19 @@ def test_a_link_is_slow_only_by_a_firm_figure_and_beside_its_like():
 def test_a_pair_shows_the_worst_of_its_workers():
     workers = link("P", "rdma", 9), link("P", "tcp", 1, bandwidth_is_firm=True), link("P", "rdma")
     assert listings.worst_of_each_pair(workers) == [link("P", "tcp", 1, bandwidth_is_firm=True)]
+
+
+@pytest.mark.parametrize(
+    ("transport", "obstacle", "chosen", "severities"),
+    [
+        ("tcp", "NONE_KNOWN", False, [SEVERITY_FAULT]),
+        ("tcp", "SLEEP_MODE", True, []),
+        ("tcp", "UNSPECIFIED", False, []),
+        ("rdma", "PID_NAMESPACE", False, [SEVERITY_ADVICE]),
+        ("rdma", "NONE_KNOWN", False, []),
+        ("nvlink", "PID_NAMESPACE", False, []),  # As with an IMEX channel.
+    ],
+)
+def test_gpus_of_one_machine_without_cuda_ipc(transport, obstacle, chosen, severities):
+    pair = link("P", transport, transport_chosen=chosen, ipc_obstacle=f"IPC_OBSTACLE_{obstacle}")
+    assert [finding.severity for finding in of_transports([pair], [pair])] == severities

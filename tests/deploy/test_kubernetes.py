@@ -1,5 +1,6 @@
 """The chart and the example, with no cluster. `make test-kubernetes` runs them on one."""
 
+import os
 import re
 import subprocess
 
@@ -95,3 +96,22 @@ def test_kvlink_run_understands_the_examples_engines(name, pod_ip, kv_role, addr
     settings = read_settings(command.transfer["kv_connector_extra_config"])
     assert (connector.engine_id, command.transfer["kv_role"]) == ("pod-1", kv_role)
     assert settings.http_address == address
+
+
+def test_the_patch_for_cuda_ipc_runs_the_same_command_on_the_pods_own_gpus():
+    usual, patched = (
+        yaml.safe_load((ROOT / f"deploy/kubernetes/example/{file}.yaml").read_text())["spec"]
+        for file in ("engines", "cuda-ipc")
+    )
+    pod = patched["template"]["spec"]
+    wrapper, command = pod["containers"][0]["command"][:4], pod["containers"][0]["command"][4:]
+    assert (pod["hostPID"], command) == (
+        True,
+        usual["template"]["spec"]["containers"][0]["command"],
+    )
+
+    def visible(**env):
+        show = [*wrapper, "printenv", "CUDA_VISIBLE_DEVICES"]
+        return subprocess.run(show, env=env | {"PATH": os.defpath}, capture_output=True).stdout
+
+    assert (visible(NVIDIA_VISIBLE_DEVICES="GPU-a,GPU-b"), visible()) == (b"GPU-a,GPU-b\n", b"")

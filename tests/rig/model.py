@@ -3,25 +3,39 @@
 import json
 import random
 import shutil
+from typing import NamedTuple
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # Its main branch can move.
 LAYERS, HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, INNER, VOCABULARY = 2, 128, 8, 4, 64, 256, 49152
 
 
-def write_config(folder):
+class Shape(NamedTuple):
+    layers: int = LAYERS
+    hidden: int = HIDDEN
+    heads: int = HEADS
+    kv_heads: int = KV_HEADS
+    head_size: int = HEAD_SIZE
+    inner: int = INNER
+    positions: int = 2048
+
+
+TINY = Shape()
+
+
+def write_config(folder, shape=TINY):
     """All that a weightless engine needs."""
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "dtype": "bfloat16",
-        "head_dim": HEAD_SIZE,
-        "hidden_size": HIDDEN,
-        "intermediate_size": INNER,
-        "max_position_embeddings": 2048,
-        "num_attention_heads": HEADS,
-        "num_hidden_layers": LAYERS,
-        "num_key_value_heads": KV_HEADS,
+        "head_dim": shape.head_size,
+        "hidden_size": shape.hidden,
+        "intermediate_size": shape.inner,
+        "max_position_embeddings": shape.positions,
+        "num_attention_heads": shape.heads,
+        "num_hidden_layers": shape.layers,
+        "num_key_value_heads": shape.kv_heads,
         "tie_word_embeddings": False,
         "vocab_size": VOCABULARY,
     }
@@ -37,7 +51,7 @@ def copy_real_model(folder, *patterns):
     )
 
 
-def write_model(folder, seed=0):
+def write_model(folder, seed=0, shape=TINY):
     import torch
     from safetensors.torch import save_file
 
@@ -47,27 +61,27 @@ def write_model(folder, seed=0):
         return torch.randn(rows, columns, generator=generator) * gain / columns**0.5
 
     weights = {
-        "model.embed_tokens.weight": torch.randn(VOCABULARY, HIDDEN, generator=generator),
-        "model.norm.weight": torch.ones(HIDDEN),
-        "lm_head.weight": matrix(VOCABULARY, HIDDEN),
+        "model.embed_tokens.weight": torch.randn(VOCABULARY, shape.hidden, generator=generator),
+        "model.norm.weight": torch.ones(shape.hidden),
+        "lm_head.weight": matrix(VOCABULARY, shape.hidden),
     }
-    for layer in range(LAYERS):
+    for layer in range(shape.layers):
         # The gains make attention sharp and loud, so that wrong KV changes the text.
         parts = {
-            "input_layernorm": torch.ones(HIDDEN),
-            "post_attention_layernorm": torch.ones(HIDDEN),
-            "self_attn.q_proj": matrix(HEADS * HEAD_SIZE, HIDDEN, gain=2),
-            "self_attn.k_proj": matrix(KV_HEADS * HEAD_SIZE, HIDDEN),
-            "self_attn.v_proj": matrix(KV_HEADS * HEAD_SIZE, HIDDEN),
-            "self_attn.o_proj": matrix(HIDDEN, HEADS * HEAD_SIZE, gain=3),
-            "mlp.gate_proj": matrix(INNER, HIDDEN),
-            "mlp.up_proj": matrix(INNER, HIDDEN),
-            "mlp.down_proj": matrix(HIDDEN, INNER, gain=0.5),
+            "input_layernorm": torch.ones(shape.hidden),
+            "post_attention_layernorm": torch.ones(shape.hidden),
+            "self_attn.q_proj": matrix(shape.heads * shape.head_size, shape.hidden, gain=2),
+            "self_attn.k_proj": matrix(shape.kv_heads * shape.head_size, shape.hidden),
+            "self_attn.v_proj": matrix(shape.kv_heads * shape.head_size, shape.hidden),
+            "self_attn.o_proj": matrix(shape.hidden, shape.heads * shape.head_size, gain=3),
+            "mlp.gate_proj": matrix(shape.inner, shape.hidden),
+            "mlp.up_proj": matrix(shape.inner, shape.hidden),
+            "mlp.down_proj": matrix(shape.hidden, shape.inner, gain=0.5),
         }
         weights |= {f"model.layers.{layer}.{name}.weight": part for name, part in parts.items()}
     save_file({name: w.bfloat16() for name, w in weights.items()}, folder / "model.safetensors")
     copy_real_model(folder, "tokenizer*.json")
-    return write_config(folder)
+    return write_config(folder, shape)
 
 
 def write_hybrid(folder, llama):

@@ -12,6 +12,10 @@ from rig.waiting import wait_for
 START_TIMEOUT = 400
 
 
+def _chunks(response):
+    return (json.loads(line[6:]) for line in response if line.startswith(b"data: {"))
+
+
 class Endpoint:
     """A process that serves the OpenAI API."""
 
@@ -25,15 +29,22 @@ class Endpoint:
 
     def post(self, path, headers=None, timeout=120, **body):
         """Returns the answer, or a stream's list of chunks."""
+        with self._open(path, body, headers, timeout) as response:
+            return list(_chunks(response)) if body.get("stream") else json.load(response)
+
+    def stream(self, prompt, max_tokens):
+        """Yields each chunk as it comes."""
+        body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "stream": True}
+        with self._open("completions", body) as response:
+            yield from _chunks(response)
+
+    def _open(self, path, body, headers=None, timeout=120):
         request = urllib.request.Request(
             f"{self.url}/v1/{path}",
             json.dumps({"model": "tiny", "temperature": 0} | body).encode(),
             {"Content-Type": "application/json"} | (headers or {}),
         )
-        with http.open(request, timeout=timeout) as response:
-            if not body.get("stream"):
-                return json.load(response)
-            return [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
+        return http.open(request, timeout=timeout)
 
     def _healthy(self):
         self.process.check_running()

@@ -161,6 +161,7 @@ def test_the_self_check_on_host_memory_and_without_vllm(tmp_path, monkeypatch, t
         monkeypatch.setenv(variable, os.fspath(value))
     said = run(sys.executable, "-m", "kvlink_connector.selfcheck", "--device=cpu", "--megabytes=8")
     assert f"the transport is {name}\n" in said
+    assert re.search(r"takes [\d.]+ ms by blocks, and [\d.]+ ms by layers", said)
     # If UCX learns of the prefiller's death while NIXL posts a probe, NIXL loses that request.
     said = re.sub(r".*\{cpml.* length 16 .* not returned to mpool.*\n", "", said, count=1)
     assert said.endswith("closed the link\nall checks passed\n")

@@ -15,7 +15,16 @@ from kvlink_connector.wire.region import RemoteCache
 from kvlink_connector.wire.source import Peer
 from kvlink_proto import transports
 from kvlink_proto.metrics import HANDSHAKE_DURATION, HANDSHAKES, READ_BYTES
-from kvlink_proto.v1.engine_pb2 import Event, LinkCause, LinkReport, LinkState, Measured, Path
+from kvlink_proto.v1.engine_pb2 import (
+    IPC_OBSTACLE_UNSPECIFIED,
+    Event,
+    IpcObstacle,
+    LinkCause,
+    LinkReport,
+    LinkState,
+    Measured,
+    Path,
+)
 
 STALL_AFTER = 2.0
 LONGEST_PATIENCE = 30.0
@@ -73,6 +82,7 @@ class Remote:
     tables: list[RemoteTable]  # One for each rank.
     senders: int  # How many ranks of this engine notify each of them.
     caches: Sequence[RemoteCache] = ()  # Of the ranks that hold KV.
+    ipc_obstacle: IpcObstacle.ValueType = IPC_OBSTACLE_UNSPECIFIED
 
 
 @dataclass(eq=False)
@@ -128,6 +138,7 @@ class Link:
                 chosen=self.transport_chosen,
                 bytes_per_second=self.bandwidth.rate.bytes_per_second,
                 firm=self.bandwidth.rate.firm,
+                ipc_obstacle=self.remote.ipc_obstacle if self.remote else IPC_OBSTACLE_UNSPECIFIED,
             ),
         )
 

@@ -141,6 +141,7 @@ class Links:
         self._measurer.drop()
         self._transport.watchdog.look((), time.monotonic())  # Abandons its probes.
         self._transport.keeper.stop()
+        self._transport.ipc.stop()
 
     def _run(self) -> None:
         while not self._stopping:
@@ -169,8 +170,9 @@ class Links:
             with self.pacing.working():
                 self._load(due)
         waits = [rest] if due else []
-        if (until_round := self._transport.keeper.advance()) is not None:
-            waits.append(until_round)
+        for rounds in self._transport.keeper, self._transport.ipc:
+            if (until_round := rounds.advance()) is not None:
+                waits.append(until_round)
         if self._measurer.orders:
             waits.append(PROBE_POLL)
         if self._probes:

@@ -11,6 +11,7 @@ from kvlink_connector.links.table import LinkError, RankPayloads, Remote
 from kvlink_connector.links.watchdog import Watchdog
 from kvlink_connector.nixl import evidence
 from kvlink_connector.nixl.agent import Agent
+from kvlink_connector.nixl.cuda_ipc import CudaIpc
 from kvlink_connector.nixl.sampler import Sampler
 from kvlink_connector.wire.fence import TOKEN_BYTES, RemoteTable, Transfer
 from kvlink_connector.wire.messages import Payload
@@ -39,7 +40,12 @@ class Transport:
     """For one thread at a time, but for `family`."""
 
     def __init__(
-        self, vllm: Loader, agent: Agent, profile: Callable[[], Profile], scratch: Region
+        self,
+        vllm: Loader,
+        agent: Agent,
+        profile: Callable[[], Profile],
+        scratch: Region,
+        sleep_mode: bool = False,
     ) -> None:
         """`scratch` is registered memory of the KV cache's kind."""
         self._vllm = vllm
@@ -48,6 +54,7 @@ class Transport:
         # Probes land here, and it is never looked at.
         self._sink = agent.register_host(ctypes.create_string_buffer(TOKEN_BYTES))
         self.machine = evidence.machine()
+        self.ipc = CudaIpc(scratch.memory, sleep_mode)
         self.sampler = Sampler(agent, scratch)
         self.keeper = Keeper(agent, self.probe)
         self.watchdog = Watchdog(agent.connections, self.probe)
@@ -83,9 +90,12 @@ class Transport:
             raise LinkError(LinkCause.LINK_CAUSE_LAYOUT, repr(error)) from error
         tables = [ranks[rank].table(agent) for rank, agent in agents.items()]
         caches = (ranks[rank].cache(agent, self.machine) for rank, agent in agents.items())
-        return Remote(tables, senders, tuple(filter(None, caches)))
+        exports = (ranks[rank].gpu for rank in agents if ranks[rank].machine == self.machine)
+        no_ipc = self.ipc.hold(key, filter(None, exports))
+        return Remote(tables, senders, tuple(filter(None, caches)), no_ipc)
 
     def unload(self, key: str) -> None:
+        self.ipc.release(key)
         self._vllm.unload_remote(key)
         self.keeper.after_unload()
 

@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from kvlink_connector.nixl.sockets import Connection, Info, Socket, all_sockets
-from kvlink_proto.transports import EFA, NVLINK, RDMA, SHM, TCP
+from kvlink_proto.transports import EFA, NVLINK, RDMA, RDMA_DEVICES, SHM, TCP
 
-DEVICES = Path("/sys/class/infiniband")
 _PACKET_COUNTERS = "counters/port_rcv_packets", "hw_counters/rcvd_pkts", "hw_counters/rx_pkts"
 _COUNTERS_CACHED_FOR = 0.015
 _SMALLEST_PACKET, _LARGEST_PACKET = 256, 9000
@@ -145,7 +144,7 @@ class Witness:
 def _packets() -> int | None:
     """Received by all RDMA ports. None if one does not count them."""
     counts = []
-    for port in DEVICES.glob("*/ports/*"):
+    for port in RDMA_DEVICES.glob("*/ports/*"):
         paths = (port / name for name in _PACKET_COUNTERS)
         try:
             counts.append(int(next(path for path in paths if os.path.exists(path)).read_text()))

@@ -58,12 +58,16 @@ class _SymbolInfo(ctypes.Structure):
     _fields_ = (("file", ctypes.c_char_p), ("rest", ctypes.c_void_p * 3))
 
 
+def loaded_plugins() -> set[str]:
+    """NIXL loads its plugin for UCX as this process makes its first agent."""
+    maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
+    return set(re.findall(r" (/.*/libplugin_UCX\.so)$", maps, re.MULTILINE))
+
+
 def apply() -> None:
     """For after NIXL has loaded its UCX plugin. A second call changes nothing."""
     try:
-        maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
-        plugins = set(re.findall(r" (/.*/libplugin_UCX\.so)$", maps, re.MULTILINE))
-        if not plugins:
+        if not (plugins := loaded_plugins()):
             raise NotPatched("NIXL's plugin for UCX is not where KVLink looks for it")
         for plugin in plugins:
             addresses = _checked_addresses(ctypes.CDLL(plugin, os.RTLD_NOLOAD))

@@ -1,13 +1,15 @@
-"""A prefiller and a decoder of one rank each: the connector's own parts, around a plain tensor."""
+"""Prefillers and a decoder of one rank each: the connector's own parts, around a plain tensor."""
 
+import multiprocessing
 import os
 import queue
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
 import torch
+from msgspec.structs import replace
 from nixl._api import nixl_agent, nixl_agent_config
 
 from kvlink_connector.links.table import LinkTable, RankPayloads, SidecarMessage
@@ -15,15 +17,18 @@ from kvlink_connector.links.thread import Links
 from kvlink_connector.links.transport import Transport
 from kvlink_connector.nixl import evidence
 from kvlink_connector.nixl.agent import Agent
+from kvlink_connector.nixl.cuda_ipc import CudaIpc
 from kvlink_connector.nixl.sampler import SCRATCH_BYTES
 from kvlink_connector.tally import Tally
 from kvlink_connector.wire.fence import FenceReader, FenceTable
 from kvlink_connector.wire.messages import Payload
-from kvlink_connector.wire.region import OwnMark
+from kvlink_connector.wire.region import OwnMark, Region
 from kvlink_proto.v1.record_pb2 import Profile
 
 TIMEOUT = 90.0
 PROGRESS_DELAY_US = 100_000
+# A block of 64 tokens of Llama 3 8B, in one layer and in all.
+LAYER_BYTES, BLOCK_BYTES = 256 << 10, 8 << 20
 TOKEN = b"sixteen bytes..."
 
 _Found = TypeVar("_Found")
@@ -33,17 +38,17 @@ class CheckFailed(Exception):
     pass
 
 
-def until(look: Callable[[], _Found | None], what: str) -> _Found:
-    deadline = time.monotonic() + TIMEOUT
+def until(look: Callable[[], _Found | None], what: str, timeout: float = TIMEOUT) -> _Found:
+    deadline = time.monotonic() + timeout
     while (found := look()) is None:
         if time.monotonic() > deadline:
-            raise CheckFailed(f"waited {TIMEOUT:g} s for {what}")
+            raise CheckFailed(f"waited {timeout:g} s for {what}")
         time.sleep(0.001)
     return found
 
 
 def pattern(device: str) -> Any:
-    return (torch.arange(SCRATCH_BYTES) % 251).to(torch.uint8).to(device)
+    return (torch.arange(BLOCK_BYTES) % 251).to(torch.uint8).to(device)
 
 
 def _agent(role: str, backend: str) -> Agent:
@@ -55,7 +60,7 @@ def _agent(role: str, backend: str) -> Agent:
 
 def prefill(pipe: Connection, device: str, backend: str, megabytes: int) -> None:
     """It holds one lease, and frees it on the decoder's notification."""
-    cache = pattern(device).repeat(megabytes)
+    cache = pattern(device).repeat((megabytes << 20) // BLOCK_BYTES)
     cache[-1].item()  # Waits until the device has written it.
     agent = _agent("prefiller", backend)
     table, mark, region = FenceTable(agent, 1), OwnMark(agent), agent.register_tensor(cache)
@@ -70,6 +75,7 @@ def prefill(pipe: Connection, device: str, backend: str, megabytes: int) -> None
             sample=region,
             mark=mark.set(),
             machine=evidence.machine(),
+            gpu=CudaIpc(region.memory).export([region]),
         )
     )
     while not pipe.poll(0.01):
@@ -80,12 +86,12 @@ def prefill(pipe: Connection, device: str, backend: str, megabytes: int) -> None
 
 class Decoder:
     def __init__(self, device: str, backend: str) -> None:
-        self.blocks = torch.zeros(SCRATCH_BYTES, dtype=torch.uint8, device=device)
+        self.blocks = torch.zeros(BLOCK_BYTES, dtype=torch.uint8, device=device)
         self.agent = agent = _agent("decoder", backend)
         self.region = agent.register_tensor(self.blocks)
         self.fence = FenceReader(agent)
         self.said: queue.Queue[SidecarMessage] = queue.Queue()
-        scratch = agent.register_tensor(torch.empty_like(self.blocks))
+        scratch = agent.register_tensor(self.blocks.new_empty(SCRATCH_BYTES))
         transport = Transport(self, agent, Profile, scratch)
         self.links = Links(LinkTable(TIMEOUT, Tally()), transport, self.said.put)
         self._names: dict[str, str] = {}
@@ -113,3 +119,28 @@ class Decoder:
             return None if self.said.empty() or not wanted(said := self.said.get()) else said
 
         return until(look, what)
+
+    def read(self, agent: str, source: Region, size: int, piece: int = BLOCK_BYTES) -> float:
+        """Returns the seconds that it took."""
+        started = time.monotonic()
+        read = self.agent.read_region(agent, source, replace(self.region, size=piece), size)
+        while not read.done():
+            if time.monotonic() > started + TIMEOUT:
+                raise CheckFailed(f"waited {TIMEOUT:g} s for the KV")
+        return time.monotonic() - started
+
+
+class Prefiller:
+    """The decoder's side of a prefiller's process."""
+
+    def __init__(self, key: str, device: str, backend: str, megabytes: int) -> None:
+        context, self.key = multiprocessing.get_context("spawn"), key
+        self._pipe, theirs = context.Pipe()
+        arguments = theirs, device, backend, megabytes
+        self.process = context.Process(target=prefill, args=arguments, daemon=True)
+        self.process.start()
+
+    def hear(self, what: str) -> Any:
+        if self._pipe not in wait([self._pipe, self.process.sentinel], TIMEOUT):
+            raise CheckFailed(f"the {self.key} has not {what}")
+        return self._pipe.recv()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from kvlink_connector.wire.fence import Grant, RemoteTable
-from kvlink_connector.wire.region import Mark, Region, RemoteCache
+from kvlink_connector.wire.region import GpuExport, Mark, Region, RemoteCache
 from kvlink_connector.wire.source import Attempt, Peer
 from kvlink_proto.v1.lease_pb2 import Notice
 
@@ -120,6 +120,7 @@ class Payload(msgspec.Struct, frozen=True):
     mark: Mark | None = None
     machine: str = ""
     board: int = 0
+    gpu: GpuExport | None = None  # None for KV in host memory.
     # The rest is for stock prefillers: where `fence_address` lies, and their clock minus ours.
     memory: str = "DRAM"
     device: int = 0

@@ -22,6 +22,15 @@ class Region(msgspec.Struct, frozen=True):
     device: int = 0
 
 
+class GpuExport(msgspec.Struct, frozen=True):
+    """How a reader on the same machine can map a worker's KV cache."""
+
+    pid: int
+    pid_namespace: int
+    handles: tuple[bytes, ...] = ()  # CUDA's, one for each allocation.
+    obstacle: int = 0  # An IpcObstacle, if this side has one.
+
+
 class Mark(msgspec.Struct, frozen=True):
     address: int  # In host memory.
     value: int

@@ -12,3 +12,5 @@ configMapGenerator:
 patches:
   - {path: engines.yaml, target: {kind: Deployment, labelSelector: kvlink/part=engine}}
   - {path: socket.yaml, target: {kind: Deployment}}
+  # Without this, engines on one node use RDMA or TCP. Read the file before you add it.
+  # - {path: cuda-ipc.yaml, target: {kind: Deployment, labelSelector: kvlink/part=engine}}

@@ -693,6 +693,7 @@ class LinkInfo(google.protobuf.message.Message):
     BYTES_PER_SECOND_FIELD_NUMBER: builtins.int
     BANDWIDTH_IS_FIRM_FIELD_NUMBER: builtins.int
     CAUSE_FIELD_NUMBER: builtins.int
+    IPC_OBSTACLE_FIELD_NUMBER: builtins.int
     decoder: builtins.str
     prefiller: builtins.str
     state: kvlink_proto.v1.engine_pb2.LinkState.ValueType
@@ -706,6 +707,7 @@ class LinkInfo(google.protobuf.message.Message):
     bandwidth_is_firm: builtins.bool
     cause: kvlink_proto.v1.engine_pb2.LinkCause.ValueType
     """The kind of `reason`. Unspecified if its worker or sidecar named none."""
+    ipc_obstacle: kvlink_proto.v1.engine_pb2.IpcObstacle.ValueType
     def __init__(
         self,
         *,
@@ -719,9 +721,10 @@ class LinkInfo(google.protobuf.message.Message):
         bytes_per_second: builtins.float | None = ...,
         bandwidth_is_firm: builtins.bool = ...,
         cause: kvlink_proto.v1.engine_pb2.LinkCause.ValueType = ...,
+        ipc_obstacle: kvlink_proto.v1.engine_pb2.IpcObstacle.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_bytes_per_second", b"_bytes_per_second", "bytes_per_second", b"bytes_per_second"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_bytes_per_second", b"_bytes_per_second", "bandwidth_is_firm", b"bandwidth_is_firm", "bytes_per_second", b"bytes_per_second", "cause", b"cause", "decoder", b"decoder", "prefiller", b"prefiller", "probe_seconds", b"probe_seconds", "reason", b"reason", "state", b"state", "transport", b"transport", "transport_chosen", b"transport_chosen"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_bytes_per_second", b"_bytes_per_second", "bandwidth_is_firm", b"bandwidth_is_firm", "bytes_per_second", b"bytes_per_second", "cause", b"cause", "decoder", b"decoder", "ipc_obstacle", b"ipc_obstacle", "prefiller", b"prefiller", "probe_seconds", b"probe_seconds", "reason", b"reason", "state", b"state", "transport", b"transport", "transport_chosen", b"transport_chosen"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_bytes_per_second", b"_bytes_per_second"]) -> typing.Literal["bytes_per_second"] | None: ...
 
 global___LinkInfo = LinkInfo

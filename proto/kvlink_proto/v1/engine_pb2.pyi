@@ -83,6 +83,32 @@ LINK_CAUSE_FETCH: LinkCause.ValueType  # 5
 """The sidecar cannot get the prefiller's payloads."""
 global___LinkCause = LinkCause
 
+class _IpcObstacle:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _IpcObstacleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_IpcObstacle.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    IPC_OBSTACLE_UNSPECIFIED: _IpcObstacle.ValueType  # 0
+    IPC_OBSTACLE_NONE_KNOWN: _IpcObstacle.ValueType  # 1
+    IPC_OBSTACLE_NO_PEER_ACCESS: _IpcObstacle.ValueType  # 2
+    IPC_OBSTACLE_NOT_EXPORTABLE: _IpcObstacle.ValueType  # 3
+    IPC_OBSTACLE_PID_NAMESPACE: _IpcObstacle.ValueType  # 4
+    IPC_OBSTACLE_UCX_SETTINGS: _IpcObstacle.ValueType  # 5
+    IPC_OBSTACLE_SLEEP_MODE: _IpcObstacle.ValueType  # 6
+
+class IpcObstacle(_IpcObstacle, metaclass=_IpcObstacleEnumTypeWrapper):
+    """Why KV would not cross by CUDA IPC. Of several, the highest is named."""
+
+IPC_OBSTACLE_UNSPECIFIED: IpcObstacle.ValueType  # 0
+IPC_OBSTACLE_NONE_KNOWN: IpcObstacle.ValueType  # 1
+IPC_OBSTACLE_NO_PEER_ACCESS: IpcObstacle.ValueType  # 2
+IPC_OBSTACLE_NOT_EXPORTABLE: IpcObstacle.ValueType  # 3
+IPC_OBSTACLE_PID_NAMESPACE: IpcObstacle.ValueType  # 4
+IPC_OBSTACLE_UCX_SETTINGS: IpcObstacle.ValueType  # 5
+IPC_OBSTACLE_SLEEP_MODE: IpcObstacle.ValueType  # 6
+global___IpcObstacle = IpcObstacle
+
 class _LinkState:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -668,6 +694,7 @@ class Path(google.protobuf.message.Message):
     CHOSEN_FIELD_NUMBER: builtins.int
     BYTES_PER_SECOND_FIELD_NUMBER: builtins.int
     FIRM_FIELD_NUMBER: builtins.int
+    IPC_OBSTACLE_FIELD_NUMBER: builtins.int
     transport: builtins.str
     """A name from kvlink_proto.transports."""
     chosen: builtins.bool
@@ -676,6 +703,8 @@ class Path(google.protobuf.message.Message):
     """The best of its recent reads. Zero before the first."""
     firm: builtins.bool
     """That figure is good enough to call the link slow by."""
+    ipc_obstacle: global___IpcObstacle.ValueType
+    """Set only between GPUs of one machine."""
     def __init__(
         self,
         *,
@@ -683,8 +712,9 @@ class Path(google.protobuf.message.Message):
         chosen: builtins.bool = ...,
         bytes_per_second: builtins.float = ...,
         firm: builtins.bool = ...,
+        ipc_obstacle: global___IpcObstacle.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bytes_per_second", b"bytes_per_second", "chosen", b"chosen", "firm", b"firm", "transport", b"transport"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes_per_second", b"bytes_per_second", "chosen", b"chosen", "firm", b"firm", "ipc_obstacle", b"ipc_obstacle", "transport", b"transport"]) -> None: ...
 
 global___Path = Path
 

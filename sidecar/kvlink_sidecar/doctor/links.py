@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from kvlink_proto.transports import TCP, UNKNOWN
+from kvlink_proto.transports import EFA, NO_CUDA_IPC, RDMA, TCP, UNKNOWN
 from kvlink_proto.v1.admin_pb2 import Finding, LinkInfo
-from kvlink_proto.v1.engine_pb2 import LinkCause, LinkState
+from kvlink_proto.v1.engine_pb2 import IpcObstacle, LinkCause, LinkState
 from kvlink_sidecar.doctor.findings import advice, fault, pair_of
 from kvlink_sidecar.observe.listings import ready, typical_rates
 from kvlink_sidecar.text import rate
@@ -55,7 +55,9 @@ def of_transports(
     faster = sorted({link.transport for link in ready(like)} - {TCP, UNKNOWN})
     for link in ready(links):
         pair = pair_of(link.decoder, link.prefiller)
-        if link.transport == TCP and not link.transport_chosen:
+        if without_ipc := _without_cuda_ipc(link):
+            yield _about(link, without_ipc)
+        elif link.transport == TCP and not link.transport_chosen:
             if faster:
                 cause = f"{pair} is on TCP, while other links are on {' and '.join(faster)}"
                 yield _about(link, fault("transport", cause, _TO_RDMA))
@@ -80,6 +82,20 @@ def of_fleet(links: Sequence[LinkInfo], found: Iterable[Finding]) -> Iterator[Fi
     return (
         f for f in of_transports(links, links) if (f.check, f.decoder, f.prefiller) not in known
     )
+
+
+def _without_cuda_ipc(link: LinkInfo) -> Finding | None:
+    if link.ipc_obstacle not in NO_CUDA_IPC or link.transport_chosen:
+        return None
+    why, remedy = NO_CUDA_IPC[link.ipc_obstacle]
+    pair = pair_of(link.decoder, link.prefiller)
+    cause = f"{pair} shares a machine, but is on {link.transport} and not on CUDA IPC: {why}"
+    if link.transport == TCP:
+        return fault("transport", cause, remedy)
+    # With nothing in its way, RDMA was chosen as the faster.
+    if link.transport in (RDMA, EFA) and link.ipc_obstacle != IpcObstacle.IPC_OBSTACLE_NONE_KNOWN:
+        return advice("transport", cause, remedy)
+    return None
 
 
 def _about(link: LinkInfo, finding: Finding) -> Finding:

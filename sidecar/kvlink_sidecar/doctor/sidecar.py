@@ -2,17 +2,15 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
+from kvlink_proto.transports import active_rdma_ports
 from kvlink_proto.v1.admin_pb2 import Finding
 from kvlink_sidecar.doctor.findings import NAMES_SHOWN, advice, fault
 from kvlink_sidecar.observe.refusals import Refusals
 from kvlink_sidecar.tls.credentials import Credentials
 
 RECENT = 60.0
-RDMA_DEVICES = Path("/sys/class/infiniband")
 # Refusals that no other check may show.
 _REMEDIES = {
     "cluster": "give that node the same --cluster, or correct its --join",
@@ -68,9 +66,4 @@ def shut_out(credentials: Credentials | None, name: str) -> list[Finding]:
 
 
 def rdma_device() -> str:
-    """A device with an active port. A container sees it even if it may not open it."""
-    for state in sorted(RDMA_DEVICES.glob("*/ports/*/state")):
-        with suppress(OSError):
-            if "ACTIVE" in state.read_text():
-                return state.parents[2].name
-    return ""
+    return next((port.parents[1].name for port in active_rdma_ports()), "")

@@ -91,6 +91,7 @@ def links(node: Node, engine_id: str = "") -> list[LinkInfo]:
                     transport_chosen=link.path.chosen,
                     bytes_per_second=link.path.bytes_per_second or None,
                     bandwidth_is_firm=link.path.firm,
+                    ipc_obstacle=link.path.ipc_obstacle,
                 )
                 by_incarnation[incarnation].append(row)
     rows = [row for workers in by_incarnation.values() for row in worst_of_each_pair(workers)]
@@ -108,6 +109,7 @@ def _worst(workers: Sequence[LinkInfo]) -> LinkInfo:
     """Returns the worst worker's row, changed to show the worst transport and bandwidth too."""
     worst = max(workers, key=_severity)
     worst.transport = transports.worst([row.transport for row in workers])
+    worst.ipc_obstacle = max(row.ipc_obstacle for row in workers)
     if timed := [row for row in workers if row.bytes_per_second]:
         slowest = min(timed, key=lambda row: row.bytes_per_second)
         worst.bytes_per_second = slowest.bytes_per_second

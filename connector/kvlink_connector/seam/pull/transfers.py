@@ -228,15 +228,18 @@ class Transfers(NixlPullConnectorWorker):  # type: ignore[misc]
         device = "cpu" if self.nixl_memory_type == "DRAM" else self.device_type
         return torch.empty(size, dtype=torch.uint8, device=device)
 
-    def largest_registered(self) -> Region | None:
-        """Of the KV cache's memory, and on the device if any of it is."""
+    def registered(self) -> list[Region]:
+        """The KV cache's memory."""
         kinds = {kind: name for name, kind in self.nixl_wrapper.nixl_mems.items() if name.isupper()}
-        regions = (
+        return [
             Region(address, size, kinds[listed.getType()], device)
             for listed in self._registered_descs
             for address, size, device, _ in (listed[n] for n in range(listed.descCount()))
-        )
-        return max(regions, key=lambda each: (each.memory == "VRAM", each.size), default=None)
+        ]
+
+    def largest_registered(self) -> Region | None:
+        """On the device if any of it is."""
+        return max(self.registered(), key=lambda r: (r.memory == "VRAM", r.size), default=None)
 
     def renew_own(self, request_ids: Iterable[str]) -> None:
         deadlines, renewed = self._reqs_to_send, time.perf_counter() + self._lease_extension

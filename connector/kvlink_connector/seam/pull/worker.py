@@ -91,8 +91,9 @@ class Worker(Transfers):
         posts = self._settings.push and vllm_config.kv_transfer_config.is_kv_producer
         self._board = Board(agent) if posts else None
         scratch = agent.register_tensor(self.allocate_like_kv(SCRATCH_BYTES))
-        transport = Transport(self, agent, lambda: self._profile, scratch)
-        self._mark, self._machine = OwnMark(agent), transport.machine
+        sleep_mode = vllm_config.model_config.enable_sleep_mode
+        transport = Transport(self, agent, lambda: self._profile, scratch, sleep_mode)
+        self._mark, self._machine, self._ipc = OwnMark(agent), transport.machine, transport.ipc
         # On LIBFABRIC each try at a silent peer locks the agent, and so the engine, for a minute.
         table = LinkTable(
             self._settings.lookup_timeout,
@@ -313,6 +314,7 @@ class Worker(Transfers):
             mark=self._mark.set(),
             machine=self._machine,
             board=self._board.address if self._board else 0,
+            gpu=self._ipc.export(self.registered()),
         )
         encoded, ranks = msgspec.msgpack.encode(payload), (self._state.pp_rank, self._state.tp_rank)
         self.published = Handshake(
