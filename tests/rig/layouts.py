@@ -6,19 +6,26 @@ def layout_of(host, name):
 
 
 def pieces_read(host):
-    """How many the host's READs of KV have had since the last of these calls."""
+    """By NIXL's count, how many the host's READs of KV have had since the last of these calls."""
     if not hasattr(host, "pieces"):
         from vllm.distributed.nixl_utils import NixlWrapper
 
-        host.pieces, prepare = [], NixlWrapper.make_prepped_xfer
+        host.pieces, ask = [], NixlWrapper.get_xfer_telemetry
 
-        def counting(agent, operation, local, local_ids, *arguments, **options):
-            host.pieces.append(len(local_ids))
-            return prepare(agent, operation, local, local_ids, *arguments, **options)
+        def counting(agent, handle):
+            host.pieces.append((telemetry := ask(agent, handle)).descCount)
+            return telemetry
 
-        NixlWrapper.make_prepped_xfer = counting
+        NixlWrapper.get_xfer_telemetry = counting
     count, host.pieces[:] = sum(host.pieces), []
     return count
+
+
+def scatter(host, name):
+    """No free block then follows its neighbour."""
+    queue = host.engines[name].core.scheduler.kv_cache_manager.block_pool.free_block_queue
+    blocks = sorted(queue.popleft_n(queue.num_free_blocks), key=lambda block: block.block_id)
+    queue.append_n(blocks[::2] + blocks[1::2])
 
 
 def split_blocks(host, tokens):

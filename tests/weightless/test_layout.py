@@ -22,6 +22,7 @@ def layout(engine):
 
 
 def pieces(prefiller, decoder, seed):
+    decoder.host.call(layouts.scatter, decoder.name)
     decoder.host.call(layouts.pieces_read)
     load(prefiller, decoder, seed)
     return decoder.host.call(layouts.pieces_read)
@@ -37,29 +38,30 @@ def node(weightless):
     return weightless.sidecar("node")
 
 
-def test_a_read_has_a_piece_for_each_block_and_stage_where_stock_has_each_layer(weightless, node):
-    one, two = (weightless.prefiller(node, f"P{pp}", pp=pp) for pp in (1, 2))
+def test_a_read_has_a_piece_for_each_block_where_stock_has_each_layer(weightless, node):
     decoder = weightless.decoder(node)
-    assert [*map(layout, (one, two, decoder))] == [PACKED] * 3
-    assert (pieces(one, decoder, 1), pieces(two, decoder, 2)) == (BLOCKS, 2 * BLOCKS)
+    for stages in 1, 2:
+        prefiller = weightless.prefiller(node, f"P{stages}", pp=stages)
+        assert (layout(prefiller), layout(decoder)) == (PACKED, PACKED)
+        assert pieces(prefiller, decoder, -stages) == stages * BLOCKS
     stock = weightless.stock("P", "kv_producer"), weightless.stock("D", "kv_consumer")
     assert pieces(*stock, 3) == LAYERS * BLOCKS
 
 
-@pytest.mark.parametrize(("prefiller_tp", "decoder_tp"), [(1, 1), (2, 1), (1, 2)])
-def test_engines_of_both_layouts_read_each_other(weightless, node, prefiller_tp, decoder_tp):
-    def start(role, name, **options):
-        host = weightless.host()
-        if name == USUAL:
-            host.call(calls.set_environment, VLLM_KV_CACHE_LAYOUT="HND")
-        engine = getattr(weightless, role)(node, f"{role} {name} {options}", host=host, **options)
-        assert layout(engine) == name
-        return engine
+def test_engines_of_both_layouts_and_any_parallelism_read_each_other(weightless, node):
+    hosts = {USUAL: prepared(weightless, calls.set_environment, VLLM_KV_CACHE_LAYOUT="HND")}
+    hosts[PACKED] = weightless.host()
 
-    prefillers = [start("prefiller", name, tp=prefiller_tp) for name in (USUAL, PACKED)]
-    prefillers += [start("prefiller", USUAL, tp=prefiller_tp, pp=2)] if decoder_tp == 2 else []
-    decoders = [start("decoder", name, tp=decoder_tp) for name in (USUAL, PACKED)]
-    for seed, pair in enumerate(itertools.product(prefillers, decoders)):
+    def start(role, shapes):
+        for (name, host), (tp, pp) in itertools.product(hosts.items(), shapes):
+            engine_id = f"{role} {name} {tp} {pp}"
+            engine = getattr(weightless, role)(node, engine_id, host=host, tp=tp, pp=pp)
+            assert layout(engine) == name
+            yield engine
+
+    shapes = [(1, 1), (2, 1)]
+    prefillers = start("prefiller", [*shapes, (2, 2)])
+    for seed, pair in enumerate(itertools.product(prefillers, start("decoder", shapes))):
         load(*pair, seed)
 
 

@@ -55,7 +55,7 @@ def _is_wanted(vllm_config: Any) -> bool:
     transfer = vllm_config.kv_transfer_config
     has_host_buffer = transfer.kv_buffer_device == "cpu" and current_platform.device_type != "cpu"
     return (
-        contract.is_from("0.36")  # Older releases join no layers.
+        contract.is_from("0.36")  # Older releases join no layers, and NIXL does not either.
         and envs.VLLM_KV_CACHE_LAYOUT is None
         and not has_host_buffer  # It has a tensor for each layer.
         # Blocks that lie in order are one piece only between equal layouts.
