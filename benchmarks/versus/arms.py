@@ -23,6 +23,7 @@ _seeds = itertools.count(1000)
 
 class Arm:
     connector = "NixlConnector"
+    environment = ()
 
     def __init__(self, fleet, places):
         """`places` are the network namespaces of the prefillers and the decoders, or None."""
@@ -32,6 +33,7 @@ class Arm:
 
     def engine(self, role, node, room, host=None, wait=True):
         host, port = host or self.fleet.host(), free_port()
+        host.call(calls.set_environment, **dict(self.environment))
         if place := self._places[role]:
             host.call(calls.enter_network, place.name)
             host.call(
@@ -102,6 +104,12 @@ class StockAsShipped(Stock):
 
     def come_to_rest(self, engine):
         """It never does."""
+
+
+class StockPacked(Stock):
+    """With the layout that KVLink chooses, to show how much of a gain is that setting's."""
+
+    environment = (("VLLM_KV_CACHE_LAYOUT", "BLHNC"),)
 
 
 class StockPush(Stock):

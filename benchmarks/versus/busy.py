@@ -16,7 +16,7 @@ STEP = 0.02
 def busy(bench):
     sizes, medians = bench.sizes, defaultdict(list)
     lengths = {SHORT: sizes.busy_reads, 8 * SHORT: sizes.busy_reads}
-    lengths[sizes.long_tokens] = sizes.busy_reads // 2 + 1
+    lengths[sizes.long_tokens] = sizes.long_reads
     for number in range(sizes.pairs):
         with ExitStack() as stack:
             pairs = new_pairs(stack, bench, number, max(lengths))
@@ -24,7 +24,7 @@ def busy(bench):
                 decoder.pace(STEP)
             for tokens, reads in lengths.items():
                 found = [[] for _ in KINDS]
-                for side in (side for turn in range(reads) for side in turned(turn)):
+                for side in (side for turn in range(reads) for side in turned(turn, len(KINDS))):
                     decoder, prefillers = pairs[side]
                     made = offers(prefillers, SCATTERED, tokens)
                     found[side].append(decoder.load_while_decoding(made, SCATTERED))

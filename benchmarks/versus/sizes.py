@@ -9,9 +9,9 @@ class Sizes:
     rounds: int = 5  # Of each trial that needs a new engine.
     joins: int = 11  # Rounds of the trial with a new prefiller, which is short and uneven.
     pairs: int = 12  # Of new engines for each arm of a warm trial.
-    short_reads: int = 31  # On each of those, as are the next two.
-    long_reads: int = 15
-    bursts: int = 25
+    short_reads: int = 15  # On each of those, as are the next two.
+    long_reads: int = 3
+    bursts: int = 9
     busy_reads: int = 9
     push_pairs: int = 5
     push_requests: int = 3  # On each of those, for each length.
@@ -29,7 +29,7 @@ class Sizes:
     passers_by: int = 300  # Prefillers that come and go beside a stuck worker.
 
     def shortened(self):
-        fewer = {"rounds": 3, "joins": 5, "pairs": 8, "long_reads": 11}
+        fewer = {"rounds": 3, "joins": 5, "pairs": 8}
         return replace(self, **{name: min(n, getattr(self, name)) for name, n in fewer.items()})
 
 

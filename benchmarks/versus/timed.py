@@ -25,7 +25,6 @@ from versus import geometry
 
 # No kernel runs, so the CPU backend's sizes need not hold.
 CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [16])
-CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda _: [geometry.HEAD_SIZE])
 
 SPARE = 128  # Blocks, for the requests that keep a decoder busy.
 IDLE_SLEEP = 0.001  # vLLM's own loop sleeps this long after a step that ran no model.
@@ -161,9 +160,7 @@ class Engine(weightless.Engine):
 
     def leg(self, name, seed, tokens, params, at=0.0):
         """A request that arrives at that time. Returns when it came and ended, and its params."""
-        self._arrange(
-            geometry.IN_ORDER
-        )  # A layer's chunk is then one piece, of a real block's size.
+        self._arrange(geometry.IN_ORDER)
         self.submit(name, model.prompt(seed, tokens), params)
         time.sleep(max(0, at - time.monotonic()))
         arrived = self._admit_all()

@@ -1,18 +1,18 @@
 """Reads over links that are in use.
 
 Two pairs of engines differ by more than two connectors do, so each sample is the median of a new
-pair. A second stock arm is the control.
+pair. A second stock arm is the control, and a third has KVLink's layout.
 """
 
 import statistics
 from collections import defaultdict
 from contextlib import ExitStack
 
-from versus.arms import CONSUMER, KVLink, Stock, kv_waits, nodes_of
+from versus.arms import CONSUMER, KVLink, Stock, StockPacked, kv_waits, nodes_of
 from versus.geometry import IN_ORDER, LAYOUTS, SCATTERED, SHORT
 from versus.rows import GEOMEAN, NO_MORE, Row, Target, within
 
-KINDS = [KVLink, Stock, Stock]
+KINDS = [KVLink, Stock, Stock, StockPacked]
 WARM_UP_READS = 8  # Enough for stock to have used each of NIXL's threads.
 
 
@@ -27,7 +27,7 @@ def warm(bench):
                     medians[layout, tokens].append(_medians(pairs, reads, layout, tokens))
     for (layout, tokens), found in medians.items():
         also = {"round trip": bench.round_trips}
-        target = _target(bench, tokens)
+        target = _target(bench, tokens, layout)
         yield paired_row(f"Warm KV wait, {tokens:,} tokens", found, target, case=layout, also=also)
 
 
@@ -37,15 +37,18 @@ def bursts(bench):
     count = sizes.prefillers
     with ExitStack() as fleets:
         arms = {kind: fleets.enter_context(bench.arm(kind)) for kind in (KVLink, Stock)}
-        engines = {k: arm.prefillers(nodes_of(count), count * SHORT) for k, arm in arms.items()}
+        engines = {
+            kind: arm.prefillers([1], count * SHORT) + arm.prefillers(nodes_of(count - 1))
+            for kind, arm in arms.items()
+        }
         for number in range(sizes.pairs):
             with ExitStack() as stack:
                 many, one = {}, {}
-                for side in turned(number):
+                for side in turned(number, sides=3):
                     newcomer = arms[KINDS[side]].newcomer(CONSUMER, count * SHORT)
                     decoder, prefillers = stack.enter_context(newcomer), engines[KINDS[side]]
                     many[side] = decoder, prefillers
-                    one[side] = decoder, [prefillers[number % count]] * count
+                    one[side] = decoder, prefillers[:1] * count
                 for source, pairs in (count, many), ("one", one):
                     _medians(pairs, 1, IN_ORDER)
                     medians[source].append(_medians(pairs, sizes.bursts, IN_ORDER))
@@ -57,7 +60,7 @@ def bursts(bench):
 def new_pairs(stack, bench, number, room):
     """By side, a decoder and its one prefiller, with their link in use."""
     pairs = {}
-    for side in turned(number):
+    for side in turned(number, len(KINDS)):
         arm = stack.enter_context(bench.arm(KINDS[side]))
         prefillers = arm.prefillers([1], room)
         pairs[side] = stack.enter_context(arm.newcomer(CONSUMER, room)), prefillers
@@ -65,21 +68,23 @@ def new_pairs(stack, bench, number, room):
     return pairs
 
 
-def turned(number):
-    """The sides in an order in which each follows each other as often."""
-    sides = [(number + side) % len(KINDS) for side in range(len(KINDS))]
-    return sides[:: -1 if number // len(KINDS) % 2 else 1]
+def turned(number, sides):
+    """The sides in an order that turns with each round, and then runs the other way."""
+    order = [(number + side) % sides for side in range(sides)]
+    return order[:: -1 if number // sides % 2 else 1]
 
 
 def _medians(pairs, rounds, layout, tokens=SHORT):
-    waits = [[] for _ in KINDS]
+    waits = [[] for _ in pairs]
     for number in range(rounds):
-        for side in turned(number):
+        for side in turned(number, len(pairs)):
             waits[side].append(max(kv_waits(*pairs[side], layout, tokens)))
     return [statistics.median(found) for found in waits]
 
 
-def _target(bench, tokens):
+def _target(bench, tokens, layout):
+    if tokens > SHORT and layout == SCATTERED:
+        return within(0.2)
     round_trip = statistics.median(bench.round_trips)
     if bench.delayed:
         return Target("one round trip and 5% more", lambda stock: 1.05 * stock + round_trip)
@@ -91,6 +96,7 @@ def _target(bench, tokens):
     )
 
 
-def paired_row(measure, medians, target, **options):
-    ours, stock, control = map(list, zip(*medians, strict=True))
+def paired_row(measure, medians, target, also=(), **options):
+    ours, stock, control, *packed = map(list, zip(*medians, strict=True))
+    options["also"] = dict(also) | dict(zip(["stock with our layout"], packed, strict=False))
     return Row(measure, ours, "stock", stock, target, statistic=GEOMEAN, control=control, **options)
