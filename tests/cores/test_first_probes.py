@@ -57,6 +57,7 @@ def test_they_take_a_few_round_trips_each_and_none_passes_for_silent(monkeypatch
     monkeypatch.setattr(evidence, "all_sockets", dict)
     transport = Mock(sampler=sampler.Sampler(network, CACHE), load=load, family=lambda _: "")
     transport.watchdog.look.return_value, transport.keeper.advance.return_value = {}, None
+    transport.ipc.advance.return_value = None
     links = IdleLinks(LinkTable(60, Tally()), transport, said.append)
     for number in range(count):
         links.on_connect(Connect(engine_id=f"P{number}", incarnation=f"p{number}"))

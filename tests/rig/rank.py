@@ -56,7 +56,7 @@ class Rank(ReplacesWeights, WorkerBase):
             for layer in self.layers:
                 self.add_layer(f"model.layers.{layer}")
 
-    def add_layer(self, prefix):
+    def add_layer(self, prefix, **options):
         Attention(
             self.shape.num_attention_heads // self.size,
             self.shape.head_dim,
@@ -64,6 +64,7 @@ class Rank(ReplacesWeights, WorkerBase):
             num_kv_heads=len(self.heads),
             cache_config=self.vllm_config.cache_config,
             prefix=f"{prefix}.self_attn.attn",
+            **options,
         )
 
     @contextmanager
@@ -145,19 +146,20 @@ class Rank(ReplacesWeights, WorkerBase):
 
     def forward(self, hashes, cached, blocks, result):
         for layer, values in zip(self.layers, self.values, strict=True):
-            _, _, block_size, width = values.shape  # Blocks, heads, tokens, K and V.
-            index, offset = np.divmod(np.arange(len(hashes)), block_size)
-            block = blocks[index]
-            heads = layer * self.shape.num_key_value_heads + self.heads[:, None]
-            cells = heads * width + np.arange(width)
-            mixed = (hashes[:, None, None] ^ self.model.seed) * (2 * cells + 65537).astype(
-                np.uint32
-            )
-            right = (mixed >> 16).astype(np.int16)
-            found = values[block[:cached], :, offset[:cached]]
-            result["compared_bytes"] += found.nbytes
-            result["wrong_bytes"] += 2 * int(np.count_nonzero(found != right[:cached]))
-            values[block[cached:], :, offset[cached:]] = right[cached:]
+            self.attend(layer, values, hashes, range(cached), blocks, result)
+
+    def attend(self, layer, values, hashes, seen, blocks, result):
+        """Compares the tokens in the range `seen`, and writes those after it."""
+        _, _, block_size, width = values.shape  # Blocks, heads, tokens, K and V.
+        index, offset = np.divmod(np.arange(len(hashes)), block_size)
+        block, old, new = blocks[index], slice(seen.start, seen.stop), slice(seen.stop, None)
+        heads = layer * self.shape.num_key_value_heads + self.heads[:, None]
+        cells = (2 * (heads * width + np.arange(width)) + 65537).astype(np.uint32)
+        right = ((hashes[:, None, None] ^ self.model.seed) * cells >> 16).astype(np.int16)
+        found = values[block[old], :, offset[old]]
+        result["compared_bytes"] += found.nbytes
+        result["wrong_bytes"] += 2 * int(np.count_nonzero(found != right[old]))
+        values[block[new], :, offset[new]] = right[new]
 
     def shutdown(self):
         if connector := getattr(self, "connector", None):

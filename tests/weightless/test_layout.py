@@ -14,6 +14,7 @@ from rig.processes import free_port
 
 pytestmark = newest_only
 USUAL, PACKED = "LBHNC", "BLHNC"
+FIVE_LAYERS = {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 5}
 BLOCKS = 10  # Of a prompt.
 
 
@@ -72,6 +73,21 @@ def test_latent_attention_is_packed_too(weightless, node):
     usual = weightless.decoder(node, "usual", extra={"kvlink_stock_peers": True}, **shared)
     assert [*map(layout, (prefiller, packed, usual))] == [PACKED, PACKED, USUAL]
     assert pieces(prefiller, usual, 1) == LAYERS * pieces(prefiller, packed, 1)
+
+
+def test_sliding_windows_in_groups_of_uneven_size_are_packed_too(weightless, node):
+    shared = host_for(weightless, FIVE_LAYERS, "rig.sliding:Engine")
+    usual = {"extra": {"kvlink_stock_peers": True}, "side_channel": free_port()}
+    engines = [
+        weightless.engine("packed", "kv_both", node, **shared),
+        weightless.engine("packed too", "kv_both", node, **shared),
+        weightless.engine("sharded", "kv_both", node, tp=2, **shared),
+        weightless.engine("usual", "kv_both", node, **shared, **usual),
+    ]
+    assert [*map(layout, engines)] == [PACKED, PACKED, PACKED, USUAL]
+    pairs = itertools.permutations(engines, 2)
+    packed, _, to_usual, *_ = (pieces(*pair, seed) for seed, pair in enumerate(pairs))
+    assert packed < to_usual
 
 
 def test_host_buffers_keep_the_usual_layout_and_pair_with_the_packed_one(weightless, node):
