@@ -80,7 +80,7 @@ def completions(bench):
 
         def begin(number):
             held.add(lease := f"{number:032x}")
-            ticket = Ticket("P", "", lease, "", "", "")
+            ticket = Ticket("P", "", lease, "", "", "", "")
             attempt = Attempt(
                 Ticketed(peer=Peer("P", "P"), lease=lease, ticket=ticket), "D", number
             )

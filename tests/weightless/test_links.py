@@ -38,6 +38,7 @@ def test_the_link_is_ready_before_any_request_and_the_first_request_uses_it(
         "transport_chosen": False,
         "bytes_per_second": None,
         "bandwidth_is_firm": False,
+        "ipc_obstacle": "",
     }
     (agent,) = node_p.rows("agents")
     assert host.call(calls.loads) == [agent["name"].encode()]
