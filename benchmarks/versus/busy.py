@@ -11,6 +11,7 @@ from versus.rows import NO_MORE, within
 from versus.warm import KINDS, new_pairs, paired_row, turned
 
 STEP = 0.02
+DECODED = 8192  # Room for the running requests' tokens, over stock's slowest read.
 
 
 def busy(bench):
@@ -19,7 +20,7 @@ def busy(bench):
     lengths[sizes.long_tokens] = sizes.long_reads
     for number in range(sizes.pairs):
         with ExitStack() as stack:
-            pairs = new_pairs(stack, bench, number, max(lengths))
+            pairs = new_pairs(stack, bench, number, max(lengths) + DECODED)
             for decoder, _ in pairs.values():
                 decoder.pace(STEP)
             for tokens, reads in lengths.items():
