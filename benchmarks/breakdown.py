@@ -14,7 +14,7 @@ from versus.sizes import FULL
 
 KINDS = [KVLink, Stock]
 # Prefillers, tokens and rounds.
-CASES = {"Short": (1, SHORT, 150), "Long": (1, FULL.long_tokens, 61), "32": (32, SHORT, 11)}
+CASES = {"Short": (1, SHORT, 150), "Long": (1, FULL.long_tokens, 11), "32": (32, SHORT, 11)}
 
 
 def trials(server, count, tokens, rounds):
