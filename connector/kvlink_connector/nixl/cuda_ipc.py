@@ -39,14 +39,14 @@ class CudaIpc:
     def export(self, regions: Iterable[Region]) -> GpuExport | None:
         if not self._on_gpu:
             return None
-        addresses = [region.address for region in regions if region.memory == ON_GPU]
-        handles, obstacle = list[bytes](), self._own_obstacle(reads=False)
+        handles, obstacle = set[bytes](), self._own_obstacle(reads=False)
         try:
-            handles += () if obstacle else dict.fromkeys(map(cuda_driver.export, addresses))
+            if not obstacle:
+                handles = {cuda_driver.export(r.address) for r in regions if r.memory == ON_GPU}
         except OSError as error:
             log.info("KVLink: no decoder can keep this KV cache mapped: %s", error)
             obstacle = IpcObstacle.IPC_OBSTACLE_NOT_EXPORTABLE
-        return GpuExport(os.getpid(), _pid_namespace(), tuple(handles), obstacle)
+        return GpuExport(os.getpid(), _pid_namespace(), tuple(sorted(handles)), obstacle)
 
     def hold(self, key: str, exports: Iterable[GpuExport]) -> IpcObstacle.ValueType:
         """Takes the exports of a link's ranks on this machine. Returns the gravest obstacle."""
