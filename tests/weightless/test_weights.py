@@ -134,6 +134,18 @@ def test_an_engine_that_cannot_be_identified_exits_with_the_cause(weightless, mi
 
 
 @newest_only
+def test_the_same_mishap_in_a_reload_leaves_the_weights_unknown(weightless):
+    node, cause = weightless.sidecar("node"), "a fault in digest_files"
+    prefiller, decoder = weightless.prefiller(node), weightless.decoder(node, extra=PATIENT)
+    prefiller.host.call(calls.break_kvlink("checkpoint", "digest_files"))
+    prefiller.reload(write_checkpoint(weightless.folder / "model", "B"))
+    assert decoder.run(prompt(1), prefiller.prefill(prompt(1)))["finish"] == "error"
+    wait_equal(lambda: verdicts(node), {"P": "weights cannot be compared"})
+    assert cause in node.faults()["weights"]
+    assert cause in weightless.engine_log
+
+
+@newest_only
 @pytest.mark.parametrize("remedy", [{"kvlink_weights_id": 7}, {"enforce_handshake_compat": False}])
 def test_each_remedy_lets_an_engine_with_an_unreadable_checkpoint_pair(weightless, remedy):
     node, host = weightless.sidecar("node"), weightless.host()
