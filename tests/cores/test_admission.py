@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kvlink_connector.decode.claims import Claims
-from kvlink_connector.decode.scheduler import Admission, DecodeScheduler
 from kvlink_connector.identity.absent_media import UNKNOWN_MEDIA, AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.identity.place import Place
 from kvlink_connector.identity.request import Adapter, Form, Media, Request
+from kvlink_connector.load.claims import Claims
+from kvlink_connector.load.scheduler import Admission, LoadScheduler
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire import params as kv_params
 from kvlink_connector.wire.digest import Content
@@ -34,7 +34,7 @@ def sent(request, prefilled=None, **more):
     return replace(request, params=issued((prefilled or request).content(3, "")) | more)
 
 
-class Decoder(DecodeScheduler):
+class Decoder(LoadScheduler):
     def __init__(self, stock_peers=False, **traits):
         self.outlet, self.absent, self.counted = Outlet(), AbsentMedia([IMAGE]), []
         self.claims, self.counts = Claims(self.outlet), self.outlet.tally

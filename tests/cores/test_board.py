@@ -6,7 +6,7 @@ import random
 import msgspec
 import pytest
 
-from kvlink_connector.prefill.postings import Postings, Running
+from kvlink_connector.hold.postings import Postings, Running
 from kvlink_connector.wire import board as module
 from kvlink_connector.wire.board import BUCKET_ENTRIES, BUCKETS, Board, Look, Posting, Scratch
 from kvlink_connector.wire.digest import Content

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from kvlink_connector.decode.claims import LINGER, MAX_SPENT, RENEW_EVERY, Claims
-from kvlink_connector.prefill.leases import Leases
+from kvlink_connector.hold.leases import Leases
+from kvlink_connector.load.claims import LINGER, MAX_SPENT, RENEW_EVERY, Claims
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.messages import Renew, StepOrders, StepReport
 from kvlink_connector.wire.source import Attempt

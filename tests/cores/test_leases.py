@@ -1,6 +1,6 @@
 import pytest
 
-from kvlink_connector.prefill.leases import Leases
+from kvlink_connector.hold.leases import Leases
 from kvlink_connector.wire.messages import StepOrders, StepReport
 from kvlink_proto.metrics import LEASE_RELEASES, UNFENCED_READS
 from kvlink_proto.v1.engine_pb2 import Event, Lease, Release

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvlink_connector.decode.claims import Claims
+from kvlink_connector.load.claims import Claims
 from kvlink_connector.tally import MAX_UNSENT_LOADS, Tally
 from kvlink_connector.wire.messages import Timing
 from kvlink_proto import word

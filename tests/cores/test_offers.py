@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvlink_connector.hold.leases import Leases
+from kvlink_connector.hold.scheduler import HoldScheduler, Progress
 from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.request import Adapter, Media, Request
-from kvlink_connector.prefill.leases import Leases
-from kvlink_connector.prefill.scheduler import PrefillScheduler, Progress
 from kvlink_connector.wire.digest import seal
 from kvlink_connector.wire.messages import StepOrders
 from rig.cores import PREFILLER, STOCK_PARAMS, Outlet, checked
@@ -16,7 +16,7 @@ from rig.cores import PREFILLER, STOCK_PARAMS, Outlet, checked
 REQUEST = Request("r", [1, 2, 3, 4], 3, adapter=Adapter(1, "tuned", "/"))
 
 
-class Prefiller(PrefillScheduler):
+class Prefiller(HoldScheduler):
     def __init__(self, **traits):
         self.leases, self.absent = Leases(1, Outlet()), AbsentMedia([])
         adapters = SimpleNamespace(identity=lambda adapter: f"hash of {adapter.name}")

@@ -5,9 +5,9 @@ from dataclasses import replace
 import msgspec
 import pytest
 
-from kvlink_connector.decode.push import PushDecoder
-from kvlink_connector.decode.searches import DOUBT, EARLIER, ELSEWHERE, LAST_CHUNK, SLOW_LOOK
 from kvlink_connector.links.table import STALL_AFTER
+from kvlink_connector.load.push import PushDecoder
+from kvlink_connector.load.searches import DOUBT, EARLIER, ELSEWHERE, LAST_CHUNK, SLOW_LOOK
 from kvlink_connector.wire.board import Board, Posting
 from kvlink_connector.wire.messages import Done, Renew, StepOrders
 from kvlink_connector.wire.push import Part, Sought, keys_of

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvlink_connector.decode import thread
-from kvlink_connector.decode.worker import Verdict
+from kvlink_connector.load import thread
+from kvlink_connector.load.worker import Verdict
 from rig.waiting import wait_for
 
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvlink_connector.hold.sequences import LIST_GAP, RENEW_EVERY, Sequences
 from kvlink_connector.identity.place import Place, read_place
-from kvlink_connector.prefill.sequences import LIST_GAP, RENEW_EVERY, Sequences
 from kvlink_connector.wire import params as kv_params
 from kvlink_connector.wire.params import CACHED_TOKENS
 from rig.cores import issued

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from vllm.v1.engine import EngineCoreRequestType
 
-from kvlink_connector.prefill import sequences
+from kvlink_connector.hold import sequences
 from kvlink_connector.seam import rest
 from rig import weightless
 

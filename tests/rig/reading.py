@@ -2,10 +2,10 @@
 
 from types import SimpleNamespace
 
-from kvlink_connector.decode import worker
-from kvlink_connector.decode.searches import Searches
 from kvlink_connector.links import thread
 from kvlink_connector.links.table import Link, LinkTable, Remote
+from kvlink_connector.load import worker
+from kvlink_connector.load.searches import Searches
 from kvlink_connector.wire.fence import FenceTable, RemoteTable
 from kvlink_connector.wire.messages import StepOrders, read_notification
 from kvlink_connector.wire.source import Attempt
@@ -51,7 +51,7 @@ class Vllm:
         self.failed_notifications += 1
 
 
-class Rank(worker.DecodeWorker):
+class Rank(worker.LoadWorker):
     def __init__(self, monkeypatch):
         self.now, self.vllm, self.memory = 100.0, Vllm(), OwnMemory()
         self.outlet, self.said = Outlet(), []

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import EngineCoreOutput
 
+from kvlink_connector.hold.sequences import Sequences
 from kvlink_connector.identity.place import read_place
-from kvlink_connector.prefill.sequences import Sequences
 from kvlink_connector.seam import hooks
 
 _BLANK = EngineCoreOutput("", [])  # The API skips an output whose request it does not know.

@@ -6,9 +6,9 @@ from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import RequestStatus
 
-from kvlink_connector.decode.push import PushDecoder
-from kvlink_connector.prefill.leases import Leases
-from kvlink_connector.prefill.postings import Postings, Running
+from kvlink_connector.hold.leases import Leases
+from kvlink_connector.hold.postings import Postings, Running
+from kvlink_connector.load.push import PushDecoder
 
 
 def _final_block_sizes(connector: Any, cache: Any) -> tuple[int, ...]:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from kvlink_connector.decode.scheduler import Admission
 from kvlink_connector.identity.place import Place
 from kvlink_connector.identity.request import Adapter, Form, Media, Request
+from kvlink_connector.load.scheduler import Admission
 from kvlink_connector.wire.params import KEY, POSITION_DELTA
 
 # vLLM leaves these notes for itself in a request's params, and a client must not.

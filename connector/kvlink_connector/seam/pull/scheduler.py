@@ -1,4 +1,4 @@
-"""What vLLM's scheduler calls. Each call goes to the prefill half, the decode half or both."""
+"""What vLLM's scheduler calls. Each call goes to `hold`, to `load` or to both."""
 
 import time
 from collections.abc import Iterator
@@ -14,14 +14,14 @@ from vllm.v1.core.sched.interface import PauseState, SchedulerInterface
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import RequestStatus
 
-from kvlink_connector.decode.claims import Claims
-from kvlink_connector.decode.scheduler import DecodeScheduler
+from kvlink_connector.hold.leases import Leases
+from kvlink_connector.hold.scheduler import HoldScheduler, Progress
+from kvlink_connector.hold.sequences import Sequences
 from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
+from kvlink_connector.load.claims import Claims
+from kvlink_connector.load.scheduler import LoadScheduler
 from kvlink_connector.logs import RateLimitedWarnings
-from kvlink_connector.prefill.leases import Leases
-from kvlink_connector.prefill.scheduler import PrefillScheduler, Progress
-from kvlink_connector.prefill.sequences import Sequences
 from kvlink_connector.seam import contract, hooks, model, profile
 from kvlink_connector.seam.api import Api
 from kvlink_connector.seam.old_kv import OldKv
@@ -83,13 +83,13 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         Rest(self._core, self._scheduler, self._settled_leases)
         self._claims = Claims(client)
         keeps_state = self._has_mamba or self._bounded_replay
-        self._prefill = PrefillScheduler(
+        self._hold = HoldScheduler(
             *(self._leases, self._adapters, self._absent),
             keeps_state=keeps_state,
             drops_old_blocks=self._is_hma_required,
             drafts=bool(vllm_config.speculative_config),
         )
-        self._decode = DecodeScheduler(
+        self._load = LoadScheduler(
             *(self._claims, self._adapters, self._absent, self._stock, client.tally),
             only_decodes=vllm_config.kv_transfer_config.kv_role == "kv_consumer",
             bidirectional=self.is_bidirectional_kv_xfer_enabled,
@@ -100,7 +100,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
     def bind_cache(self, cache: Any) -> None:
         self._cache = cache
         if self._push:
-            self._decode.push = push_decoder(self, cache)
+            self._load.push = push_decoder(self, cache)
             if self.vllm_config.kv_transfer_config.is_kv_producer:
                 self._postings = PushPrefiller(self, self._scheduler, cache, self._leases)
         hooks.guard_allocations(cache, self._may_compute, self._on_cache_full)
@@ -139,7 +139,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             request.kv_transfer_params = params
             return self._stock_count(request, 0)
 
-        admission = self._decode.admit(given, stock_count)
+        admission = self._load.admit(given, stock_count)
         apply(admission, request, marks)
         if admission.refusal or given.id in self._claims:
             self._traces.follow(request)
@@ -155,9 +155,9 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        if params := self._decode.take_params_to_load(request.request_id):
+        if params := self._load.take_params_to_load(request.request_id):
             request.kv_transfer_params = (request.kv_transfer_params or {}) | params
-        count = self._decode.tokens_to_load(
+        count = self._load.tokens_to_load(
             request.request_id,
             num_computed_tokens,
             lambda: self._stock_count(request, num_computed_tokens),
@@ -184,7 +184,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         if self._postings:
             orders.postings = self._postings.in_step(scheduler_output.num_scheduled_tokens)
         reads = {request_id: read.awaiting_kvs for request_id, read in meta.reqs_to_recv.items()}
-        self._decode.fill(orders, reads, computing, time.monotonic())
+        self._load.fill(orders, reads, computing, time.monotonic())
         orders.traced = [request_id for request_id in reads if request_id in self._traces.followed]
         if meta.heartbeat_by_engine:  # Renewals need a link too.
             orders.needed = self._claims.waiting_prefillers()
@@ -201,7 +201,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         if (from_workers := connector_output.kv_connector_worker_meta) is not None:
             self._leases.on_report(report := from_workers.report)
             for request_id, found in report.searched.items():
-                self._decode.on_searched(request_id, found)
+                self._load.on_searched(request_id, found)
             for request_id in report.stale:
                 self._claims.on_stale(request_id)
             for timing in report.timings:
@@ -221,7 +221,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         request_id = request.request_id
-        self._decode.on_finished(request_id, request.status == RequestStatus.FINISHED_ABORTED)
+        self._load.on_finished(request_id, request.status == RequestStatus.FINISHED_ABORTED)
         params = self._offer(request, block_ids) if request.kv_transfer_params else None
         holds, failed = params is not None, request.status == RequestStatus.FINISHED_ERROR
         self._sequences.on_finished(request_id, holds, failed)
@@ -244,7 +244,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         return int(super().get_num_new_matched_tokens(request, cached)[0])
 
     def _push_keys(self, request: Any, tokens: int = 0) -> Keys:
-        return self._prefill.push_keys(read_request(request), tokens or request.num_prompt_tokens)
+        return self._hold.push_keys(read_request(request), tokens or request.num_prompt_tokens)
 
     @property
     def _paused(self) -> bool:
@@ -282,7 +282,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         progress, held = Progress(*counts, request.num_in_flight_tokens), 0
         repeats = self._postings and not self._postings.may_hold(request_id)
         if not repeats and self._sequences.may_hold(request_id, bool(request.mm_features)):
-            held = self._prefill.tokens_to_offer(request_id, progress)
+            held = self._hold.tokens_to_offer(request_id, progress)
         if 0 < held < computed:
             block_ids = self._cache.get_block_ids_for_computed_tokens(request_id, held)
         holds, params = super().request_finished(request, block_ids if held else ())
@@ -294,7 +294,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             params["transfer_mode"] = "push"
         self._stock.stamp(params)
         incarnation, node = self._listing.entry.incarnation, self._client.node
-        return self._prefill.offer(read_request(request), params, incarnation, node)
+        return self._hold.offer(read_request(request), params, incarnation, node)
 
     # What the sidecar's client calls, on its own threads.
 

@@ -1,4 +1,4 @@
-"""What vLLM's worker calls. Each call goes to the prefill half, the decode half or both."""
+"""What vLLM's worker calls. Each call goes to `hold`, to `load` or to both."""
 
 import time
 from collections.abc import Iterator
@@ -12,17 +12,17 @@ import msgspec
 from vllm.distributed import nixl_utils
 from vllm.v1.worker.worker_base import WorkerBase
 
-from kvlink_connector.decode.searches import Searches
-from kvlink_connector.decode.thread import ReadThread
-from kvlink_connector.decode.worker import DecodeWorker
+from kvlink_connector.hold.worker import HoldWorker
 from kvlink_connector.identity.weights import Identity
 from kvlink_connector.links.table import Link, LinkTable, LookUp, SidecarMessage
 from kvlink_connector.links.thread import Links
 from kvlink_connector.links.transport import Transport
+from kvlink_connector.load.searches import Searches
+from kvlink_connector.load.thread import ReadThread
+from kvlink_connector.load.worker import LoadWorker
 from kvlink_connector.logs import RateLimitedWarnings, log
 from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.nixl.sampler import SCRATCH_BYTES
-from kvlink_connector.prefill.worker import PrefillWorker
 from kvlink_connector.seam import hooks, layout
 from kvlink_connector.seam.profile import backends_of, place_of, profile_of, with_defaults
 from kvlink_connector.seam.pull.messages import Handshake, WorkerMetadata
@@ -87,7 +87,7 @@ class Worker(Transfers):
         tally = self._listing.client.tally
         # These register memory before the KV cache does, so that the agent's metadata covers it.
         slots = kv_cache_config.num_blocks
-        self._prefill = PrefillWorker(self.renew_own, agent, slots, self._stock, self._report)
+        self._hold = HoldWorker(self.renew_own, agent, slots, self._stock, self._report)
         posts = self._settings.push and vllm_config.kv_transfer_config.is_kv_producer
         self._board = Board(agent) if posts else None
         scratch = agent.register_tensor(self.allocate_like_kv(SCRATCH_BYTES))
@@ -105,7 +105,7 @@ class Worker(Transfers):
         settings, client = self._settings, self._listing.client
         timeouts = settings.leg_timeout, settings.lookup_timeout
         searches = Searches(agent, self._links, client, *timeouts)
-        decode = DecodeWorker(self, agent, self._links, client, searches)
+        decode = LoadWorker(self, agent, self._links, client, searches)
         self._reads = ReadThread(decode, self.use_device)
         # These threads call CUDA, which is illegal while another thread captures a graph.
         hooks.around_captures(worker, self._paused)
@@ -159,14 +159,14 @@ class Worker(Transfers):
         if orders is not _NO_ORDERS:  # Most steps have none.
             self._follow(orders)
         if not self._listed:  # These leases' tickets would name the former incarnation.
-            self._prefill.void_all()
+            self._hold.void_all()
         super().start_load_kv(metadata)
         self._reads.wake()
         self._idle = orders.only_loading
 
     def _follow(self, orders: StepOrders) -> None:
         if not self._is_replica:
-            self._prefill.follow(orders)
+            self._hold.follow(orders)
         self.stop_awaiting(orders.revoked)
         if orders.for_reads:
             self._reads.hand_over(lambda decode: decode.follow(orders))
@@ -174,7 +174,7 @@ class Worker(Transfers):
     def get_transfer_results(self) -> Any:
         results = super().get_transfer_results()
         if results.finished_sending:
-            self._prefill.on_freed(results.finished_sending)
+            self._hold.on_freed(results.finished_sending)
         while self._to_unpin:
             self._links.unpin(self._to_unpin.pop())
         return results
@@ -217,7 +217,7 @@ class Worker(Transfers):
     def _get_new_notifs(self) -> set[str]:
         if self._reads.has_reads and not self._reqs_to_process:
             return set()  # None can matter, and NIXL's call would wait while a READ is posted.
-        released = self._prefill.take_released(self._reqs_to_send)
+        released = self._hold.take_released(self._reqs_to_send)
         self.stop_awaiting(released)
         return released
 
@@ -228,7 +228,7 @@ class Worker(Transfers):
                 # A scheduler in this process goes on changing its own.
                 self._reads.hand_over(partial(self._send_heartbeat, key, deepcopy(heartbeat)))
 
-    def _send_heartbeat(self, key: str, heartbeat: Any, _: DecodeWorker) -> None:
+    def _send_heartbeat(self, key: str, heartbeat: Any, _: LoadWorker) -> None:
         """On the reading thread, or what vLLM says as it posts a READ would be unmuted too."""
         if link := self._links.pin(key):
             with self.nixl_wrapper.unmuted():
@@ -286,7 +286,7 @@ class Worker(Transfers):
 
     def _withdraw(self) -> None:
         self._listed = False
-        self._prefill.void_all()
+        self._hold.void_all()
         with self._reads.paused() as decode:
             decode.void_all()
             self._links.sleep()
@@ -305,8 +305,8 @@ class Worker(Transfers):
         payload = Payload(
             vllm=msgspec.msgpack.encode(self.xfer_handshake_metadata),
             dcp_size=self.dcp_size,
-            fence_address=self._prefill.table.address,
-            fence_slots=self._prefill.table.slots,
+            fence_address=self._hold.table.address,
+            fence_slots=self._hold.table.slots,
             family=self.nixl_wrapper.name,
             registration=self._registrations,
             profile=self._profile.SerializeToString(),

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from kvlink_connector.decode.worker import FIRST_POLL, LAST_POLL, SLOW_READ, Verdict
 from kvlink_connector.links.bandwidth import Moved
 from kvlink_connector.links.table import CLOSING, STALL_AFTER
+from kvlink_connector.load.worker import FIRST_POLL, LAST_POLL, SLOW_READ, Verdict
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.messages import Done, Renew, Timing
 from kvlink_connector.wire.source import Attempt

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
-from kvlink_connector.decode import slowness
+from kvlink_connector.load import slowness
 from kvlink_connector.sidecar.client import Outlet
 from kvlink_connector.wire.messages import Renew, StepOrders, Timing
 from kvlink_connector.wire.source import Attempt, Peer, Source

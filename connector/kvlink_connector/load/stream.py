@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvlink_connector.decode.searches import Search
+from kvlink_connector.load.searches import Search
 from kvlink_connector.wire.board import Posting
 from kvlink_connector.wire.params import read_offer
 from kvlink_connector.wire.push import Part

@@ -13,8 +13,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvlink_connector.hold.leases import Leases
 from kvlink_connector.identity.place import Place
-from kvlink_connector.prefill.leases import Leases
 from kvlink_connector.wire import params as kv_params
 
 # The API sends prompts one by one, and does not say how many. A list ends with a gap this long.

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from kvlink_connector.prefill import worker as module
-from kvlink_connector.prefill.worker import DROP_NOTIFICATIONS_EVERY, PrefillWorker
+from kvlink_connector.hold import worker as module
+from kvlink_connector.hold.worker import DROP_NOTIFICATIONS_EVERY, HoldWorker
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.fence import Grant
 from kvlink_connector.wire.messages import UNFENCED, Done, Renew, StepOrders, StepReport
@@ -16,7 +16,7 @@ CLEARED = bytes(16)
 REQUEST = {"request"}
 
 
-class Rank(PrefillWorker):
+class Rank(HoldWorker):
     def __init__(self, stock_peers=False):
         self.memory, self.report, self.renewed = OwnMemory(), StepReport(), []
         super().__init__(self.renewed.extend, self.memory, 4, Stock(stock_peers), self.report)
@@ -116,5 +116,5 @@ def test_with_no_lease_held_nixl_is_asked_only_now_and_then(rank, monkeypatch):
 def test_a_rank_that_has_never_held_a_lease_drops_what_it_is_sent():
     memory = OwnMemory()
     memory.inbox = {"reader": [b"junk"]}
-    assert PrefillWorker(None, memory, 4, Stock(False), StepReport()).take_released(()) == set()
+    assert HoldWorker(None, memory, 4, Stock(False), StepReport()).take_released(()) == set()
     assert memory.inbox == {}

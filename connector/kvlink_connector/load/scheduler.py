@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kvlink_connector.decode.claims import Claims
-from kvlink_connector.decode.push import PushDecoder
 from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.identity.request import Form, Request
+from kvlink_connector.load.claims import Claims
+from kvlink_connector.load.push import PushDecoder
 from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.stock import Stock
 from kvlink_connector.tally import Tally
@@ -33,7 +33,7 @@ class Admission:
 
 
 @dataclass
-class DecodeScheduler:
+class LoadScheduler:
     _claims: Claims
     _adapters: Adapters
     _absent: AbsentMedia

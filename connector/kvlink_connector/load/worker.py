@@ -9,11 +9,11 @@ from typing import Protocol
 
 import msgspec
 
-from kvlink_connector.decode.searches import Search, Searches
-from kvlink_connector.decode.stream import Stream
 from kvlink_connector.links.bandwidth import Moved
 from kvlink_connector.links.table import Link, Wait
 from kvlink_connector.links.thread import Links
+from kvlink_connector.load.searches import Search, Searches
+from kvlink_connector.load.stream import Stream
 from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.sidecar.client import Outlet
@@ -75,7 +75,7 @@ class _Read:
     error: str = ""
 
 
-class DecodeWorker:
+class LoadWorker:
     """For one thread at a time, but any thread may use `verdicts` and `last_posted`."""
 
     def __init__(

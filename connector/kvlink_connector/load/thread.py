@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from kvlink_connector.decode.worker import DecodeWorker, Verdict
+from kvlink_connector.load.worker import LoadWorker, Verdict
 from kvlink_connector.wire.source import Attempt
 
 # An engine that has nothing else to do sleeps 1 ms between steps. For this long after a read
@@ -20,11 +20,11 @@ IDLE_WAIT = 0.006
 class ReadThread:
     """Its methods are for the engine's step. Only the thread, or a `paused` block, has `worker`."""
 
-    def __init__(self, worker: DecodeWorker, prepare: Callable[[], None]) -> None:
+    def __init__(self, worker: LoadWorker, prepare: Callable[[], None]) -> None:
         """`prepare` runs on the thread before its first work."""
         self._worker = worker
         self._prepare = prepare
-        self._calls: deque[Callable[[DecodeWorker], None]] = deque()
+        self._calls: deque[Callable[[LoadWorker], None]] = deque()
         self._turn = threading.RLock()
         self._work = threading.Event()
         self._decided = threading.Event()
@@ -39,7 +39,7 @@ class ReadThread:
     def has_reads(self) -> bool:
         return bool(self._open)
 
-    def hand_over(self, call: Callable[[DecodeWorker], None]) -> None:
+    def hand_over(self, call: Callable[[LoadWorker], None]) -> None:
         """The thread makes the calls in order, at the latest after `wake`."""
         self._calls.append(call)
 
@@ -79,7 +79,7 @@ class ReadThread:
         }
 
     @contextmanager
-    def paused(self) -> Iterator[DecodeWorker]:
+    def paused(self) -> Iterator[LoadWorker]:
         with self._turn:
             yield self._worker
 

@@ -4,11 +4,11 @@ import secrets
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kvlink_connector.hold.leases import Leases
 from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.identity.request import Request
 from kvlink_connector.logs import RateLimitedWarnings
-from kvlink_connector.prefill.leases import Leases
 from kvlink_connector.wire import params as kv_params
 from kvlink_connector.wire.fence import TOKEN_BYTES
 from kvlink_connector.wire.push import Keys, keys_of
@@ -25,7 +25,7 @@ class Progress:
 
 
 @dataclass
-class PrefillScheduler:
+class HoldScheduler:
     _leases: Leases
     _adapters: Adapters
     _absent: AbsentMedia

@@ -30,7 +30,7 @@ class _Hold:
     senders: dict[Claimant, set[str]] = field(default_factory=lambda: defaultdict(set))
 
 
-class PrefillWorker:
+class HoldWorker:
     def __init__(
         self, renew: Renewer, agent: Agent, slots: int, stock: Stock, report: StepReport
     ) -> None:

@@ -1,1 +1,0 @@
-"""The side that reads a request's blocks."""

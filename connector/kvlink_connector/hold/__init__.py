@@ -1,0 +1,1 @@
+"""What this engine offers to others: leases, and answers to their asks."""

@@ -1,0 +1,1 @@
+"""What this engine takes from others."""

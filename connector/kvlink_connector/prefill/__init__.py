@@ -1,1 +1,0 @@
-"""The side that holds a request's blocks for a reader."""
