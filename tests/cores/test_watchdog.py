@@ -10,6 +10,10 @@ from kvlink_connector.nixl.sockets import Connection, all_sockets
 from kvlink_connector.wire.fence import RemoteTable
 
 
+def table(agent):
+    return RemoteTable(agent, 0, 1)
+
+
 class Rank:
     """Its connection, and the probes that go over it."""
 
@@ -32,10 +36,8 @@ class Rank:
 class Watched:
     def __init__(self, count=1):
         self.ranks = {str(number): Rank() for number in range(count)}
-        self.links = [
-            Link(name, name, {}, remote=Remote([RemoteTable(name, 0, 1)], 1)) for name in self.ranks
-        ]
-        self.watchdog, self.now = Watchdog(self.ranks, self._probe), 0
+        self.links = [Link(name, name, {}, remote=Remote([table(name)], 1)) for name in self.ranks]
+        self.watchdog, self.now = Watchdog(lambda name: [self.ranks[name]], self._probe), 0
 
     def _probe(self, table):
         self.ranks[table.agent].probes += 1
@@ -78,6 +80,18 @@ def test_a_socket_that_did_not_carry_the_probes_answer_is_another_links():
     watched = Watched()
     watched.ranks["0"].answered = True
     assert not watched.wait(10 * SILENCE_LIMIT)
+
+
+def test_a_link_is_heard_only_when_bytes_come_from_each_of_its_ranks():
+    watched = Watched(2)
+    watched.links = [link := Link("P", "P", {}, remote=Remote([*map(table, "01")], 1))]
+    heard = []
+    for senders in "", "0", "1", "0", "01":
+        for name in senders:
+            watched.ranks[name].bytes += 1
+        watched.wait(1)
+        heard.append(watched.watchdog.last_heard(link))
+    assert heard == [0, 0, 1, 2, 4]
 
 
 @pytest.mark.parametrize("ending", [Connection.cut, Connection.close])

@@ -58,7 +58,8 @@ class _Worker:
         self._caches, self._registered = [], None
         self._blocks = self._region(SIZE)
         transport = Transport(self, self.agent, Profile, self._region(SCRATCH_BYTES))
-        self._links = Links(LinkTable(60, Tally(), allowed), transport, lambda _: None)
+        self._said = []
+        self._links = Links(LinkTable(60, Tally(), allowed), transport, self._said.append)
         self._names, self._reads = {}, {}
         self.wake()
 
@@ -113,7 +114,10 @@ class _Worker:
             return next((each for each in table.whole_state() if each.incarnation == key), None)
 
     def state(self, key):
-        return LinkState.Name(self.report(key).state).removeprefix("LINK_STATE_").lower()
+        return _word(self.report(key).state)
+
+    def states_reported(self, key):
+        return [_word(report.state) for report in self._said if report.incarnation == key]
 
     def transport(self, key):
         return self.report(key).path.transport
@@ -191,19 +195,27 @@ class _Worker:
     def sockets_a_link(self):
         return [len(set(connection)) for connection in self.agent.connections.values()]
 
-    def add_traffic(self, samples):
-        """During each of the next few, as much comes by TCP as the first of them reads."""
+    def add_traffic(self, samples, matching=False):
+        """During each of the next few, as much comes by TCP as the first of them reads.
+
+        If it is `matching`, then as much as each reads.
+        """
         with socket.create_server(("127.0.0.1", 0)) as server:
             sender, (receiver, _) = socket.create_connection(server.getsockname()), server.accept()
         read, sizes = self.agent.read_region, [math.prod(SAMPLES[0])] * samples
 
         def read_amid_traffic(*arguments):
             if sizes:
-                sender.sendall(bytes(size := sizes.pop()))
+                size = [sizes.pop(), arguments[-1]][matching]
+                sender.sendall(bytes(size))
                 receiver.recv(size, socket.MSG_WAITALL)
             return read(*arguments)
 
         self.agent.read_region = read_amid_traffic
+
+
+def _word(state):
+    return LinkState.Name(state).removeprefix("LINK_STATE_").lower()
 
 
 def _soon(condition):

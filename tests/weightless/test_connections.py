@@ -87,6 +87,21 @@ def test_silence_ends_only_the_reads_from_that_prefiller_and_it_survives_its_tha
     assert all(reader.read(key) for key in sources)
 
 
+@pytest.mark.parametrize("dialled_by", ["reader", "prefiller"])
+def test_silence_ends_a_read_whose_socket_other_traffic_has_hidden(start, dialled_by):
+    reader, source = start(silence_limit=LIMIT), start()
+    if dialled_by == "prefiller":
+        linked(source, reader, "back")
+    reader.add_traffic(samples=100, matching=True)
+    assert linked(reader, source).sockets_a_link() == []
+    source.freeze()
+    reader.post("P", LONG)
+    assert outcome(reader) == "failed"
+    source.thaw()
+    reader.clear_blocks()
+    assert reader.written() == 0
+
+
 def test_a_silent_rank_is_cut_and_its_idle_or_dead_siblings_change_nothing(start):
     reader, ranks = start(silence_limit=LIMIT), [start() for _ in range(3)]
     assert reader.link("P", *(rank.payload() for rank in ranks)) == "ready"
@@ -121,6 +136,7 @@ def test_a_slow_read_goes_on_while_one_that_is_cut_off_ends_and_its_link_comes_b
             lambda: reader.connect("P", sources["P"].payload()) or reader.state("P") != "failed"
         )
         assert outcome(reader, "slow") == "landed"
+        assert "stalled" not in reader.states_reported("slow")
         assert time.monotonic() - began > 2 * LIMIT
         far.mend()
         wait_equal(lambda: reader.link("P", sources["P"].payload()), "ready")
@@ -182,11 +198,14 @@ def test_five_hundred_links_to_a_live_prefiller_leave_nothing(start):
     assert source.read("back")
 
 
-@pytest.mark.parametrize("both_ways", [False, True])
-def test_a_prefillers_sleeps_leave_nothing(start, both_ways):
-    reader, source = start(), start()
+@pytest.mark.parametrize(
+    ("transports", "both_ways", "sleeps"),
+    [("tcp", False, 20), ("tcp", True, 20), ("tcp,cma", False, 500), ("tcp,cma", True, 20)],
+)
+def test_a_prefillers_sleeps_leave_nothing(start, transports, both_ways, sleeps):
+    reader, source = start(transports), start(transports)
     counts = []
-    for _ in range(20):
+    for _ in range(sleeps):
         if both_ways:
             linked(source, reader, "back")
         assert linked(reader, source).read("P")

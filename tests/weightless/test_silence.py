@@ -2,14 +2,16 @@
 
 import contextlib
 import signal
+import time
 
 import pytest
 
 from rig import calls
-from rig.engines import assert_failed_load, assert_loaded, load
+from rig.clone import run
+from rig.engines import BYTES_A_TOKEN, assert_computed, assert_failed_load, assert_loaded, load
 from rig.marks import newest_only
 from rig.model import prompt
-from rig.namespace import namespace
+from rig.namespace import lan, namespace
 from rig.waiting import wait_equal
 
 
@@ -53,7 +55,11 @@ def test_a_peer_goes_silent_in_the_middle_of_a_read(weightless, nodes, silence, 
         targets = decoder.used_blocks()
         decoder.abort(aborted)
         wait_equal(node_d.links, [("D", "P", "stalled")])
-        assert_failed_load(decoder.run(prompt(2), offers[2]), prompt(2), policy)
+        late = decoder.send(prompt(2), offers[2])
+        if policy == "recompute":
+            assert_computed(decoder.wait(late), prompt(2))
+        else:  # It takes its blocks, and waits.
+            wait_equal(decoder.used_blocks, targets := targets + targets // 2)
         # No new read was posted, and the blocks that the old ones aim at were not given back.
         assert (decoder.reads_in_flight(), decoder.used_blocks()) == (2, targets)
 
@@ -62,6 +68,8 @@ def test_a_peer_goes_silent_in_the_middle_of_a_read(weightless, nodes, silence, 
         network.mend() if silence == "partitioned" else hosts[0].signal(signal.SIGCONT)
 
         assert_loaded(decoder.wait(kept), prompt(0))
+        if policy == "fail":
+            assert_loaded(decoder.wait(late), prompt(2))
         wait_equal(decoder.used_blocks, 0)
         assert painted
         assert decoder.still_painted(painted)
@@ -92,6 +100,32 @@ def test_reads_from_a_silent_prefiller_end_by_the_policy_and_write_nothing_later
         assert decoder.still_painted(blocks)
         load(prefiller, decoder, seed)
     wait_equal(prefiller.used_blocks, 0)
+
+
+@newest_only
+def test_short_requests_load_beside_a_read_that_takes_eleven_seconds(weightless, nodes):
+    with lan(2) as places:
+        hosts = [weightless.host() for _ in places]
+        for host, place in zip(hosts, places, strict=True):
+            host.call(calls.enter_network, place.name)
+            host.call(calls.set_environment, UCX_NET_DEVICES="eth0")
+        prefiller = weightless.prefiller(nodes[0], host=hosts[0])
+        decoder = weightless.decoder(nodes[1], host=hosts[1])
+        rate = 2000 * BYTES_A_TOKEN * 8 // 11
+        shape = f"qdisc add dev eth0 root tbf rate {rate}bit burst 16kb latency 60s"
+        run("tc", "-n", places[0].name, *shape.split())
+
+        def send(tokens):
+            return decoder.send(tokens, prefiller.prefill(tokens)), tokens
+
+        sent = [send(prompt("long", 2000))]
+        while not decoder.result(sent[0][0]):
+            sent.append(send(prompt(len(sent), 8)))
+            assert nodes[1].links() == [("D", "P", "ready")]
+            time.sleep(1)  # The pace of the requests.
+        assert len(sent) > 10
+        for request, tokens in sent:
+            assert_loaded(decoder.wait(request), tokens)
 
 
 def test_an_idle_decoder_notices_a_frozen_prefiller(weightless, nodes):

@@ -102,6 +102,8 @@ class Link:
     probe_wanted: bool = False
     probing_since: float | None = None
     silent_since: float | None = None
+    has_answered: bool = False  # Since it was loaded.
+    grace_ends: float = 0.0  # Until then its silence fails nothing.
     probe_seconds: float = 0.0
     has_new_figures: bool = False
     last_read: float = 0.0
@@ -120,9 +122,12 @@ class Link:
     def patience(self) -> float:
         """How long a small READ may take. It queues behind the large ones.
 
-        A new link has no reads to go by, so a long first read shows it as stalled until that ends.
+        Off TCP no bytes can be counted, so a long first read shows it as stalled until that ends.
         """
         return min(max(STALL_AFTER, 2 * self.slowest_read), LONGEST_PATIENCE)
+
+    def is_down(self, now: float) -> bool:
+        return bool(self.cause) and now >= self.grace_ends
 
     def report(self) -> LinkReport:
         return LinkReport(
@@ -167,11 +172,14 @@ class LinkTable:
         tally: Tally,
         allowed: Collection[str] = (),
         retry_on_request_only: bool = False,
+        grace: float = 0.0,
     ) -> None:
         """With no `allowed` transports, any will do.
 
         With `retry_on_request_only`, only a request retries a failed link, and through the sidecar.
+        Requests wait for at least `grace` for a link that has worked and has fallen silent.
         """
+        self._grace = grace
         self.outbox: list[SidecarMessage] = []
         self._allowed = set(allowed)
         self._retry_on_request_only = retry_on_request_only
@@ -198,6 +206,12 @@ class LinkTable:
         link.last_read = now
         link.slowest_read = max(seconds, link.slowest_read * SLOWNESS_FADES)
 
+    def on_bytes(self, link: Link, at: float) -> None:
+        """They show that the prefiller lives, though a probe may queue behind a long read."""
+        link.last_read = max(link.last_read, at)
+        if link.state == STALLED and link.has_answered and at > (link.silent_since or at):
+            self._revive(link)
+
     def on_moved(self, link: Link, moved: Moved, now: float) -> None:
         self._tally.count(READ_BYTES, link.transport, amount=moved.bytes)
         link.has_new_figures |= link.bandwidth.on_read(moved, now)
@@ -209,7 +223,7 @@ class LinkTable:
             wait.over = True
         elif link is not None and link.state == INCOMPATIBLE:
             wait.error, wait.over = link.reason, True
-        elif link and link.silent_since is not None and since >= link.silent_since + self._timeout:
+        elif link and link.is_down(since) and since >= (link.silent_since or since) + self._timeout:
             wait.error, wait.over = link.reason, True  # It has been stalled past the timeout.
         else:
             self._waits.setdefault(peer.key, []).append(wait)
@@ -317,17 +331,16 @@ class LinkTable:
     def on_answer(self, link: Link, now: float) -> None:
         assert link.probing_since is not None
         link.probe_seconds, link.probing_since = now - link.probing_since, None
-        link.has_new_figures, link.silent_since = link.state == READY, None
-        self._apply(link, On.ANSWER)
+        link.has_new_figures, link.has_answered = link.state == READY, True
+        self._revive(link)
         if link.state != READY:
             return
-        self._end_waits(link.key, "")
         if link.trigger:
             self._tally.observe(HANDSHAKE_DURATION, link.probe_seconds, "probe")
         self._count_handshake(link, "ok")
 
     def on_error(self, link: Link, cause: LinkCause.ValueType, reason: str) -> None:
-        link.probing_since = None
+        link.probing_since, link.grace_ends = None, 0.0
         self._count_handshake(link, "error")
         self._apply(link, On.ERROR, cause, reason)
         if link.state == FAILED:
@@ -350,7 +363,7 @@ class LinkTable:
 
     def on_unloaded(self, link: Link) -> None:
         link.remote = link.probing_since = link.silent_since = None
-        link.probe_wanted = False
+        link.probe_wanted = link.has_answered = False
         self._apply(link, On.UNLOADED)
         if link.state == CLOSED:
             del self._links[link.key]
@@ -363,13 +376,17 @@ class LinkTable:
             if link.probing_since is not None and (
                 now >= max(link.probing_since, link.last_read) + link.patience
             ):
-                link.silent_since = link.silent_since or now
+                if link.silent_since is None:
+                    link.silent_since = now
+                    link.grace_ends = now + self._grace if self._grace and link.has_answered else 0
                 reason = "the prefiller does not answer a probe"
                 self._apply(link, On.SILENCE, LinkCause.LINK_CAUSE_NIXL, reason)
 
     def expire_waits(self, now: float) -> None:
         for key in list(self._waits):
             link = self._links.get(key)
+            if link and link.state == STALLED and not link.is_down(now):
+                continue
             in_hand = link is not None and link.state == CONNECTING and not self._relatives(link)
             cutoff = now - LOAD_ALLOWANCE if in_hand else now
             reason = (link and link.reason) or (
@@ -415,6 +432,12 @@ class LinkTable:
         if state is not None and (state, reason) != (link.state, link.reason):
             link.state, link.cause, link.reason = state, cause, reason
             self.outbox.append(link.report())
+
+    def _revive(self, link: Link) -> None:
+        link.silent_since, link.grace_ends = None, 0.0
+        self._apply(link, On.ANSWER)
+        if link.state == READY:
+            self._end_waits(link.key, "")
 
     def _pursue(self, key: str) -> None:
         """Does what can be done now to get a link that is awaited."""

@@ -186,8 +186,12 @@ class Links:
     def _watch(self) -> bool:
         with self._lock:
             links = self._table.to_watch()
-        for link, reason in self._transport.watchdog.look(links, time.monotonic()).items():
+        watchdog = self._transport.watchdog
+        for link, reason in watchdog.look(links, time.monotonic()).items():
             self._fail(link, LinkCause.LINK_CAUSE_NIXL, f"its reads were ended: {reason}")
+        with self.table(wake=False) as table:
+            for link in links:
+                table.on_bytes(link, watchdog.last_heard(link))
         return bool(links)
 
     def _load(self, link: Link) -> None:

@@ -57,7 +57,7 @@ class Transport:
         self.ipc = CudaIpc(scratch.memory, sleep_mode)
         self.sampler = Sampler(agent, scratch)
         self.keeper = Keeper(agent, self.probe)
-        self.watchdog = Watchdog(agent.connections, self.probe)
+        self.watchdog = Watchdog(agent.possible_connections, self.probe)
 
     def family(self, payloads: RankPayloads) -> str:
         try:

@@ -4,7 +4,7 @@ NIXL cannot cancel a READ. The kernel of a frozen prefiller keeps the connection
 gives up one that is cut off only after 15 minutes. RDMA gives up by itself.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -23,6 +23,7 @@ LONGEST_GAP = 2.0
 class _Silence:
     received: int
     looked: float
+    heard: float = 0.0  # When bytes were last seen to come.
     seconds: float = 0.0
     probe: Transfer | None = None
 
@@ -31,33 +32,46 @@ class Watchdog:
     """It judges each of the prefiller's ranks apart, by the bytes that come, and not by READs."""
 
     def __init__(
-        self, connections: Mapping[str, Connection], probe: Callable[[RemoteTable], Transfer]
+        self,
+        connections: Callable[[str], Iterable[Connection]],
+        probe: Callable[[RemoteTable], Transfer],
     ) -> None:
         self._connections = connections
         self._probe = probe
-        self._silences: dict[Connection, _Silence] = {}
+        self._silences: dict[tuple[str, Connection], _Silence] = {}
 
     def look(self, links: Iterable[Link], now: float) -> dict[Link, str]:
         """Takes the links whose reads may be stuck. Returns those that it has cut, and why."""
         before, self._silences, cut = self._silences, {}, {}
-        for link in links:
-            for table in link.remote.tables if link.remote else ():
-                connection = self._connections.get(table.agent)
-                if connection is None or (received := connection.received()) is None:
+        ranks = ((link, table) for link in links if link.remote for table in link.remote.tables)
+        for link, table in ranks:
+            for connection in self._connections(table.agent):
+                if (received := connection.received()) is None:
                     continue
-                silence = _Silence(received, now)
-                if connection in before and before[connection].received == received:
-                    silence = before.pop(connection)
+                key, silence = (table.agent, connection), _Silence(received, now)
+                if key in before and before[key].received == received:
+                    silence = before.pop(key)
+                elif key in before:
+                    silence.heard = now
                 if self._has_run_out(silence, table, now):
                     connection.cut()
                     cut[link] = f"the prefiller has sent nothing for {SILENCE_LIMIT:g} s"
-                    before[connection] = silence
+                    before[key] = silence
                 else:
-                    self._silences[connection] = silence
+                    self._silences[key] = silence
         for silence in before.values():
             if silence.probe:
                 silence.probe.abandon()
         return cut
+
+    def last_heard(self, link: Link) -> float:
+        """When bytes last came from the rank that has been quiet longest, or 0 if unknown."""
+
+        def heard(agent: str) -> float:
+            silences = (self._silences.get((agent, each)) for each in self._connections(agent))
+            return max((silence.heard for silence in silences if silence), default=0.0)
+
+        return min(heard(table.agent) for table in link.remote.tables) if link.remote else 0.0
 
     def _has_run_out(self, silence: _Silence, table: RemoteTable, now: float) -> bool:
         """A rank that owes nothing is silent too, so it must also leave a probe unanswered."""

@@ -267,7 +267,8 @@ class LoadWorker:
         held, link = self._fence.verdict(check), read.link
         assert link is not None
         # If the data has just landed, the prefiller may answer though its link is stalled.
-        if held is None and link.cause and time.monotonic() >= read.landed + link.patience:
+        now = time.monotonic()
+        if held is None and link.is_down(now) and now >= read.landed + link.patience:
             raise ConnectionError(link.reason)
         return held
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from kvlink_connector.nixl import ucx_patch, ucx_settings
-from kvlink_connector.nixl.sockets import Connection
+from kvlink_connector.nixl.sockets import Connection, Socket, all_sockets, dialled_since
 from kvlink_connector.rebinding import rebound
 from kvlink_connector.wire.fence import RemoteTable
 from kvlink_connector.wire.region import Region
@@ -65,6 +65,8 @@ class Agent(_NixlAgent):  # type: ignore[misc]
         self.loaded: set[Any] = set()
         self.idle: dict[Any, None] = {}  # Removed by vLLM, and still in NIXL. Oldest first.
         self.connections: dict[Any, Connection] = {}  # By agent, for those known to be on TCP.
+        self.suspects: dict[Any, list[Connection]] = {}  # Where other traffic has hidden which.
+        self.dialled: dict[Any, list[Socket]] = {}  # UCX has one also if KV takes another way.
         self.deregistrations = 0
         self.moved: dict[Any, int] = {}  # Bytes moved, for each handle that a caller adds.
         self._buffers: list[tuple[Any, Any]] = []
@@ -186,7 +188,10 @@ class Agent(_NixlAgent):  # type: ignore[misc]
         for name in list(self.idle):
             if name in metadata and self._in_nixl[name] != hash(metadata):  # It has slept since.
                 self.drop(name)
+        before = all_sockets()
         name = super().add_remote_agent(metadata)
+        if name not in self._in_nixl and not self.on_libfabric:
+            self.dialled[name] = dialled_since(before, metadata)
         self.loaded.add(name)
         self.idle.pop(name, None)
         self._loads += name not in self._in_nixl
@@ -212,8 +217,16 @@ class Agent(_NixlAgent):  # type: ignore[misc]
         # NIXL drops an agent by itself when the connection to it breaks.
         with contextlib.suppress(self._bindings.nixlNotFoundError):
             super().remove_remote_agent(agent)
+        self.suspects.pop(agent, None)
         if connection := self.connections.pop(agent, None):
             connection.close()
+        for each in self.dialled.pop(agent, ()):
+            Connection(each, each).close()
+
+    def possible_connections(self, agent: str) -> Sequence[Connection]:
+        """If its READs take TCP, one of these carries them."""
+        known = self.connections.get(agent)
+        return [known] if known else self.suspects.get(agent, ())
 
     def register_host(self, buffer: Any) -> int:
         self._register(buffer, region := Region(ctypes.addressof(buffer), ctypes.sizeof(buffer)))

@@ -20,6 +20,7 @@ _PACKET_COUNTERS = "counters/port_rcv_packets", "hw_counters/rcvd_pkts", "hw_cou
 _COUNTERS_CACHED_FOR = 0.015
 _SMALLEST_PACKET, _LARGEST_PACKET = 256, 9000
 _SMALLEST_REQUEST, _LARGEST_REQUEST = 32, 48  # Bytes that ask for one piece over TCP.
+_MOST_PATHS = 8  # Over which UCX may spread one READ.
 MATCHES = 2
 
 _Counter = TypeVar("_Counter")
@@ -131,6 +132,16 @@ class Witness:
             return Connection(replies, replies)
         requests = carriers(self._sent) or set()
         return Connection(replies, *requests) if len(requests) == 1 else None
+
+    @property
+    def suspects(self) -> list[Socket]:
+        """Those that may have carried a share of each READ."""
+        samples = self._received if TCP in self.ways else []
+        return [
+            each
+            for each in (samples[0].gains if samples else ())
+            if all(sample.gains.get(each, 0) * _MOST_PATHS >= sample.least for sample in samples)
+        ]
 
     @property
     def satisfied(self) -> bool:

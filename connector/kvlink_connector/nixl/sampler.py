@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.nixl.evidence import Fabric, Witness
+from kvlink_connector.nixl.sockets import Connection
 from kvlink_connector.wire.fence import RemoteTable, Transfer
 from kvlink_connector.wire.region import GRACE, MARK_BYTES, Region, RemoteCache
 
@@ -105,10 +106,22 @@ class Sampler:
                     yield from self._read(key, cache, pieces * piece, piece)
                 if witness.satisfied:
                     break
-            if witness.connection and not self._agent.on_libfabric:  # Only UCX's may be cut.
-                self._agent.connections[cache.agent] = witness.connection
+            if not self._agent.on_libfabric:  # Only UCX's may be cut.
+                self._note_connection(cache.agent, witness)
             verdicts.append(witness.ways)
         return verdicts
+
+    def _note_connection(self, agent: str, witness: Witness) -> None:
+        if witness.connection:
+            self._agent.connections[agent] = witness.connection
+            return
+        suspects, dialled = witness.suspects, self._agent.dialled.get(agent, ())
+        certain = [Connection(each, each) for each in suspects if each in dialled]
+        self._agent.suspects[agent] = certain or [
+            Connection(replies, requests)
+            for replies in suspects
+            for requests in dialled or [replies]
+        ]
 
     def _measure(
         self, key: str, cache: RemoteCache, wanted: Callable[[], bool]

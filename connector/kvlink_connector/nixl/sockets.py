@@ -7,7 +7,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,10 +15,10 @@ from typing import NamedTuple
 LINGER_POLL = 0.05
 QUIET_POLLS = 40
 _TCP_INFO = struct.Struct("B127xQ64xQ")  # An old kernel leaves the last field out, and so at 0.
-_ESTABLISHED = 1
+_ESTABLISHED, _LISTENING = 1, 10
 # This call keeps the GIL. Taking the GIL back after each of a thousand sockets would take seconds.
 _getsockopt = ctypes.PyDLL(None).getsockopt
-_SO_COOKIE = 57
+_SO_PEERNAME, _SO_COOKIE = 28, 57
 
 
 class Info(NamedTuple):
@@ -35,6 +35,17 @@ class Socket(NamedTuple):
         """None once its owner has closed it."""
         info = _info(self.descriptor)
         return info if _cookie(self.descriptor) == self.cookie else None
+
+    def ports(self) -> tuple[int, int]:
+        """Its own and its peer's. Each is 0 if there is none."""
+        own = peer = 0
+        if held := self._copy():
+            with held, suppress(OSError):
+                own = held.getsockname()[1]
+                # Unlike getpeername, this answers while it is still connecting.
+                size = 28 if held.family == socket.AF_INET6 else 16
+                peer = int.from_bytes(held.getsockopt(socket.SOL_SOCKET, _SO_PEERNAME, size)[2:4])
+        return own, peer
 
     def shut(self, how: int) -> socket.socket | None:
         """Returns a copy for the caller to close, unless its owner has closed it."""
@@ -114,6 +125,16 @@ def all_sockets() -> dict[Socket, Info]:
     (slots,) = re.findall(r"FDSize:\s*(\d+)", Path("/proc/self/status").read_text())
     infos = ((descriptor, _info(descriptor)) for descriptor in range(int(slots)))
     return {Socket(each, _cookie(each)): info for each, info in infos if info}
+
+
+def dialled_since(before: Container[Socket], addresses: bytes) -> list[Socket]:
+    """The new sockets by which this process has dialled a port that is among those bytes."""
+    sockets = all_sockets()
+    listening = {0, *(each.ports()[0] for each, it in sockets.items() if it.state == _LISTENING)}
+    new = ((each, *each.ports()) for each in sockets if each not in before)
+    return [
+        each for each, own, to in new if own not in listening and to and to.to_bytes(2) in addresses
+    ]
 
 
 def _set_cork(held: socket.socket, on: bool) -> None:

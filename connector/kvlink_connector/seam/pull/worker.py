@@ -14,6 +14,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from kvlink_connector.hold.worker import HoldWorker
 from kvlink_connector.identity.weights import Identity
+from kvlink_connector.links import watchdog
 from kvlink_connector.links.table import Link, LinkTable, LookUp, SidecarMessage
 from kvlink_connector.links.thread import Links
 from kvlink_connector.links.transport import Transport
@@ -94,12 +95,15 @@ class Worker(Transfers):
         sleep_mode = vllm_config.model_config.enable_sleep_mode
         transport = Transport(self, agent, lambda: self._profile, scratch, sleep_mode)
         self._mark, self._machine, self._ipc = OwnMark(agent), transport.machine, transport.ipc
+        recomputes = vllm_config.kv_transfer_config.kv_load_failure_policy == "recompute"
         # On LIBFABRIC each try at a silent peer locks the agent, and so the engine, for a minute.
         table = LinkTable(
             self._settings.lookup_timeout,
             tally,
             self._settings.transports or (),
             retry_on_request_only=agent.on_libfabric,
+            # An engine that may compute the prompt gains nothing by waiting.
+            grace=0 if recomputes else watchdog.SILENCE_LIMIT,
         )
         self._links = self._listing.links = Links(table, transport, self._say)
         settings, client = self._settings, self._listing.client
