@@ -28,7 +28,7 @@ from versus import (
 from versus.sizes import FULL, TOY
 
 ON_ANY_NETWORK = [busy.busy, warm.warm, fan_in.fan_in, fan_out.fan_out]
-ON_LOOPBACK = [warm.bursts, upkeep.upkeep, pair.idle, growth.real_fleets]
+ON_LOOPBACK = [push.queues, warm.bursts, upkeep.upkeep, pair.idle, growth.real_fleets]
 WITHOUT_VLLM = [
     *(sidecar_alone.lookups, sidecar_alone.completions, growth.stand_in_fleets),
     *(tenfold.engines, tenfold.leases, tenfold.members, tenfold.stuck_worker),

@@ -1,4 +1,4 @@
-"""Time to first token when a router sends both legs at once, against stock's push and pull.
+"""When a router sends both legs at once: the time to first token, and the cost of a queue.
 
 A sleep stands in for each step of the prefill, and the wire carries a chunk's KV in as long.
 """
@@ -14,6 +14,8 @@ from versus.arms import CONSUMER, KVLinkPush, Stock, StockPush, in_turns, new_se
 from versus.rows import GEOMEAN, NO_MORE, Row, within
 
 STEP, CHUNK = 0.1, 2048
+DECODE_STEP = 0.01
+QUEUE_ROOM = 32_768  # Tokens of the cache, beside a shared prefix.
 BYTES_PER_SECOND = CHUNK // geometry.BLOCK_TOKENS * geometry.LAYERS * geometry.BLOCK_BYTES / STEP
 KINDS = {"KVLink": KVLinkPush, "stock push": StockPush, "stock pull": Stock, "control": StockPush}
 
@@ -38,6 +40,31 @@ def push(bench):
             *(found["KVLink"], peer, found[peer], within(0.65) if chunks > 1 else NO_MORE),
             statistic=GEOMEAN,
             also={slower: found[slower]},
+            control=found["control"],
+        )
+
+
+def queues(bench):
+    sizes, means = bench.sizes, defaultdict(lambda: defaultdict(list))
+    kinds = {name: kind for name, kind in KINDS.items() if kind is not Stock}
+    for count, shared in sizes.queues:
+        for name in in_turns(list(kinds), sizes.push_pairs):
+            with ExitStack() as stack:
+                arm = stack.enter_context(bench.arm(kinds[name]))
+                (prefiller,) = arm.prefillers([1])
+                prefiller.offer(new_seed(), geometry.SHORT, geometry.IN_ORDER)
+                decoder = stack.enter_context(arm.newcomer(CONSUMER, shared + QUEUE_ROOM))
+                decoder.pace(DECODE_STEP)
+                leg = push_legs(None, **prefiller.named)[1]
+                means[count][name].append(
+                    decoder.decode_beside_queue(count, shared, leg, sizes.queue_steps)
+                )
+        found = means[count]
+        yield Row(
+            f"Decode step with {count:,} push requests queued"
+            + f", which share {shared:,} tokens" * bool(shared),
+            *(found["KVLink"], "stock push", found["stock push"], within(1.1)),
+            statistic=GEOMEAN,
             control=found["control"],
         )
 

@@ -16,6 +16,9 @@ class Sizes:
     push_pairs: int = 5
     push_requests: int = 3  # On each of those, for each length.
     chunks: int = 8
+    # How many requests, and how many tokens they share.
+    queues: tuple[tuple[int, int], ...] = ((10, 0), (200, 32_768), (6000, 0))
+    queue_steps: int = 300
     rates: tuple[int, ...] = (10, 30, 100)  # Requests a second.
     long_tokens: int = 32_768
     lookups: int = 5000
@@ -47,6 +50,8 @@ TOY = Sizes(
     push_pairs=1,
     push_requests=1,
     chunks=2,
+    queues=((2, 32),),
+    queue_steps=4,
     rates=(10,),
     short_reads=2,
     long_reads=1,

@@ -135,9 +135,31 @@ class Engine(weightless.Engine):
         return [(arrived, self._checked(name)) for name in names]
 
     def pace(self, step_seconds, chunk=geometry.MAX_TOKENS):
-        """From now on a step takes this long, as on a GPU, and computes at most `chunk` tokens."""
-        self._rank.runner.device_seconds = step_seconds
+        """A step also computes at most `chunk` tokens."""
+        super().pace(step_seconds)
         self._scheduler.max_num_scheduled_tokens = chunk
+
+    def decode_beside_queue(self, count, shared_tokens, params, steps, batch=8):
+        """The mean step, while so many push requests wait for prefills that have not begun."""
+        running = [f"busy-{number}" for number in range(batch)]
+        for number, name in enumerate(running):
+            self.submit(name, model.prompt(number, 4), None, geometry.MAX_TOKENS - 16)
+        queued, prefix = [f"queued-{number}" for number in range(count)], []
+        if shared_tokens:
+            self._admit_all()
+            self._serve("prefix", prefix := model.prompt("shared", shared_tokens), None)
+        for name in queued:
+            ids = {"transfer_id": name, "remote_request_id": name}
+            self.submit(name, prefix + model.prompt(name, 100), params | ids)
+        self._admit_all()
+        for _ in range(steps // 4):
+            self.step()
+        started = time.monotonic()
+        for _ in range(steps):
+            assert self.step()
+        mean = (time.monotonic() - started) / steps
+        assert not any("finish" in self.results[name] for name in (*running, *queued))
+        return mean
 
     def load_while_decoding(self, offers, layout, batch=8):
         """Returns the longest KV wait, and the longest gap between the others' tokens meanwhile."""

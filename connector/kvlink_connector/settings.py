@@ -15,7 +15,7 @@ from kvlink_proto.pairing import UNKNOWN_WEIGHTS
 PREFIX = "kvlink_"
 MAX_ID_LENGTH = 256
 LONGEST_TIMEOUT = 86400
-LEG_TIMEOUT = "push_registration_timeout"  # vLLM's own key.
+LEG_TIMEOUTS = "push_registration_timeout", "decoder_kv_blocks_ttl"  # As vLLM reads them.
 _API = re.compile(r"(?s)((?P<scheme>https|grpc)://)?(?P<address>.*?)(-(?P<last>[0-9]{1,5}))?/?")
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=LONGEST_TIMEOUT)]
@@ -42,7 +42,7 @@ class Keys(msgspec.Struct, frozen=True, rename=lambda name: PREFIX + name):
 class Settings(Keys, frozen=True):
     warnings: tuple[str, ...] = ()  # For the log and for `kvlink doctor`.
     push: bool = False
-    leg_timeout: float = 30.0  # How long a push request waits for its prefill to arrive.
+    leg_timeout: float = 480.0  # How long a push request waits for its prefill to arrive.
 
     def api(self, dp_rank: int) -> tuple[str, str]:
         """The scheme and HOST:PORT of this rank's API, as an `EngineEntry` states them."""
@@ -92,12 +92,12 @@ def _mode(extra_config: Mapping[str, Any], push_class: bool) -> dict[str, Any]:
         return {}
     if extra_config.get("bidirectional_kv_xfer"):
         raise ValueError("push mode does not support bidirectional_kv_xfer, as in vLLM's own")
-    if LEG_TIMEOUT not in extra_config:
+    if (key := next((key for key in LEG_TIMEOUTS if key in extra_config), None)) is None:
         return {"push": True}
     try:
-        timeout = typed.duration(extra_config[LEG_TIMEOUT], LONGEST_TIMEOUT)
+        timeout = typed.duration(extra_config[key], LONGEST_TIMEOUT)
     except ValueError as error:
-        raise ValueError(f"bad {LEG_TIMEOUT}: {error}") from None
+        raise ValueError(f"bad {key}: {error}") from None
     return {"push": True, "leg_timeout": timeout}
 
 

@@ -1,6 +1,8 @@
 """What the sidecar and the connector agree on: messages, metrics and channel settings."""
 
+import functools
 import hashlib
+import re
 
 from google.protobuf.descriptor import EnumDescriptor
 
@@ -20,3 +22,9 @@ def word(enum: EnumDescriptor, value: int) -> str:
         return "unknown"  # From a newer release.
     prefix = described[0].name.removesuffix("UNSPECIFIED")
     return str(described[value].name.removeprefix(prefix).lower())
+
+
+@functools.lru_cache(4096)
+def whole_id(engine_id: str) -> str:
+    """Without the suffix that vLLM gives each data-parallel rank."""
+    return re.sub(r"_dp[0-9]+\Z", "", engine_id)

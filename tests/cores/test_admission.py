@@ -6,20 +6,16 @@ import numpy as np
 import pytest
 
 from kvlink_connector.identity.absent_media import UNKNOWN_MEDIA, AbsentMedia
-from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.identity.place import Place
 from kvlink_connector.identity.request import Adapter, Form, Media, Request
-from kvlink_connector.load.claims import Claims
-from kvlink_connector.load.scheduler import Admission, LoadScheduler
-from kvlink_connector.stock import Stock
+from kvlink_connector.load.scheduler import HOPELESS_AFTER, STUCK, STUCK_AFTER, Admission
 from kvlink_connector.wire import params as kv_params
 from kvlink_connector.wire.digest import Content
-from kvlink_connector.wire.messages import StepOrders
 from kvlink_proto.metrics import READS, WITHOUT_PARAMS
 from kvlink_proto.v1.lease_pb2 import OUTCOME_FAILED, OUTCOME_REJECTED
-from rig.cores import GRANT, PREFILLER, STOCK_PARAMS, Outlet, issued
+from rig.admitting import IMAGE, Decoder
+from rig.cores import GRANT, PREFILLER, STOCK_PARAMS, issued
 
-IMAGE = 9  # The placeholder's token.
 TEXT = Request("r", [1, 2, 3], 3)
 SEEING = Request("r", [7, 7, 3], 3, media=(Media("cat", 0, 2),))
 BLIND = replace(SEEING, media=())
@@ -32,29 +28,6 @@ LATER_TURN = {"do_remote_prefill": False, "do_remote_decode": True}
 def sent(request, prefilled=None, **more):
     """With the params that a prefiller gives for it, or for `prefilled`."""
     return replace(request, params=issued((prefilled or request).content(3, "")) | more)
-
-
-class Decoder(LoadScheduler):
-    def __init__(self, stock_peers=False, **traits):
-        self.outlet, self.absent, self.counted = Outlet(), AbsentMedia([IMAGE]), []
-        self.claims, self.counts = Claims(self.outlet), self.outlet.tally
-        self.claims.decoder = "D"
-        parts = self.claims, Adapters({}, str), self.absent, Stock(stock_peers), self.counts
-        super().__init__(*parts, **traits)
-
-    def admit(self, request, stock_count=3):
-        return super().admit(request, lambda params: self.counted.append(params) or stock_count)
-
-    def loads(self, request_id="r", cached=0):
-        return self.tokens_to_load(request_id, cached, lambda: "as vLLM counts")
-
-    def step(self, reads=None, computing=False):
-        self.fill(orders := StepOrders(), reads or {}, computing, now=100)
-        return orders
-
-    @property
-    def outcomes(self):
-        return [event.notice.report.outcome for event in self.outlet.urgent]
 
 
 @pytest.fixture
@@ -385,3 +358,48 @@ def test_a_worker_may_wait_in_the_step_only_if_nothing_else_runs(decoder):
     together = Decoder(data_parallel=True)
     together.admit(sent(TEXT))
     assert together.step().only_loading is False
+
+
+@pytest.mark.parametrize(("parent", "loads"), [("r", 3), ("", None)])
+def test_with_no_prefix_cache_each_sample_loads_and_a_retry_still_waits(parent, loads):
+    decoder = Decoder(caches_loads=False)
+    for sample, name in enumerate(["r", "second"]):
+        decoder.admit(replace(sent(TEXT), id=name, place=Place(parent=parent, sample=sample)))
+    assert (decoder.loads(), decoder.loads("second")) == (3, loads)
+
+
+def test_an_engine_that_is_stuck_on_its_own_leases_computes_its_queued_prompts(decoder):
+    def queued(after, leases=2):
+        decoder.on_stall(leases, 100 + after)
+        return [each for each in ("r", "blind") if decoder.loads(each)]
+
+    decoder.admit(sent(TEXT))
+    blind = issued(SEEING.content(3, ""), replace(GRANT, lease_id="c" * 32))
+    decoder.admit(replace(BLIND, id="blind", params=blind))
+    for after, leases in (-30, 0), (-20, 0), (-10, 1), (0, 2), (STUCK_AFTER - 1, 2):
+        assert queued(after, leases) == ["r", "blind"]
+    decoder.on_finished("a client gave up", aborted=True)
+    assert (queued(STUCK_AFTER), decoder.outcomes) == (["blind"], [OUTCOME_REJECTED])
+    (report,) = decoder.counts.take().loads
+    assert (report.prefiller, report.cause) == ("P", STUCK)
+    assert queued(HOPELESS_AFTER - STUCK_AFTER) == ["blind"]
+    assert queued(HOPELESS_AFTER) == []
+
+
+@pytest.mark.parametrize("progress", ["a request has ended", "a read is under way"])
+def test_an_engine_that_gets_on_is_not_stuck(decoder, progress):
+    decoder.admit(sent(TEXT))
+    decoder.on_stall(1, 100)
+    if "read" in progress:
+        other = issued(TEXT.content(3, ""), replace(GRANT, lease_id="c" * 32))
+        decoder.admit(replace(TEXT, id="other", params=other))
+        decoder.claims.commit("other")
+    else:
+        decoder.on_finished("other", aborted=False)
+    decoder.on_stall(1, 100 + STUCK_AFTER)
+    decoder.on_loaded("other", failed=False)
+    loads = []
+    for after in 2 * STUCK_AFTER - 1, 2 * STUCK_AFTER:
+        decoder.on_stall(1, 100 + after)
+        loads.append(decoder.loads())
+    assert loads == [3, 0]

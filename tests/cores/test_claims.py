@@ -3,7 +3,14 @@ from dataclasses import replace
 import pytest
 
 from kvlink_connector.hold.leases import Leases
-from kvlink_connector.load.claims import LINGER, MAX_SPENT, RENEW_EVERY, Claims
+from kvlink_connector.load.claims import (
+    LINGER,
+    LINK_EVERY,
+    MAX_SPENT,
+    RENEW_EVERY,
+    RENEWALS_A_SECOND,
+    Claims,
+)
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.messages import Renew, StepOrders, StepReport
 from kvlink_connector.wire.source import Attempt
@@ -38,13 +45,13 @@ class Decoder(Claims):
         return [event.notice for event in self.unsent_claims(now, paused)]
 
     def step(self, now=0):
-        self.fill(orders := StepOrders(), now)
-        return orders
+        return self.take_orders(now)
 
     def begin(self, request_id, source=SOURCE, shared=False, loads=True):
         assert self.claim(request_id, source, shared)
         self.commit(request_id)
-        return self.dispatch(request_id, loads)
+        self.dispatch(request_id, loads)
+        return self._orders.attempts.pop(request_id)
 
 
 def notice(attempt=0, outcome=None):
@@ -90,9 +97,15 @@ def test_an_engine_that_does_not_step_renews_its_leases_only_if_it_is_paused(cla
 
 def test_a_request_is_to_load_and_needs_a_link_until_vllm_has_queued_its_read(claims):
     claims.claim("request", SOURCE)
-    assert (claims.to_load("request"), claims.waiting_prefillers()) == (SOURCE, {SOURCE.peer})
+    claims.step(100)
+    claims.claim("stock", STOCK)
+    needed = [claims.step(100 + after).needed for after in (0, LINK_EVERY - 1, LINK_EVERY)]
+    assert (claims.to_load("request"), needed) == (
+        SOURCE,
+        [{STOCK.peer}, set(), {SOURCE.peer, STOCK.peer}],
+    )
     claims.commit("request")
-    assert (claims.to_load("request"), claims.waiting_prefillers()) == (None, set())
+    assert (claims.to_load("request"), claims.step(200).needed) == (None, {STOCK.peer})
     assert (claims.to_load("another"), bool(claims)) == (None, True)
 
 
@@ -115,6 +128,7 @@ def test_a_request_that_ends_after_vllm_has_queued_its_read_is_given_up_once(cla
     claims.on_finished("request", aborted)
     reported = [[notice(0, OUTCOME_ABORTED if aborted else OUTCOME_FAILED)], []]
     claims.dispatch("request", loads=True)
+    assert [*claims.step().attempts] == ["request"]
     assert (claims.said(), claims.unsent(100), claims.step()) == (reported, [], StepOrders())
     claims.on_loaded("request", failed=not aborted)
     assert (claims.said(), bool(claims)) == (reported, False)
@@ -175,7 +189,7 @@ def test_a_lease_that_was_given_back_is_not_read_again(claims, loads):
     claims.begin("request", loads=loads)
     claims.on_loaded("request", failed=False)
     assert not claims.claim("replay", SOURCE)
-    assert (claims.counts.of(READS)["stale"], claims.lingering) == (1, False)
+    assert (claims.counts.of(READS)["stale"], claims.needs_steps) == (1, False)
 
 
 def test_only_the_latest_leases_are_remembered_as_spent(claims):
@@ -199,19 +213,19 @@ def test_a_failed_read_is_counted_by_its_cause_and_can_be_tried_again(claims):
 def test_a_shared_lease_is_given_back_a_while_after_its_last_reader(claims):
     claims.begin("first", shared=True)
     claims.on_loaded("first", failed=False)
-    assert claims.step(0).shared == claims.step(LINGER / 2).shared == []
+    assert claims.step(0).given_back == claims.step(LINGER / 2).given_back == []
     late, _ = claims.begin("late", shared=True), claims.begin("failing", shared=True)
     claims.on_loaded("late", failed=False)
-    assert claims.step(5).shared == claims.step(10).shared == []
+    assert claims.step(5).given_back == claims.step(10).given_back == []
     claims.on_loaded("failing", failed=True)
-    assert (claims.step(10).shared, claims.lingering) == ([late], False)
+    assert (claims.step(10).given_back, claims.needs_steps) == ([late], False)
     assert not claims.claim("replay", SOURCE, shared=True)
 
 
 def test_a_shared_lease_lingers_from_the_step_after_its_read(claims):
     attempt = claims.begin("request", shared=True, loads=False)
-    assert (claims.step(20).shared, claims.lingering, claims.said()) == ([], True, [[], []])
-    assert claims.step(20 + LINGER).shared == [attempt]
+    assert (claims.step(20).given_back, claims.needs_steps, claims.said()) == ([], True, [[], []])
+    assert claims.step(20 + LINGER).given_back == [attempt]
     assert claims.said() == [[], [notice(0, OUTCOME_DONE)]]
 
 
@@ -224,10 +238,10 @@ def test_a_stock_lease_is_given_back_unread_only_if_nobody_can_want_it(claims):
     claims.decline(STOCK, OUTCOME_FAILED)
     assert claims.step() == StepOrders()
     claims.decline(STOCK, OUTCOME_REJECTED)
-    assert claims.step().rejected == [Attempt(STOCK, "D", 0)]
+    assert claims.step().given_back == [Attempt(STOCK, "D", 0)]
     claims.claim("request", STOCK)
     claims.decline(STOCK, OUTCOME_REJECTED)
-    assert (claims.step(), claims.said(), claims.unsent(100)) == (StepOrders(), [[], []], [])
+    assert (claims.step().given_back, claims.said(), claims.unsent(100)) == ([], [[], []], [])
 
 
 def test_a_good_read_with_no_fence_is_counted(claims):
@@ -281,3 +295,28 @@ def test_a_finished_request_has_its_claim_until_its_read_has_ended():
     assert "r" in decoder
     decoder.on_loaded("r", failed=True)
     assert "r" not in decoder
+
+
+@pytest.mark.parametrize(("longest", "gap"), [(5, 2), (1, 1), (0, RENEW_EVERY)])
+def test_a_long_queue_is_renewed_less_often_but_in_time(longest, gap):
+    claims = Claims(Outlet(), longest)
+    for number in range(2 * RENEWALS_A_SECOND):
+        claims.claim(str(number), replace(SOURCE, lease=str(number)))
+    renewed = [bool(claims.take_orders(100 + after).renewals) for after in (0, gap - 0.1, gap)]
+    assert renewed == [True, False, True]
+
+
+@pytest.mark.parametrize("source", [SOURCE, STOCK])
+def test_a_lease_that_is_renounced_is_freed_at_once_and_its_request_loads_nothing(claims, source):
+    claims.claim("request", source)
+    claims.renounce("request", "why")
+    assert (claims.to_load("request"), claims.counts.take().loads[0].request_id) == (
+        None,
+        "request",
+    )
+    orders, fenced = claims.step(100), source is SOURCE
+    assert (orders.given_back, orders.renewals) == ([Attempt(STOCK, "D", 0)] * (not fenced), {})
+    claims.commit("request")
+    claims.dispatch("request", loads=False)
+    assert claims.said() == [[notice(0, OUTCOME_REJECTED)] * fenced, []]
+    assert claims.counts.of(READS) == {"refused": 1}

@@ -22,6 +22,7 @@ class Network:
     """Stands in for the clock and the agent. Each READ takes one round trip."""
 
     def __init__(self):
+        self.dialled, self.suspects, self.on_libfabric = {}, {}, False
         self.now, self.buffers, self.looked, self.mark_ages = 1.0, [], {}, []
 
     def monotonic(self):
@@ -62,7 +63,7 @@ def test_they_take_a_few_round_trips_each_and_none_passes_for_silent(monkeypatch
     for number in range(count):
         links.on_connect(Connect(engine_id=f"P{number}", incarnation=f"p{number}"))
     began = network.now
-    while len(links.ready()) < count:
+    while sum(link.state == READY for link in links.all()) < count:
         network.now += links._advance() or 0
         assert network.now < began + count * 5 * ROUND_TRIP
     states = {report.state for report in said}

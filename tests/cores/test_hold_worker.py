@@ -1,31 +1,34 @@
 import ctypes
-from types import SimpleNamespace
 
 import msgspec
 import pytest
 
-from kvlink_connector.hold import worker as module
-from kvlink_connector.hold.worker import DROP_NOTIFICATIONS_EVERY, HoldWorker
+from kvlink_connector.hold.answers import SWEEP_EVERY, Answers
+from kvlink_connector.hold.worker import DROP_NOTIFICATIONS_EVERY, SOONEST_LISTEN, HoldWorker
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.fence import Grant
 from kvlink_connector.wire.messages import UNFENCED, Done, Renew, StepOrders, StepReport
+from kvlink_connector.wire.push import Ask, Asks, Keys, Leg, Verb
+from kvlink_connector.wire.ring import Rings
 from rig.cores import OwnMemory
 
 GRANT = Grant("lease", 3, b"sixteen bytes...")
 CLEARED = bytes(16)
+KEYS = Keys(b"own", b"transfer")
 REQUEST = {"request"}
 
 
 class Rank(HoldWorker):
-    def __init__(self, stock_peers=False):
+    def __init__(self, stock_peers=False, pushes=False):
         self.memory, self.report, self.renewed = OwnMemory(), StepReport(), []
-        super().__init__(self.renewed.extend, self.memory, 4, Stock(stock_peers), self.report)
+        parts = Stock(stock_peers), self.report, Answers(Rings(self.memory)) if pushes else None
+        super().__init__(self.renewed.extend, self.memory, 4, *parts)
         self.follow(StepOrders(granted={"request": GRANT}))
 
-    def hears(self, message, sender="reader", awaited=REQUEST):
+    def hears(self, message, sender="reader", awaited=REQUEST, now=100):
         raw = message if isinstance(message, bytes) else msgspec.msgpack.encode(message)
         self.memory.inbox = {sender: [raw]}
-        return self.take_released(awaited)
+        return self.take_released(awaited, now)
 
     @property
     def token(self):
@@ -44,17 +47,17 @@ def test_both_routes_together_give_one_completion_and_clear_the_token_first(rank
     assert rank.token == CLEARED
     rank.follow(StepOrders(released=["request"]))
     rank.on_freed(REQUEST)
-    assert (rank.take_released(REQUEST), rank.report) == (set(), StepReport())
+    assert (rank.take_released(REQUEST, 100), rank.report) == (set(), StepReport())
 
 
 def test_the_ledgers_release_alone_frees_the_blocks(rank):
     rank.follow(StepOrders(released=["request"]))
-    assert (rank.take_released(REQUEST), rank.take_released(REQUEST)) == (REQUEST, set())
+    assert (rank.take_released(REQUEST, 100), rank.take_released(REQUEST, 100)) == (REQUEST, set())
 
 
 def test_a_release_waits_until_vllm_awaits_it(rank):
     assert rank.hears(Done("lease", "D", 0, senders=1), awaited=()) == set()
-    assert rank.take_released(REQUEST) == REQUEST
+    assert rank.take_released(REQUEST, 100) == REQUEST
 
 
 def test_senders_count_once_and_within_one_attempt(rank):
@@ -101,10 +104,9 @@ def test_stock_decoders_are_heard_where_they_are_allowed():
     assert rank.report.read_unfenced == REQUEST
 
 
-def test_with_no_lease_held_nixl_is_asked_only_now_and_then(rank, monkeypatch):
+def test_with_no_lease_held_nixl_is_asked_only_now_and_then(rank):
     def is_asked(now):
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now))
-        rank.hears(b"junk")
+        rank.hears(b"junk", now=now)
         return not rank.memory.inbox
 
     assert [is_asked(100), is_asked(100)] == [True, True]
@@ -116,5 +118,38 @@ def test_with_no_lease_held_nixl_is_asked_only_now_and_then(rank, monkeypatch):
 def test_a_rank_that_has_never_held_a_lease_drops_what_it_is_sent():
     memory = OwnMemory()
     memory.inbox = {"reader": [b"junk"]}
-    assert HoldWorker(None, memory, 4, Stock(False), StepReport()).take_released(()) == set()
+    assert HoldWorker(None, memory, 4, Stock(False), StepReport()).take_released((), 100) == set()
     assert memory.inbox == {}
+
+
+def asks(serial, verb):
+    return Asks(1, serial, 0, [Ask(verb, "D", 0, KEYS)])
+
+
+def test_asks_are_answered_between_steps_and_the_step_hears_the_rest():
+    rank = Rank(pushes=True)
+    assert rank.on_legs({"request": Leg(KEYS, b"\x90", "lease")}, 100)
+    pauses = [rank.listen(now) - now for now in (100, 100.08, 200)]
+    assert pauses == pytest.approx([SOONEST_LISTEN, 0.01, SWEEP_EVERY])
+    messages = asks(0, Verb.ASK), Renew(["lease"], [("E", 1)])
+    rank.memory.inbox = {"reader": [*map(msgspec.msgpack.encode, messages)]}
+    rank.listen(200)
+    assert b"\x92\x00\x90" in rank.memory.buffers[0].raw
+    assert (rank.report, rank.renewed) == (StepReport(), [])
+    rank.take_released(REQUEST, 200)
+    assert rank.report.take().claimed == {("lease", ("D", 0)), ("lease", ("E", 1))}
+    rank.hears(asks(1, Verb.DROP), now=200)
+    assert rank.report.take() == StepReport(given_up={("lease", ("D", 0))})
+    rank.take_released(REQUEST, 200)
+    assert not rank.report
+
+
+@pytest.mark.parametrize(("size", "soon"), [(1, False), (100_000, True)])
+def test_a_leg_that_was_asked_for_needs_listening_only_if_its_ring_is_full(size, soon):
+    rank = Rank(pushes=True)
+    rank.memory.inbox = {"reader": [msgspec.msgpack.encode(asks(0, Verb.ASK))]}
+    assert rank.on_legs({"request": Leg(KEYS, msgspec.msgpack.encode("x" * size))}, 100) == soon
+
+
+def test_a_rank_that_is_not_in_push_mode_ignores_asks(rank):
+    assert (rank.hears(asks(0, Verb.ASK)), rank.listen(100)) == (set(), None)

@@ -4,7 +4,13 @@ from kvlink_connector.hold.leases import Leases
 from kvlink_connector.wire.messages import StepOrders, StepReport
 from kvlink_proto.metrics import LEASE_RELEASES, UNFENCED_READS
 from kvlink_proto.v1.engine_pb2 import Event, Lease, Release
-from kvlink_proto.v1.lease_pb2 import CAUSE_ABORTED, CAUSE_DECODER_GONE, CAUSE_READ, Notice
+from kvlink_proto.v1.lease_pb2 import (
+    CAUSE_ABORTED,
+    CAUSE_DECODER_GONE,
+    CAUSE_READ,
+    OUTCOME_ABORTED,
+    Notice,
+)
 from rig.cores import Outlet
 
 
@@ -160,3 +166,18 @@ def test_a_renewal_from_the_sidecar_counts_unless_leases_have_stalled_the_engine
     leases.on_freed("freed")
     leases.fill(orders := StepOrders(), [], stalled)
     assert (orders.renewed, leases.step().renewed) == ([] if stalled else ["request"], [])
+
+
+def test_an_ask_that_was_taken_back_goes_to_the_ledger_as_an_abort():
+    Leases(1, outlet := Outlet()).on_given_up([("lease", ("D", 7))], "P")
+    notice = Notice(prefiller="P", lease_id="lease", decoder="D", attempt=7)
+    notice.report.outcome = OUTCOME_ABORTED
+    assert outlet.urgent == [Event(notice=notice)]
+
+
+def test_a_lease_whose_offer_has_failed_half_way_is_not_held():
+    leases = Leases(1, Outlet())
+    leases.fill(orders := StepOrders(), ["request"])
+    leases.hold("request", orders.granted["request"])
+    leases.revoke("request")
+    assert leases.count == 0

@@ -446,3 +446,55 @@ def test_reads_count_by_transport_and_only_a_new_bandwidth_is_news(table):
     assert (table.take_updates(), table.counts.of(READ_BYTES)) == ([], {"shm": 300})
     table.on_measured(link, 7, now=1)
     assert table.outbox[0].path == Path(transport="shm", bytes_per_second=7, firm=True)
+
+
+def stall(table, link, now=10):
+    table.want_probe(link.key)
+    table.take_probes(now - STALL_AFTER)
+    table.find_silent(now)
+    assert link.state == STALLED
+
+
+def test_a_silence_of_a_link_that_has_worked_is_waited_out_for_the_grace():
+    table = Table(grace=20)
+    stall(table, link := table.ready())
+    table.find_silent(15)
+    waits = [table.wait_for(P, 10), table.wait_for(P, 29)]
+    table.expire_waits(29.5)
+    assert ([wait.over for wait in waits], link.is_down(29.5)) == ([False, False], False)
+    table.expire_waits(30)
+    assert [wait.error for wait in (*waits, table.wait_for(P, 30))] == [SILENT] * 3
+
+
+@pytest.mark.parametrize("history", ["new", "loaded again", "error"])
+def test_a_link_that_has_not_worked_or_has_broken_gets_no_grace(history):
+    table = Table(grace=20)
+    link = table.offer() if history == "new" else table.ready()
+    if history == "loaded again":
+        table.on_error(link, LINK_CAUSE_NIXL, "broken")
+        table.on_unloaded(link)
+        table.offer()
+    if history != "error":
+        table.on_loaded(link, Remote([], 1), 0)
+    stall(table, link)
+    if history == "error":
+        table.on_error(link, LINK_CAUSE_NIXL, "broken")
+    table.on_bytes(link, 11)
+    assert (link.is_down(0), link.state) == (True, FAILED if history == "error" else STALLED)
+
+
+def test_bytes_that_arrive_keep_a_link_ready_and_bring_it_back():
+    table = Table(grace=20)
+    link = table.ready()
+    table.want_probe(link.key)
+    table.take_probes(5)
+    for at in 9, 0:
+        table.on_bytes(link, at)
+    table.find_silent(10)
+    assert link.state == READY
+    table.find_silent(11)
+    wait = table.wait_for(P, 11)
+    table.on_bytes(link, 11)
+    assert (link.state, wait.over) == (STALLED, False)
+    table.on_bytes(link, 12)
+    assert (link.state, wait.over, wait.error, link.silent_since) == (READY, True, "", None)

@@ -102,5 +102,5 @@ def test_a_load_that_hangs_holds_up_no_other_deadline(links):
     links.on_connect(Connect(incarnation="hangs"))
     wait_for(lambda: "load" in links.transport.calls, "the load")
     wait = links.wait_for(P, time.monotonic() - 1)
-    links.expire_waits()
+    links.expire_waits(time.monotonic())
     assert wait.error

@@ -2,11 +2,13 @@
 
 import contextlib
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from kvlink_connector.links.bandwidth import Moved
 from kvlink_connector.links.table import CLOSING, STALL_AFTER
+from kvlink_connector.load import worker
 from kvlink_connector.load.worker import FIRST_POLL, LAST_POLL, SLOW_READ, Verdict
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.messages import Done, Renew, Timing
@@ -24,7 +26,11 @@ GOOD, BAD, UNDECIDED = {"r": True}, {"r": False}, {}
 
 @pytest.fixture
 def rank(monkeypatch):
-    return Rank(monkeypatch)
+    rank = Rank()
+    monkeypatch.setattr(
+        worker, "time", SimpleNamespace(time_ns=lambda: int((rank.now + 1000) * 1e9))
+    )
+    return rank
 
 
 @contextlib.contextmanager
@@ -107,7 +113,7 @@ def test_data_that_comes_over_a_stalled_link_gives_its_fence_time_to_answer(rank
     rank.memory.fault, link.cause = "silent", LINK_CAUSE_NIXL
     assert rank.step(landed="r") == rank.step(landed=["answered"]) == UNDECIDED
     assert rank.step(STALL_AFTER - 0.25) == UNDECIDED
-    answered = rank._checks["answered"].transfer
+    answered = rank.memory.reads[1]
     answered.done = lambda: answered.land() is not None
     assert rank.step(0.25) == {"answered": True, "r": False}
 
@@ -187,14 +193,14 @@ def test_a_shutdown_leaves_no_check_behind(rank):
 def test_an_aborted_read_runs_to_its_end_and_frees_nothing(rank):
     rank.link()
     rank.read()
-    rank.on_aborted(["unknown", "r"])
-    assert (rank.step(), rank.step(landed="r"), rank.notified()) == (UNDECIDED, GOOD, [])
+    rank.on_aborted(["unknown", "r"], rank.now)
+    assert (rank.step(), rank.step(landed="r"), rank.notified()) == (UNDECIDED, BAD, [])
 
 
 def test_an_abort_ends_a_wait_and_nothing_is_read(rank):
     rank.read()
     rank.link()
-    rank.on_aborted(["r"])
+    rank.on_aborted(["r"], rank.now)
     assert (rank.step(), rank.vllm.posted) == (BAD, [])
 
 
@@ -202,7 +208,7 @@ def test_new_weights_fail_the_reads_that_had_begun(rank, caplog):
     rank.read(request_id="waiting")
     rank.link()
     rank.read()
-    rank.void_all()
+    rank.void_all(rank.now)
     rank.step()
     with failing(caplog, "weights were replaced"):
         assert rank.step(landed=["r", "waiting"]) == {"waiting": True, "r": False}
@@ -212,8 +218,8 @@ def test_new_weights_fail_a_good_read_that_no_step_has_collected(rank):
     rank.link()
     rank.read()
     rank.vllm.landed.add("r")
-    rank.advance()
-    rank.void_all()
+    rank.advance(rank.now)
+    rank.void_all(rank.now)
     assert rank.step() == BAD
 
 
@@ -238,7 +244,7 @@ def test_a_stock_lease_that_is_not_read_is_given_back_once_there_is_a_link(rank,
     if why == "cached":
         rank.read(STOCK, loads=False)
     else:
-        rank.step(rejected=[Attempt(STOCK, "D", 0)])
+        rank.step(given_back=[Attempt(STOCK, "D", 0)])
     rank.step()
     link = rank.link(STOCK)
     rank.step()
@@ -254,7 +260,7 @@ def test_a_shared_lease_is_given_back_only_on_the_schedulers_word(rank):
         rank.read(shared=True)
         rank.step(**{end: "r"})
     assert rank.notified() == []
-    rank.step(shared=[Attempt(SOURCE, "D", 0)])
+    rank.step(given_back=[Attempt(SOURCE, "D", 0)])
     assert rank.notified() == DONE
 
 
@@ -291,7 +297,7 @@ def test_each_kind_of_failure_is_logged_once_in_a_while(rank, caplog):
             rank.step(landed="r" if rank.memory.fault else "")
         rank.memory.fault = None
         rank.read()
-        rank.void_all()
+        rank.void_all(rank.now)
         rank.step(landed="r")
         rank.read(replace(SOURCE, proof=replace(SOURCE.proof, digest="forged")))
         rank.step(landed="r")

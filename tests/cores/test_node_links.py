@@ -7,14 +7,17 @@ from kvlink_proto.v1.engine_pb2 import (
     LINK_STATE_CLOSING,
     LINK_STATE_INCOMPATIBLE,
     LINK_STATE_READY,
+    Activity,
     LinkReport,
     Lookup,
     Measured,
     Path,
     Probe,
+    Refusal,
 )
 from kvlink_sidecar.core.node import PLAN_INTERVAL
 from kvlink_sidecar.core.planner import IDLE_AFTER, ROUTINE_PROBE_INTERVAL, Fetch
+from kvlink_sidecar.core.pulses import HUNG_AFTER
 from kvlink_sidecar.observe import listings
 from rig.nodes import Host
 from rig.records import CONSUMER
@@ -137,3 +140,25 @@ def test_a_worker_that_is_short_of_loads_links_only_on_request():
     assert host.actions(Fetch) == []
     host.tell("D worker", lookup=Lookup(engine_id="P", incarnation="P", timeout_seconds=1))
     assert len(host.actions(Fetch)) == 1
+
+
+@pytest.mark.parametrize(("still", "hangs"), [(HUNG_AFTER, False), (HUNG_AFTER + 1, True)])
+def test_readers_hear_of_a_hang_with_no_feed_and_for_as_long_as_it_lasts(host, still, hangs):
+    hung = Refusal(incarnation="P", reason="its sidecar says that it hangs", unfit_engine_id="P")
+    for now, seconds in (1, still), (2, still), (3, 0):
+        host.tell("P scheduler", now, activity=Activity(still_seconds=seconds))
+        host.node.tick(now)
+        assert host.orders("refusal", now) == [("D worker", hung)] * bool(hangs and seconds)
+
+
+def test_a_lookup_by_id_covers_each_data_parallel_engine_and_names_one_that_cannot_pair():
+    host = Host(max_links=0)
+    for name in "P_dp0", "P_dp1", "Q":
+        host.start(name)
+    host.start("D", CONSUMER)
+    host.node.advance(0)
+    host.tell("D worker", lookup=Lookup(engine_id="P_dp1", timeout_seconds=1))
+    assert [each.engine.entry.engine_id for each in host.actions(Fetch)] == ["P_dp0", "P_dp1"]
+    host.node.planner.readers["D worker"].profile.pool = "another"
+    host.tell("D worker", lookup=Lookup(engine_id="Q", timeout_seconds=1))
+    assert [refusal.unfit_engine_id for _, refusal in host.orders("refusal")] == ["Q"]

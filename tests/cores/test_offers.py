@@ -42,13 +42,17 @@ class Prefiller(HoldScheduler):
     ],
 )
 def test_only_kv_that_no_step_can_change_is_offered(caplog, traits, progress, offered):
-    assert Prefiller(**traits).tokens_to_offer("r", progress) == offered
+    assert Prefiller(**traits).tokens_to_offer("r", progress, prompt_only=False) == offered
     warnings = ["KVLink: offering no KV of request 'r'" in line for line in caplog.messages]
     assert warnings == ([] if offered else [True])
 
 
+def test_a_prefill_that_has_made_several_tokens_offers_its_prompt():
+    assert Prefiller().tokens_to_offer("r", Progress(8, known=12, computed=11), True) == 8
+
+
 def test_blocks_that_no_fence_covers_are_not_offered():
-    assert Prefiller().tokens_to_offer("no slot", Progress(8, 9, 8)) == 0
+    assert Prefiller().tokens_to_offer("no slot", Progress(8, 9, 8), True) == 0
 
 
 def test_an_offer_holds_a_lease_and_seals_the_tokens_that_are_held():

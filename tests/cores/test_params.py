@@ -158,7 +158,7 @@ def test_a_ticket_changes_only_with_the_wire_version():
             "slot": "3",
             "digest": "da56e120ed6ddcc78fd699a87ffa674ad25bb4ab50ee7ec6ee056a74743ef971",
             "seal": "e93325b2ef327042c43f7a3eb46c77ea696415f9717bb0feeea264d5aa236619",
-            "wire": "2",
+            "wire": "3",
             "media_digest": CAT,
             "media_end": "2",
         }
@@ -209,7 +209,7 @@ def test_a_position_delta_is_a_whole_number(given, read):
             GOOD | {"kvlink": GOOD["kvlink"] | {"wire": "1"}},
             CONTENT,
             "wire",
-            "1, and not 2",
+            "1, and not 3",
         ),
         (issued(RICH), CONTENT, "digest", "another prompt or adapter"),
         (issued(RICH), replace(RICH, media_digest=""), "media", "other media"),

@@ -201,8 +201,9 @@ def test_past_the_cap_the_link_that_has_been_idle_longest_closes():
     assert decoder.plan(2000, probes=False) == []
 
 
-def refusal(target, reason):
-    return Order("session", AttachResponse(refusal=Refusal(incarnation=target, reason=reason)))
+def refusal(target, reason, unfit=""):
+    refusal = Refusal(incarnation=target, reason=reason, unfit_engine_id=unfit)
+    return Order("session", AttachResponse(refusal=refusal))
 
 
 @pytest.mark.parametrize("max_links", [0, 1], ids=["starts the fetch", "joins the fetch"])
@@ -244,7 +245,7 @@ def test_an_incompatible_prefiller_is_shown_and_refused_until_it_is_gone():
     assert (engine_id, state) == ("P", LINK_STATE_INCOMPATIBLE)
     assert reason.startswith("compatibility_hash differs")
     decoder.looks_up("P")
-    assert decoder.planner.plan(0) == [refusal("P", reason)]
+    assert decoder.planner.plan(0) == [refusal("P", reason, unfit="P")]
     decoder.sees()
     assert decoder.shown("P") is None
 

@@ -19,15 +19,15 @@ class Worker:
         self.verdicts, self.calls, self.may_end = deque(), [], threading.Event()
         self.last_posted = 0.0
 
-    def start(self, request_id, loads):
+    def start(self, request_id, loads, now):
         self.calls.append(request_id)
         assert self.may_end.wait(60)
         self.verdicts.append(Verdict(request_id, failed=False))
 
-    def on_aborted(self, request_ids):
+    def on_aborted(self, request_ids, now):
         self.calls.append(request_ids)
 
-    def advance(self):
+    def advance(self, now):
         return None
 
     def abandon(self):
@@ -85,7 +85,7 @@ def test_a_pause_begins_only_when_the_post_has_ended(reads, worker):
 
 def test_a_bug_on_the_thread_stops_the_step_rather_than_leave_requests_waiting(reads, worker):
     worker.may_end.set()
-    reads.hand_over(lambda _: 1 / 0)
+    reads.hand_over(lambda *_: 1 / 0)
     reads.wake()
     with pytest.raises(RuntimeError, match="thread for reads has failed") as raised:
         wait_for(lambda: reads.take_verdicts(idle=False) and None)

@@ -1,5 +1,8 @@
 """Which sequences of an API request hold leases. tests/weightless has them in vLLM's core."""
 
+import itertools
+from random import Random
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -212,4 +215,42 @@ def test_in_any_order_the_router_hears_of_exactly_the_leases_that_stay(prompts, 
     assert sorted(answers[-1] + prefiller.withdrawn) == sorted(held)
     for request_id in held:
         prefiller.on_freed(request_id)
+    assert prefiller.is_empty()
+
+
+@pytest.mark.parametrize("same_parents", [False, True])
+@pytest.mark.parametrize("seed", range(40))
+def test_any_requests_under_one_id_are_each_answered_once_and_leave_nothing(seed, same_parents):
+    random, prefiller = Random(seed), Prefiller()
+    clients, running, held, held_back = [], [], [], []
+    for client in range(5):
+        samples = random.choice([1, 4])
+        parents = [f"{at} {same_parents or client}" * (samples > 1) for at in range(3)]
+        places = [
+            Place("a", at, parents[at], sample, one_answer=True)
+            for at in range(random.choice([1, 1, 3]))
+            for sample in range(samples)
+        ]
+        clients.append([(f"{client} {place}", place) for place in places])
+    for now in itertools.count():
+        action = random.choice(["arrive", "arrive", "finish", "finish", "full", "free", "abort"])
+        if action == "arrive" and any(clients):
+            request_id, place = random.choice([*filter(None, clients)]).pop(0)
+            prefiller.on_sighted(place, now * LIST_GAP / 5)
+            prefiller.on_arrival(request_id, place)
+            running.append(request_id)
+        elif action == "finish" and running:
+            request_id = running.pop(random.randrange(len(running)))
+            held += (holds := prefiller.finish(request_id, failed=random.random() < 0.05))
+            held_back += (each for each in holds if each not in prefiller.passed)
+        elif action == "free" and held and random.random() < 0.3:
+            prefiller.on_freed(held.pop(random.randrange(len(held))))
+        elif action == "abort" and held_back and random.random() < 0.2:
+            prefiller.on_aborted([random.choice(held_back)])
+        prefiller.on_step(now * LIST_GAP / 5, full=action == "full" and random.random() < 0.2)
+        for request_id in prefiller.due():
+            held_back.remove(request_id)
+        if not (any(clients) or running or held or held_back or prefiller._sighted):
+            break
+        assert now < 10_000
     assert prefiller.is_empty()

@@ -223,3 +223,15 @@ def test_transports_as_people_type_them(typed):
 def test_a_transport_that_is_none_is_refused_with_those_that_are(typed):
     with pytest.raises(ValueError, match="expected some of rdma, efa, nvlink, shm, tcp"):
         read_settings({"kvlink_transports": typed})
+
+
+@pytest.mark.parametrize(
+    ("extra", "seconds"),
+    [
+        ({}, 480),
+        ({"decoder_kv_blocks_ttl": 60}, 60),
+        ({"decoder_kv_blocks_ttl": 60, "push_registration_timeout": 9}, 9),
+    ],
+)
+def test_a_push_request_waits_for_its_other_leg_as_long_as_stocks_does(extra, seconds):
+    assert read_settings(extra, push_class=True).leg_timeout == seconds

@@ -150,6 +150,29 @@ def _break(module, function, _):
     setattr(importlib.import_module(module), function, fail)
 
 
+def fail_once(host, method):
+    """The next call of that method of the connector raises."""
+    path, _, name = method.rpartition(".")
+    kind = pkgutil.resolve_name(f"kvlink_connector.{path}")
+    real = getattr(kind, name)
+
+    def fail(*arguments):
+        setattr(kind, name, real)
+        raise KeyError(f"a fault in {method}")
+
+    setattr(kind, name, fail)
+
+
+def count_polls(host):
+    """How often the host's ranks have looked for answers since the first of these calls."""
+    from kvlink_connector.nixl.agent import Agent
+
+    if not hasattr(host, "polls"):
+        host.polls, gather = [], Agent.gather
+        Agent.gather = lambda *arguments: host.polls.append(1) or gather(*arguments)
+    return len(host.polls)
+
+
 def count_checksums(host):
     """How many the host's ranks have taken since the first of these calls."""
     from kvlink_connector.seam import weight_watch

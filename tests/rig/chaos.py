@@ -18,6 +18,8 @@ LEASE = 6
 # Engines in push mode also take legs in sequence, so one fleet gets both kinds of request.
 PUSH = {"transfer_mode": "push", "push_registration_timeout": LEASE}
 CHUNK = 96
+BLOCKS = 600  # In each cache: an overload's requests need several times as many.
+OVERLOAD = 400
 AUDIT_EVERY = 5000
 PUSH_MISHAPS = "other prompt", "prefill aborted", "decode aborted", "one leg"
 MANGLINGS = [
@@ -51,6 +53,7 @@ class Chaos(Traffic):
         self._seats = [*prefillers, *decoders]
         self._fault_random = Random(f"faults {seed}")
         self._sidecars_out = self._engines_out = 0
+        self._overloaded = False
 
     def _seat(self, name, node, policy="fail", **options):
         def start(engine_id=name, **more):
@@ -64,6 +67,7 @@ class Chaos(Traffic):
                 extra={"policy": policy, "kv_lease_duration": LEASE, **PUSH},
                 long_prefill_token_threshold=0 if reads else CHUNK,
                 faulty=reads,
+                num_gpu_blocks_override=BLOCKS,
                 model_dir=self._usual,
                 **options | more,
             )
@@ -82,6 +86,7 @@ class Chaos(Traffic):
             self.break_connection,
             *(partial(self.lose_sidecars, s) for s in ("SIGKILL", "SIGSTOP", "SIGTERM")),
             self.kill_engine_unseen,
+            *(partial(self.overload, seats) for seats in (self.prefillers, self.decoders)),
         ]
         while not self.counts["audits"] or self.counts["requests"] < requests:
             goal = min(self.counts["requests"] + AUDIT_EVERY, requests)
@@ -130,9 +135,10 @@ class Chaos(Traffic):
         mishaps = [self.late, self.replayed, self.mangled, self.misdirected, self.aborted]
         return self._with(self.random.choice([*mishaps, self.rejected, self.siblings]))
 
-    def both_legs_at_once(self):
+    def both_legs_at_once(self, prefiller=None, decoder=None):
         """The router's id for the prefiller is stale after each restart that has changed it."""
-        prefiller, decoder = self.pick(self.prefillers), self.pick(self.decoders)
+        prefiller = prefiller or self.pick(self.prefillers)
+        decoder = decoder or self.pick(self.decoders)
         witness = Witness(prefiller, decoder)
         prompt = model.prompt(self.random.random(), self.random.randint(8, 4 * CHUNK))
         mishap = self.random.choices([None, *PUSH_MISHAPS], [60, 2, 2, 2, 1])[0]
@@ -240,6 +246,27 @@ class Chaos(Traffic):
         seat.engine.host.signal(signal.SIGCONT)
         seat.frozen = False
         seat.mark(False)
+
+    def overload(self, seats):
+        """A burst queues on one engine, which starts nothing for longer than every timeout.
+
+        It goes on stepping, and the caches fill with leases. That excuses no request.
+        """
+        yield from until(lambda: not self._overloaded and not all(seat.upset for seat in seats))
+        seat = self._fault_random.choice([seat for seat in seats if not seat.upset])
+        self._overloaded = True
+        seat.engine.fill_batch(True)
+        self.counts["fault: overload"] += 1
+        role = "prefiller" if seats is self.prefillers else "decoder"
+        for _ in range(OVERLOAD // 2):
+            self.requests += (
+                self.both_legs_at_once(**{role: seat}),
+                self.in_sequence(**{role: seat}),
+            )
+        yield from lasting(LEASE + 2)
+        yield from until(lambda: seat.up and not seat.frozen)
+        seat.engine.fill_batch(False)
+        self._overloaded = False
 
     def change_weights(self, seats):
         """One engine runs another checkpoint for a while. Only a decoder drops its own old KV."""

@@ -110,7 +110,11 @@ class Traffic:
             self.turn(new_requests=False)
 
     def request(self):
-        prefiller, decoder = self.pick(self.prefillers), self.pick(self.decoders)
+        return self.in_sequence()
+
+    def in_sequence(self, prefiller=None, decoder=None):
+        prefiller = prefiller or self.pick(self.prefillers)
+        decoder = decoder or self.pick(self.decoders)
         witness, prompt = Witness(prefiller, decoder), self.prompt()
         if params := (yield from self.prefill(prefiller, prompt)):
             yield from self.decode(decoder, prompt, params, witness)

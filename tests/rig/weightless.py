@@ -310,6 +310,11 @@ class Engine:
         """As the handler of SIGTERM does."""
         self.core.shutdown_state = EngineShutdownState.REQUESTED
 
+    def pace(self, step_seconds):
+        """From now on a forward pass takes this long, as on a GPU."""
+        for rank in self.core.model_executor.ranks:
+            rank.runner.device_seconds = step_seconds
+
     def lengthen_step(self, seconds):
         self.core.scheduler.connector.connector_scheduler._pulse._stepped -= seconds
 
@@ -359,6 +364,10 @@ class Engine:
         pool = self.core.scheduler.kv_cache_manager.block_pool
         return pool.num_gpu_blocks - 1 - self.free_blocks()  # One is the null block.
 
+    def queued(self):
+        """How many requests vLLM counts as waiting, and how many of them its steps look at."""
+        return self.core.scheduler.get_request_counts()[1], len(self.core.scheduler.waiting)
+
     def remote_agents(self):
         return sum(len(worker.nixl_wrapper.loaded) for worker in self.workers)
 
@@ -385,6 +394,11 @@ class Engine:
             return allocate(request, *arguments, **options)
 
         manager.allocate_slots = allocate_slots
+
+    def fill_batch(self, full):
+        """While it is full the engine steps, and takes no request from its queue."""
+        scheduler = self.core.scheduler
+        scheduler.max_num_active_reqs = 0 if full else scheduler.max_num_running_reqs
 
     def remote_engines(self):
         """How many other engines vLLM's own tables still hold descriptors or plans for."""

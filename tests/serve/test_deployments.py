@@ -1,6 +1,7 @@
 """Real `vllm serve` in many shapes, all in one pool."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -65,7 +66,7 @@ def job(tiny_model):
         }
         engines = {
             "head": head,
-            "dp": serve("dp", config("dp", "kv_both", "dp"), "-dp", 2, "--api-server-count", 1),
+            "dp": serve("dp", config("dp", "kv_both", "dp"), "-dp", 2, "--api-server-count", 2),
             "multi": serve("multi", multi, **ONE_PROCESS),
             "tp2": serve("tp2", config("tp2", "kv_consumer", "tp2"), "-tp", 2),
         }
@@ -112,6 +113,19 @@ def test_each_rank_of_a_data_parallel_decoder(job, rank):
     before = loaded_by_rank()
     check(job, "head", "dp", compare=compare)
     assert loaded_by_rank() == before + 540
+
+
+def test_several_clients_send_one_id_with_samples_to_two_api_servers(job):
+    def client(seed):
+        headers = {"X-Request-Id": "the same", "X-data-parallel-rank": "0"}
+        tokens, options = prompt(f"one id {seed}", 40), {"n": 4, "temperature": 1}
+        params = job.engines["dp"].prefill(tokens, headers=headers, **options)
+        return len(decoder.complete(tokens, params, max_tokens=1, **options)["choices"])
+
+    loaded = (decoder := job.engines["multi"]).loaded_tokens()
+    with ThreadPoolExecutor(8) as clients:
+        assert [*clients.map(client, range(48))] == [4] * 48
+    wait_equal(decoder.loaded_tokens, loaded + 48 * 40)
 
 
 @pytest.mark.parametrize("decoder", ["multi", "tp2"])

@@ -135,13 +135,13 @@ def test_a_lists_prefill_keeps_its_logprobs_and_a_rejection_frees_all_its_leases
 
 
 @pytest.mark.parametrize("prompt", [[JAPAN], [JAPAN, FRANCE]], ids=["one prompt", "a list"])
-def test_n_samples_load_each_prompt_once(job, prompt):
+def test_with_no_prefix_cache_each_of_n_samples_loads(job, prompt):
     side = job.sides["fail"]
     loaded = side.decoder.loaded_tokens()
     with no_fault_and_no_lease_left(job, side):
-        answers = texts(side.router, prompt, n=3, temperature=0.01, seed=1)
-    assert answers == [*[" Tokyo"] * 3, *[" Paris"] * 3][: 3 * len(prompt)]
-    wait_equal(side.decoder.loaded_tokens, loaded + 5 * len(prompt))
+        answers = texts(side.router, prompt, n=4, temperature=0.01, seed=1)
+    assert answers == [*[" Tokyo"] * 4, *[" Paris"] * 4][: 4 * len(prompt)]
+    wait_equal(side.decoder.loaded_tokens, loaded + 4 * 5 * len(prompt))
 
 
 def test_a_list_that_is_larger_than_the_prefillers_cache_waits_for_no_lease(job):
@@ -272,6 +272,12 @@ def test_any_shape_of_request_gives_what_one_engine_would(job, shape):
             wait_equal(lambda s=side, before=loaded: s.decoder.loaded_tokens() > before, True)
 
 
-def test_a_prefill_of_several_tokens_does_not_shift_the_blocks(job, side):
-    params = job.prefiller.complete(JAPAN, PREFILL, max_tokens=4)["kv_transfer_params"]
-    assert texts(side.decoder, JAPAN, params) == [" Tokyo"]
+def test_a_prefill_that_makes_several_tokens_gives_the_prompts_kv(job, side):
+    loaded = side.decoder.loaded_tokens()
+    limits = {"max_tokens": 1, "max_completion_tokens": 2, "ignore_eos": True}
+    body = {"messages": CHAT, **limits}
+    prefill = job.prefiller.post("chat/completions", **body, kv_transfer_params=PREFILL)
+    body["kv_transfer_params"] = prefill["kv_transfer_params"]
+    assert prefill["usage"]["completion_tokens"] == 2
+    assert said(side.decoder.post("chat/completions", **body)) == said(prefill)
+    wait_equal(side.decoder.loaded_tokens, loaded + prefill["usage"]["prompt_tokens"])

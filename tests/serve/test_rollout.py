@@ -55,8 +55,9 @@ def changes(fed):
 
 @pytest.mark.skipif(bool(BUILT_VLLM), reason="0.1.0 moves no KV with this vLLM's transformers")
 def test_an_upgrade_from_the_previous_release_fails_no_request(fed):
-    assert_none_failed(fed.upgrade)
-    assert {reason for reasons in fed.reasons.values() for reason in reasons} == {""}
+    assert_none_failed(fed.upgrade)  # One that crossed wire versions would have failed.
+    mixed = {name: "wire version differs" in str(reasons) for name, reasons in fed.reasons.items()}
+    assert (mixed["D1"], mixed["D2"]) == (True, False)
 
 
 def test_routers_that_began_empty_serve_with_no_handshake(fed):

@@ -14,7 +14,7 @@ def test_every_trial_runs_and_is_reported(fork_servers, tmp_path):
     versus.write(tmp_path, TOY, rows)
 
     assert json.loads((tmp_path / "versus.json").read_text())["rows"] == rows
-    assert len(rows) == 32
+    assert len(rows) == 33
     assert {report.line(row).count("|") for row in rows} == {report.HEADER.count("|") // 2}
     assert (
         "First request on a pair, scattered"

@@ -12,6 +12,7 @@ def test_a_short_chaos_run(weightless):
     assert all(counts[f"push: {mishap}"] for mishap in PUSH_MISHAPS)
     assert counts["image: loaded"] > 0 < counts["absent_image: loaded"]
     assert counts["fault: weights changed"] >= 2
+    assert counts["fault: overload"] >= 2
     assert counts["fault: connection broken"] >= 1
     assert sum(name.startswith("mishap") for name in counts) == 7
 

@@ -4,6 +4,7 @@ import pytest
 
 from rig import calls, layouts, seam_calls
 from rig.checkpoints import write_checkpoint
+from rig.connector_config import push_legs
 from rig.engines import OFFICIAL, HostError, assert_computed, assert_loaded
 from rig.fleet import Fleet
 from rig.model import prompt
@@ -44,6 +45,21 @@ def test_every_hook_of_the_seam_does_its_job(fork_servers, version):
         assert_loaded(decoder.wait("queued"), prompt(2))
         assert_computed(decoder.run(prompt(3), late), prompt(3))
         count("reads", 1, result="stale")
+
+        # A push request is out of vLLM's queue until its prefill has begun, and can end there.
+        pushing = {"extra": {"transfer_mode": "push"}, "host": fleet.host()}
+        asked, asker = (
+            fleet.prefiller(node, "asked", **pushing),
+            fleet.decoder(node, "asks", **pushing),
+        )
+        to_prefiller, to_decoder = push_legs("transfer", remote_engine_id="asked")
+        aborted, request = (asker.send(prompt(seed), to_decoder) for seed in (4, 5))
+        wait_equal(asker.queued, (2, 0))
+        asker.abort(aborted)
+        asked.send(prompt(5), to_prefiller)
+        assert_loaded(asker.wait(request), prompt(5))
+        wait_equal(lambda: (asker.queued(), asked.used_blocks()), ((0, 0), 0))
+        pushing["host"].kill()
 
         # Only releases that join a block's layers keep them together.
         packed = fleet.prefiller(node, "packed")

@@ -193,7 +193,6 @@ def test_bad_params_are_refused_and_the_prompt_is_computed(weightless, nodes):
         {**good, "do_remote_prefill": False},
         prefiller.prefill(prompt(2)),
         prefiller.prefill(prompt(1), cache_salt="another tenant"),
-        prefiller.prefill(prompt(1), max_tokens=40),  # vLLM would shift the blocks.
     ]
     for params in bad:
         assert_computed(decoder.run(prompt(1), params), prompt(1))

@@ -11,7 +11,7 @@ from kvlink_connector.wire.messages import Claimant, StepOrders, StepReport
 from kvlink_proto import word
 from kvlink_proto.metrics import LEASE_RELEASES, UNFENCED_READS
 from kvlink_proto.v1.engine_pb2 import Event, Lease, Release
-from kvlink_proto.v1.lease_pb2 import Cause, Notice
+from kvlink_proto.v1.lease_pb2 import Cause, Notice, Outcome
 
 
 @dataclass
@@ -33,14 +33,12 @@ class Leases:
     """The client's threads call `on_release`, `on_renewal`, `held`, `held_share`, `take_claims`."""
 
     def __init__(self, slots: int, sidecar: Outlet) -> None:
-        self._defer = sidecar.defer
+        self._defer, self._send = sidecar.defer, sidecar.send
         self._tally = sidecar.tally
         self._cache_blocks = slots  # There is a slot for each block.
         self._free_slots = list(range(slots))
         self._grants: dict[str, Grant | None] = {}  # By request id. None where no slot was free.
         self._held: dict[str, _Held] = {}  # By lease id.
-        # By lease id. In push mode a decoder claims a lease while its prompt is computed.
-        self._early_claimants: dict[str, dict[Claimant, bool]] = {}
         self._revoked: list[str] = []
         self._void: set[str] = set()  # Request ids, as is the next.
         self._begun_anew: list[str] = []
@@ -55,8 +53,7 @@ class Leases:
         return self._grants.get(request_id)
 
     def hold(self, request_id: str, grant: Grant, blocks: Sequence[Sequence[int]] = ()) -> None:
-        claimants = self._early_claimants.pop(lease_id := grant.lease_id, {})
-        self._held[lease_id] = _Held(request_id, blocks, claimants=claimants)
+        self._held[lease_id := grant.lease_id] = _Held(request_id, blocks)
         self._defer(
             lambda: Event(held=_lease(lease_id, request_id)) if lease_id in self._held else None
         )
@@ -64,7 +61,8 @@ class Leases:
     def revoke(self, request_id: str) -> None:
         """The request has ended, and holds no blocks."""
         if request_id in self._grants:
-            self._take_back(request_id)
+            if grant := self._take_back(request_id):
+                self._held.pop(grant.lease_id, None)  # If its offer has failed half way.
             self._revoked.append(request_id)
 
     def void(self, request_ids: Iterable[str] | None = None) -> None:
@@ -105,8 +103,15 @@ class Leases:
         for lease_id, claimant in report.claimed:
             if lease_id in self._held:
                 self._held[lease_id].claimants[claimant] = True
-            elif lease_id in self._early_claimants:
-                self._early_claimants[lease_id][claimant] = True
+
+    def on_given_up(self, attempts: Iterable[tuple[str, Claimant]], prefiller: str) -> None:
+        """Asks that were taken back. The ledger keeps each lease a while for the router's retry."""
+        for lease_id, (decoder, attempt) in attempts:
+            notice = Notice(
+                prefiller=prefiller, lease_id=lease_id, decoder=decoder, attempt=attempt
+            )
+            notice.report.outcome = Outcome.OUTCOME_ABORTED
+            self._send(Event(notice=notice))
 
     def on_freed(self, request_id: str) -> None:
         """Every rank has cleared the token and reported."""
@@ -135,7 +140,6 @@ class Leases:
                     token = secrets.token_bytes(TOKEN_BYTES)
                     grant = Grant(secrets.token_hex(16), self._free_slots.pop(), token)
                     self._grants[request_id] = orders.granted[request_id] = grant
-                    self._early_claimants[grant.lease_id] = {}
         while self._begun_anew:
             if again := self.grant_of(request_id := self._begun_anew.pop()):
                 orders.granted[request_id] = again
@@ -177,7 +181,6 @@ class Leases:
         self._void.discard(request_id)
         if grant := self._grants.pop(request_id, None):
             self._free_slots.append(grant.slot)
-            self._early_claimants.pop(grant.lease_id, None)
         return grant
 
 

@@ -34,12 +34,13 @@ class HoldScheduler:
     drafts: bool = False
     _warnings: RateLimitedWarnings = field(default_factory=RateLimitedWarnings)
 
-    def tokens_to_offer(self, request_id: str, progress: Progress) -> int:
+    def tokens_to_offer(self, request_id: str, progress: Progress, prompt_only: bool) -> int:
+        """A prefill's decoder has only the prompt, however many tokens the prefill has made."""
         if self._leases.grant_of(request_id) is None:
             return 0  # No fence could cover its blocks.
         if progress.computed <= progress.prompt:
             return progress.computed
-        final = min(progress.computed, progress.known - 1)
+        final = progress.prompt if prompt_only else min(progress.computed, progress.known - 1)
         if self.keeps_state:  # The state may hold drafts, or a step may still be writing it.
             usable = final == progress.computed and not self.drafts
         else:

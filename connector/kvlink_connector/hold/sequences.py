@@ -8,6 +8,7 @@ No decoder knows of a list's leases until then. So they are renewed here, and wi
 engine needs their blocks. A decoder computes the prompts that have lost theirs.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -25,9 +26,9 @@ RENEW_EVERY = 0.5
 @dataclass(eq=False)
 class _List:
     id: str
-    prompts: set[int] = field(default_factory=set)
-    unfinished: set[str] = field(default_factory=set)
-    holders: dict[int, str] = field(default_factory=dict)  # By prompt, as is the next.
+    unfinished: dict[str, int] = field(default_factory=dict)  # By request id, its prompt.
+    parents: dict[int, str] = field(default_factory=dict)  # By prompt, as are the rest.
+    holders: dict[int, str] = field(default_factory=dict)
     params: dict[int, dict[str, Any]] = field(default_factory=dict)
 
 
@@ -41,8 +42,8 @@ class Sequences:
         self._places: dict[str, Place] = {}  # By request id, until its blocks are free.
         self._samples: Counter[str] = Counter()  # The unfinished ones, by parent.
         self._last_samples: dict[str, str] = {}  # By parent, the request that holds a lease.
-        self._open: list[_List] = []  # Those whose params have not left.
-        self._latest: dict[str, _List] = {}  # By list id, which a client can repeat.
+        # Those whose params have not left, by list id. Several clients can send one id at once.
+        self._open: dict[str, list[_List]] = {}
         self._lists: dict[str, _List] = {}  # By request id.
         self._sighted: dict[str, float] = {}  # By list id, while more prompts may be on their way.
         self._withdrawn: set[str] = set()  # Their blocks are about to come free.
@@ -68,22 +69,18 @@ class Sequences:
             self._samples[place.parent] += 1
             if (former := self._last_samples.pop(place.parent, None)) and place.sample:
                 self._withdraw(former)  # It was not the last after all.
-        continues = place.sample and place.list_id in self._latest
-        if place.list_id and not (place.prompt or continues):
-            self._latest[place.list_id] = _List(place.list_id)
-            self._open.append(self._latest[place.list_id])
-        if listed := self._latest.get(place.list_id):
+        if listed := place.list_id and self._list_for(place):
             self._lists[request_id] = listed
-            listed.prompts.add(place.prompt)
-            listed.unfinished.add(request_id)
+            listed.parents[place.prompt] = place.parent
+            listed.unfinished[request_id] = place.prompt
 
     def may_hold(self, request_id: str, has_media: bool) -> bool:
         if (place := self._places.get(request_id)) is None:
             return True
+        if (listed := self._lists.get(request_id)) and place.prompt in listed.holders:
+            return False
         if place.prompt:
-            if (listed := self._lists.get(request_id)) is None or place.prompt in listed.holders:
-                return False
-            return len(listed.holders.keys() | {0}) < self._most_leases
+            return listed is not None and len(listed.holders.keys() | {0}) < self._most_leases
         if place.parent and place.scattered and not has_media:
             # No engine knows which sample will be the last of all. Media are worth the leases
             # that then expire, since a decoder may be unable to compute them.
@@ -94,16 +91,18 @@ class Sequences:
         if (place := self._places.get(request_id)) is None:
             return
         if place.parent and not place.prompt:
-            self._samples -= Counter([place.parent])
+            self._samples[place.parent] -= 1
+            if not self._samples[place.parent]:
+                del self._samples[place.parent]
             if holds:
                 self._last_samples[place.parent] = request_id
         if listed := self._lists.get(request_id):
-            listed.unfinished.remove(request_id)
+            del listed.unfinished[request_id]
             if holds:
                 listed.holders[place.prompt] = request_id
             else:
                 del self._lists[request_id]
-            if failed or not (holds or place.prompt or self._samples[place.parent]):
+            if failed or not (0 in listed.holders or 0 in listed.unfinished.values()):
                 self._give_up(listed)  # The API's answer will have no params.
         if not holds:
             del self._places[request_id]
@@ -116,7 +115,7 @@ class Sequences:
         listed.params[prompt] = params
         if prompt:
             return False
-        if listed.prompts == {0} and listed.id not in self._sighted:
+        if listed.parents.keys() == {0} and listed.id not in self._sighted:
             self._close(listed)
             return False
         self._waiting[listed] = None
@@ -127,7 +126,7 @@ class Sequences:
         for listed in list(self._waiting):
             all_in = not listed.unfinished and listed.params.keys() == listed.holders.keys()
             if all_in and listed.id not in self._sighted:
-                params = kv_params.of_list(listed.params, whole=listed.prompts <= {*listed.params})
+                params = kv_params.of_list(listed.params, len(listed.params) == len(listed.parents))
                 self._due.append((listed.holders[0], params))
                 self._close(listed)
         due, self._due = self._due, []
@@ -157,14 +156,28 @@ class Sequences:
             if now >= at + LIST_GAP:
                 del self._sighted[list_id]
         if (full or stalled) and not self._withdrawn:
-            holders = [pair for listed in self._open for pair in listed.holders.items()]
+            holders = [pair for listed in self._all_open() for pair in listed.holders.items()]
             prompt, request_id = max(holders, default=(0, None))
             if request_id is not None and (prompt or stalled):
                 self._do_without(request_id)
         if now < self._renewal_due:
             return []
         self._renewal_due = now + RENEW_EVERY
-        return [request_id for listed in self._open for request_id in listed.holders.values()]
+        return [request_id for listed in self._all_open() for request_id in listed.holders.values()]
+
+    def _all_open(self) -> Iterable[_List]:
+        return itertools.chain.from_iterable(self._open.values())
+
+    def _list_for(self, place: Place) -> _List | None:
+        """Samples have their parent in common. A later prompt has only the id, and its turn."""
+        for listed in reversed(self._open.get(place.list_id, ())):
+            parent = listed.parents.get(place.prompt)
+            if parent == place.parent if place.sample else place.prompt and parent is None:
+                return listed
+        if place.prompt:
+            return None
+        self._open.setdefault(place.list_id, []).append(listed := _List(place.list_id))
+        return listed
 
     def _do_without(self, request_id: str) -> None:
         if self._places[request_id].prompt:
@@ -188,9 +201,9 @@ class Sequences:
         self._close(listed)
 
     def _close(self, listed: _List) -> None:
-        self._open.remove(listed)
+        self._open[listed.id].remove(listed)
+        if not self._open[listed.id]:
+            del self._open[listed.id]
         self._waiting.pop(listed, None)
-        if self._latest.get(listed.id) is listed:
-            del self._latest[listed.id]
         for request_id in *listed.unfinished, *listed.holders.values():
             del self._lists[request_id]

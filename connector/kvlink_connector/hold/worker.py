@@ -1,10 +1,11 @@
 """A prefiller's rank: it keeps leases' tokens, and turns two routes of release into one report."""
 
-import time
-from collections import defaultdict
-from collections.abc import Callable, Container, Iterable
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from kvlink_connector.hold.answers import SWEEP_EVERY, Answers
 from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.fence import FenceTable, Grant
@@ -17,8 +18,11 @@ from kvlink_connector.wire.messages import (
     StepReport,
     read_notification,
 )
+from kvlink_connector.wire.push import Asks, Leg
 
 DROP_NOTIFICATIONS_EVERY = 10.0
+# Notifications must be polled for: this often while a leg has only just come further unasked.
+SOONEST_LISTEN = 0.001
 
 Renewer = Callable[[Iterable[str]], None]  # Puts off the expiry of these requests' leases.
 
@@ -31,9 +35,20 @@ class _Hold:
 
 
 class HoldWorker:
+    """For the step, but `listen` is for another thread, so that no ask waits for a step."""
+
     def __init__(
-        self, renew: Renewer, agent: Agent, slots: int, stock: Stock, report: StepReport
+        self,
+        renew: Renewer,
+        agent: Agent,
+        slots: int,
+        stock: Stock,
+        report: StepReport,
+        answers: Answers | None = None,
     ) -> None:
+        self._answers = answers
+        self._lock = threading.Lock()  # For the answers, and to keep notifications in order.
+        self._inbox: deque[tuple[str, Done | Renew | bytes]] = deque()
         self.table = FenceTable(agent, slots)
         self._renew = renew
         self._agent = agent
@@ -60,14 +75,38 @@ class HoldWorker:
         for hold in self._holds.values():
             self.table.clear(hold.grant.slot)
 
-    def take_released(self, awaited: Container[str]) -> set[str]:
+    def on_legs(self, legs: Mapping[str, Leg], now: float) -> bool:
+        """Returns whether `listen` is due again soon."""
+        assert self._answers is not None
+        with self._lock:
+            self._take_notifications(now)
+            for request_id, leg in legs.items():
+                self._answers.on_leg(request_id, leg, now)
+            self._answers.advance(now)
+        return self._answers.last_news == now or self._answers.is_behind
+
+    def listen(self, now: float) -> float | None:
+        """Answers asks, and keeps other notifications for the step. Returns when to call again."""
+        with self._lock:
+            self._take_notifications(now)
+            if self._answers is None:
+                return None
+            self._answers.advance(now)
+            return now + min(max(SOONEST_LISTEN, (now - self._answers.last_news) / 8), SWEEP_EVERY)
+
+    def take_released(self, awaited: Container[str], now: float) -> set[str]:
         """A release that vLLM does not await yet stays here: reporting it would kill the engine."""
         # NIXL's call blocks while a link is loading, so a rank with no lease makes it seldom.
-        if self._holds or time.monotonic() >= self._notifications_due:
-            self._notifications_due = time.monotonic() + DROP_NOTIFICATIONS_EVERY
-            for sender, messages in self._agent.get_new_notifs().items():
-                for raw in messages:
-                    self._on_notification(sender, raw)
+        if self._holds or now >= self._notifications_due:
+            self._notifications_due = now + DROP_NOTIFICATIONS_EVERY
+            self.listen(now)
+        while self._inbox:
+            self._on_notification(*self._inbox.popleft())
+        if (answers := self._answers) and (answers.claimed or answers.given_up):
+            with self._lock:
+                self._report.claimed |= answers.claimed
+                self._report.given_up |= answers.given_up
+                answers.claimed, answers.given_up = set(), set()
         released = {request_id for request_id in self._released if request_id in awaited}
         for request_id in released:
             self._drop(request_id)
@@ -77,9 +116,18 @@ class HoldWorker:
         """vLLM is about to report these. Those that were released are dropped already."""
         self._report.expired.update(id_ for id_ in request_ids if self._drop(id_))
 
-    def _on_notification(self, sender: str, raw: bytes) -> None:
+    def _take_notifications(self, now: float) -> None:
+        for sender, messages in self._agent.get_new_notifs().items():
+            for raw in messages:
+                if not isinstance(message := read_notification(raw), Asks):
+                    self._inbox.append((sender, message or raw))
+                elif self._answers:
+                    self._answers.on_asks(sender, message, now)
+
+    def _on_notification(self, sender: str, message: Done | Renew | bytes) -> None:
+        stock = self._stock.read_notification
         # The ledger's release may have ended the lease before this notification came.
-        match read_notification(raw) or self._stock.read_notification(raw, self._lease_of):
+        match stock(message, self._lease_of) if isinstance(message, bytes) else message:
             case Done() as done if (request_id := self._request_ids.get(done.lease_id)) is not None:
                 senders = self._holds[request_id].senders[done.decoder, done.attempt]
                 senders.add(sender)

@@ -21,10 +21,15 @@ class Place:
     scattered: bool = False  # The API may give the others to other data-parallel engines.
 
 
-def read_place(request_id: str, external_id: str, one_answer: bool, scattered: bool) -> Place:
-    """`external_id` is the id before vLLM adds a sample's number and a random suffix."""
+def read_place(
+    request_id: str, external_id: str, one_answer: bool, scattered: bool, sender: str = ""
+) -> Place:
+    """`external_id` is the id before vLLM adds a sample's number and a random suffix.
+
+    `sender` names the API's process, since two may be sent one id at once.
+    """
     listed, sample = _LISTED.fullmatch(external_id), _SAMPLE.fullmatch(request_id)
-    in_list = (listed[1], int(listed[2])) if listed else ("", 0)
+    in_list = (sender + listed[1], int(listed[2])) if listed else ("", 0)
     if sample and external_id and sample[2].startswith(external_id):
-        return Place(*in_list, sample[2], int(sample[1]), one_answer, scattered)
+        return Place(*in_list, sender + sample[2], int(sample[1]), one_answer, scattered)
     return Place(*in_list, "", 0, one_answer, scattered)

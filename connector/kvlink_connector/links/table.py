@@ -325,8 +325,8 @@ class LinkTable:
         link = self._links.get(key)
         return link if link is not None and link.state == READY else None
 
-    def all_ready(self) -> list[Link]:
-        return [link for link in self._links.values() if link.state == READY]
+    def all(self) -> list[Link]:
+        return list(self._links.values())
 
     def on_answer(self, link: Link, now: float) -> None:
         assert link.probing_since is not None

@@ -14,6 +14,7 @@ from kvlink_connector.links.measurer import Measurer
 from kvlink_connector.links.pacing import Pacing
 from kvlink_connector.links.table import (
     READY,
+    STALLED,
     Link,
     LinkError,
     LinkTable,
@@ -65,9 +66,13 @@ class Links:
         with self._lock:
             return self._table.pin(key)
 
-    def ready(self) -> list[Link]:
+    def all(self) -> list[Link]:
         with self._lock:
-            return self._table.all_ready()
+            return self._table.all()
+
+    def usable(self, now: float) -> list[Link]:
+        """Those that are ready, or whose silence is to be waited out."""
+        return [k for k in self.all() if k.state in (READY, STALLED) and not k.is_down(now)]
 
     def look_up(self, peer: Peer, deadline: float) -> None:
         """Asks for a link to an engine that is known only by its id."""
@@ -80,10 +85,9 @@ class Links:
             if link.state != READY:
                 self._work.set()
 
-    def on_read(self, link: Link, since: float, moved: Moved) -> None:
+    def on_read(self, link: Link, moved: Moved, now: float) -> None:
         with self._lock:
-            now = time.monotonic()
-            self._table.on_read(link, now - since, now)
+            self._table.on_read(link, moved.seconds, now)
             self._table.on_moved(link, moved, now)
 
     def measure(self, order: Measure) -> None:
@@ -94,10 +98,10 @@ class Links:
         with self.table() as table:
             return table.wait_for(peer, since)
 
-    def expire_waits(self) -> None:
-        """For the engine's thread too, so that a load that hangs holds up no deadline."""
+    def expire_waits(self, now: float) -> None:
+        """For the reading thread too, so that a load that hangs holds up no deadline."""
         with self._lock:
-            self._table.expire_waits(time.monotonic())
+            self._table.expire_waits(now)
 
     def probe(self, *keys: str) -> None:
         with self.table() as table:

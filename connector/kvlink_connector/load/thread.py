@@ -10,21 +10,29 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from kvlink_connector.load.worker import LoadWorker, Verdict
-from kvlink_connector.wire.source import Attempt
+from kvlink_connector.wire.messages import Heard
 
 # An engine that has nothing else to do sleeps 1 ms between steps. For this long after a read
 # has begun or posted, it waits for a verdict instead, and so leaves the GIL to this thread.
 IDLE_WAIT = 0.006
 
+Call = Callable[[LoadWorker, float], None]  # It gets the time.
+
 
 class ReadThread:
     """Its methods are for the engine's step. Only the thread, or a `paused` block, has `worker`."""
 
-    def __init__(self, worker: LoadWorker, prepare: Callable[[], None]) -> None:
-        """`prepare` runs on the thread before its first work."""
+    def __init__(
+        self,
+        worker: LoadWorker,
+        prepare: Callable[[], None],
+        listen: Callable[[float], float | None] | None = None,
+    ) -> None:
+        """The thread calls `prepare` once, and `listen` by the time that this last returned."""
         self._worker = worker
-        self._prepare = prepare
-        self._calls: deque[Callable[[LoadWorker], None]] = deque()
+        self._prepare, self._listen = prepare, listen
+        self._must_begin = listen is not None  # With the first step, and with no call.
+        self._calls: deque[Call] = deque()
         self._turn = threading.RLock()
         self._work = threading.Event()
         self._decided = threading.Event()
@@ -39,24 +47,28 @@ class ReadThread:
     def has_reads(self) -> bool:
         return bool(self._open)
 
-    def hand_over(self, call: Callable[[LoadWorker], None]) -> None:
+    def hand_over(self, call: Call) -> None:
         """The thread makes the calls in order, at the latest after `wake`."""
         self._calls.append(call)
 
-    def wake(self) -> None:
-        if self._calls:
+    def call(self, call: Call) -> None:
+        """For any thread."""
+        self.hand_over(call)
+        self.wake()
+
+    def wake(self, in_any_case: bool = False) -> None:
+        if self._calls or in_any_case:
             self._work.set()
 
     def start(self, request_id: str, loads: bool) -> None:
         if loads:
             self._open.add(request_id)
             self._last_start = time.monotonic()
-        self.hand_over(lambda worker: worker.start(request_id, loads))
+        self.hand_over(lambda worker, now: worker.start(request_id, loads, now))
 
     def abort(self, request_ids: set[str]) -> None:
         if aborted := self._open & request_ids:
-            self.hand_over(lambda worker: worker.on_aborted(aborted))
-            self.wake()
+            self.call(lambda worker, now: worker.on_aborted(aborted, now))
 
     def take_verdicts(self, idle: bool) -> list[Verdict]:
         if self._error:
@@ -72,11 +84,14 @@ class ReadThread:
         self._open.difference_update(verdict.request_id for verdict in taken)
         return taken
 
-    def take_searched(self) -> dict[str, Attempt | None]:
-        ended = self._worker.searches.ended
-        return {
-            each.request_id: each.found for each in [ended.popleft() for _ in range(len(ended))]
-        }
+    def take_heard(self) -> list[tuple[str, Heard]]:
+        heard = self._worker.heard
+        return [heard.popleft() for _ in range(len(heard))]
+
+    def after_step(self, engine_paused: bool) -> None:
+        self._worker.engine_paused = engine_paused
+        self.wake(in_any_case=self._must_begin)
+        self._must_begin = False
 
     @contextmanager
     def paused(self) -> Iterator[LoadWorker]:
@@ -101,10 +116,12 @@ class ReadThread:
             self._error = error
 
     def _advance(self) -> float | None:
+        """Returns how long to wait."""
         with self._turn:
             while self._calls:
-                self._calls.popleft()(self._worker)
-            pause = self._worker.advance()
+                self._calls.popleft()(self._worker, time.monotonic())
+            now = time.monotonic()
+            times = [*filter(None, (self._worker.advance(now), self._listen and self._listen(now)))]
         if self._worker.verdicts:
             self._decided.set()
-        return pause
+        return min(times) - now if times else None

@@ -1,37 +1,39 @@
-"""A decoder's rank: wait for the link, let vLLM move the data, check the fence, notify."""
+"""A decoder's rank does the work of each state of `table.py`. It is told the time.
+
+It waits for the link, lets vLLM move the data, checks the fence and notifies the prefiller. Only
+loads that have news or a READ in flight cost it anything.
+"""
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from typing import Protocol
-
-import msgspec
 
 from kvlink_connector.links.bandwidth import Moved
 from kvlink_connector.links.table import Link, Wait
 from kvlink_connector.links.thread import Links
-from kvlink_connector.load.searches import Search, Searches
-from kvlink_connector.load.stream import Stream
+from kvlink_connector.load.asks import Answer, Asks
+from kvlink_connector.load.notices import Notices
+from kvlink_connector.load.table import Load, On, State
 from kvlink_connector.logs import RateLimitedWarnings
 from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.sidecar.client import Outlet
-from kvlink_connector.wire.digest import Proof
 from kvlink_connector.wire.fence import Check, FenceReader
-from kvlink_connector.wire.messages import Renew, StepOrders, Timing
-from kvlink_connector.wire.push import Part
-from kvlink_connector.wire.source import Attempt
+from kvlink_connector.wire.messages import Heard, StepOrders, Timing
+from kvlink_connector.wire.params import CHECKSUMS, answered_source
+from kvlink_connector.wire.push import Asked, Part
 from kvlink_proto.loads import SLOW_SECONDS
 from kvlink_proto.metrics import REQUEST_WAIT
-from kvlink_proto.v1.engine_pb2 import Event
 
 # NIXL has no way to wait for a READ. One is polled often at first, and less often as it ages.
 FIRST_POLL = 0.00005
 LAST_POLL = 0.001
 # A read that takes this long gets its link probed.
 SLOW_READ = 1.0
-_VOID = "this engine's weights were replaced meanwhile"
+RENEW_IN_PAUSE = 1.0
+ABORTED = "its request was aborted"
 
 
 class Reader(Protocol):
@@ -55,325 +57,313 @@ class Verdict:
     stale: bool = False
     link: Link | None = None  # Still pinned, as vLLM needs the prefiller's layout to finish.
     timing: Timing | None = None
-
-
-@dataclass
-class _Read:
-    attempt: Attempt
-    began: float
-    waiting_since: float | None = None
-    link: Link | None = None  # Pinned. A push request has it only while READs are in flight.
-    first_posted: float = 0.0
-    posted: float = 0.0  # The oldest of the READs in flight.
-    landed: float = 0.0
-    size: int = 0
-    stream: Stream | None = None  # In push mode, until the last part has been posted.
-    aborted: bool = False
-    void: bool = False
-    stale: bool = False
-    traced: bool = False
-    error: str = ""
+    checksums: str = ""  # vLLM's own, where they came with an answer.
 
 
 class LoadWorker:
-    """For one thread at a time, but any thread may use `verdicts` and `last_posted`."""
+    """For one thread at a time, but any may use the attributes that have no underscore."""
 
     def __init__(
-        self, vllm: Reader, agent: Agent, links: Links, sidecar: Outlet, searches: Searches
+        self, vllm: Reader, agent: Agent, links: Links, sidecar: Outlet, asks: Asks
     ) -> None:
-        self.searches = searches
         self.verdicts: deque[Verdict] = deque()
+        self.heard: deque[tuple[str, Heard]] = deque()  # For the scheduler, by request id.
         self.last_posted = 0.0  # A READ of KV or of a fence.
-        self._vllm = vllm
-        self._agent = agent
-        self._links = links
-        self._sidecar = sidecar
+        self.engine_paused = False
+        self._vllm, self._agent, self._links, self._sidecar = vllm, agent, links, sidecar
+        self._asks = asks
+        self._notices = Notices(agent, links, sidecar, vllm.count_failed_notification)
         self._fence = FenceReader(agent)
-        self._reads: dict[str, _Read] = {}  # By request id, as are the next three.
-        self._searching: dict[str, Search] = {}  # Push requests that have no blocks yet.
-        self._waits: dict[str, Wait] = {}
-        self._checks: dict[str, Check] = {}
-        self._giving_back: dict[Wait, Attempt] = {}
-        self._next_look = self._looked = 0.0
+        self._loads: dict[str, Load] = {}  # By request id.
+        self._flying: dict[Load, Link] = {}  # Those with a READ in flight, which pins the link.
+        self._waits: dict[Load, Wait] = {}
+        self._checks: dict[Load, Check] = {}
+        self._batched: set[Link] = set()
+        self._batches = ExitStack()
+        self._probes_due = self._renewals_due = self._looked = 0.0
         self._warnings = RateLimitedWarnings()
 
-    def follow(self, orders: StepOrders) -> None:
-        for request_id, attempt in orders.sought.items():
-            self._searching[request_id] = self.searches.begin(request_id, attempt, time.monotonic())
+    def follow(self, orders: StepOrders, now: float) -> None:
+        for request_id, attempt in orders.asks.items():
+            self._loads[request_id] = Load(request_id, attempt, ask=attempt)
+            self._asks.ask(request_id, attempt, now)
+        for request_id, cause in orders.refused.items():
+            if load := self._loads.get(request_id):
+                self._give_up(load, cause, now)
         for request_id in orders.unwanted:
-            self.searches.abandon(self._searching.pop(request_id))
+            self._take_back_ask(self._loads.pop(request_id), now)
         for request_id, attempt in orders.attempts.items():
-            search = self._searching.pop(request_id, None)
-            stream = Stream(search) if search else None
-            self._reads[request_id] = _Read(attempt, time.monotonic(), stream=stream)
+            self._loads[request_id] = Load(request_id, attempt, peer=attempt.source.peer)
         for request_id in orders.traced:
-            self._reads[request_id].traced = True
+            self._loads[request_id].traced = True
         for peer in orders.needed:
-            self._links.wait_for(peer, time.monotonic())
-        for attempt in *orders.rejected, *orders.shared:
-            self._give_back(attempt)
+            self._links.wait_for(peer, now)
+        for attempt in orders.given_back:
+            if isinstance(attempt.source, Asked):
+                self._asks.give_up(attempt, None, now)
+            else:
+                self._notices.give_back(attempt, now)
         # Before the READs, since over RDMA a claim would queue behind them.
         for key, renewal in orders.renewals.items():
-            self._renew(key, renewal)
+            self._notices.renew(key, renewal)
 
-    def start(self, request_id: str, loads: bool) -> None:
-        """Posts the read, or has it wait for its link."""
-        read = self._reads[request_id]
-        if not loads:  # The prompt was in the local cache.
-            self._skip(request_id)
-        elif read.stream:
-            self._follow_stream(request_id, read, read.stream)
-        elif link := self._links.pin(read.attempt.source.peer.key):
-            self._post(request_id, link, partial(self._vllm.post_read, request_id))
-        else:
-            peer, since = read.attempt.source.peer, read.waiting_since or time.monotonic()
-            read.waiting_since, self._waits[request_id] = since, self._links.wait_for(peer, since)
+    def start(self, request_id: str, loads: bool, now: float) -> None:
+        """vLLM has named the blocks. It `loads` nothing if the prompt was in the local cache."""
+        if loads:
+            self._apply(self._loads[request_id], On.BLOCKS, now)
+            return
+        load = self._loads.pop(request_id)
+        self._vllm.end_read(request_id)
+        if isinstance(load.attempt.source, Asked):
+            self._take_back_ask(load, now)
+        elif not load.attempt.shared:
+            self._notices.give_back(load.attempt, now)
 
-    def advance(self) -> float | None:
-        """Returns how soon to call again. None means that nothing is under way."""
-        if self._waits or self._giving_back:
-            self._follow_waits()
-        next_round, newest_look = self.searches.advance(time.monotonic())
-        if self._reads:
-            self._poll_reads()
-            for request_id, read in list(self._reads.items()):
-                if read.stream and read.stream.started:
-                    self._follow_stream(request_id, read, read.stream)
-            self._poll_fences()
-            self._probe_slow_links()
-        now = time.monotonic()
-        pauses = [] if next_round is None else [max(0, next_round - now)]
-        polls = (read.link or not read.stream or read.stream.news for read in self._reads.values())
-        if newest_look or self._giving_back or any(polls):
-            age = now - max(self.last_posted, newest_look)
-            pauses.append(min(max(FIRST_POLL, age / 8), LAST_POLL))
-        return min(pauses, default=None)
+    def advance(self, now: float) -> float | None:
+        """Returns when to call again. None means that nothing is under way."""
+        self._send_batches()
+        if self._flying:
+            self._poll_reads(now)
+            self._poll_fences(now)
+            self._probe_slow_links(now)
+        for answer in self._asks.advance(now):
+            self._on_answer(self._loads[answer.request_id], answer, now)
+        if self._waits or self._notices.giving_back:
+            self._follow_waits(now)
+        if self.engine_paused and now >= self._renewals_due:
+            self._renew_in_pause(now)
+        self._send_batches()
+        return self._due(now)
 
-    def void_all(self) -> None:
-        """The reads that have begun run to their end, and then fail."""
-        for read in self._reads.values():
-            read.void = bool(read.first_posted)
+    def void_all(self, now: float) -> None:
+        for load in [load for load in self._loads.values() if load.first_posted]:
+            self._give_up(load, "this engine's weights were replaced meanwhile", now, "void")
         for verdict in self.verdicts:
             verdict.failed = True
 
-    def on_aborted(self, request_ids: Iterable[str]) -> None:
-        """A READ runs to its end, but frees nothing: the router may retry."""
-        for request_id in request_ids:
-            if read := self._reads.get(request_id):
-                read.aborted = True
-                if request_id in self._waits or (read.stream and not read.link):
-                    self._finish(request_id, failed=True)
+    def on_aborted(self, request_ids: Iterable[str], now: float) -> None:
+        """It frees no lease at once, since the router may retry."""
+        for load in [*filter(None, map(self._loads.get, request_ids))]:
+            self._give_up(load, ABORTED, now)
 
     def abandon(self) -> None:
-        self.searches.stop()
+        self._asks.stop()
         while self._checks:
             self._fence.abandon(self._checks.popitem()[1])
 
-    def _skip(self, request_id: str) -> None:
-        read = self._reads.pop(request_id)
-        self._vllm.end_read(request_id)
-        if read.stream:
-            self.searches.abandon(read.stream.search)
-        elif link := self._links.pin(read.attempt.source.peer.key):
-            self._tell_done(read, link)
-            self._links.unpin(link)
-        elif not read.attempt.source.proof and not read.attempt.shared:
-            self._give_back(read.attempt)
-
-    def _post(self, request_id: str, link: Link, post: Callable[[], None]) -> None:
-        read, now = self._reads[request_id], time.monotonic()
-        if not read.first_posted:
-            self._count_wait(read)
-            read.first_posted = now
-        if not read.link:
-            read.link, read.posted = link, now
-        assert link.remote is not None
-        try:
-            with self._agent.batching(table.agent for table in link.remote.tables):
-                post()
-        except Exception as error:  # vLLM asserts on block lists that do not fit.
-            self._warn("post", request_id, repr(error))  # A poll will end it.
-        self.last_posted = time.monotonic()
-
-    def _follow_stream(self, request_id: str, read: _Read, stream: Stream) -> None:
-        stream.started, search = True, stream.search
-        if read.link is None and (search.error or read.void):
-            self._fail("push", request_id, search.error or _VOID)
-        elif stream.news and not (read.aborted or read.void or read.error):
-            assert search.peer is not None
-            if not (link := read.link or self._links.pin(search.peer.key)):
-                self.searches.await_link(search, time.monotonic())
-            elif part := stream.next_part(bool(read.link), self._vllm.reads_in_parts(link.key)):
-                if search.found:
-                    read.attempt, read.stream = search.found, None
-                    read.began = time.monotonic()  # A long prefill is no slow load.
-                    read.first_posted = read.first_posted and read.began
-                self._post(
-                    request_id, link, partial(self._vllm.post_part, request_id, link.key, part)
-                )
-            elif not read.link:
-                self._links.unpin(link)
-
-    def _poll_reads(self) -> None:
-        landed, failed = self._vllm.poll_reads()
-        looked, self._looked = self._looked, time.monotonic()
-        for request_id in failed:
-            self._finish(request_id, failed=True)
-        for request_id in landed:
-            read = self._reads[request_id]
-            link, size = read.link, self._vllm.take_bytes(request_id)
-            assert link is not None
-            moved = Moved(size, self._looked - read.posted, looked - read.posted)
-            self._links.on_read(link, read.posted, moved)
-            read.size += size
-            if not read.stream:
-                read.landed = self._looked
-                self._read_fence(request_id, link, read.attempt.source.proof)
-            elif read.aborted:
-                self._finish(request_id, failed=True)
-            else:
-                read.link = None
-                self._links.unpin(link)
-
-    def _read_fence(self, request_id: str, link: Link, proof: Proof | None) -> None:
-        assert link.remote is not None
-        if proof is None:
-            self._pass(request_id)
-        elif proof.slot >= link.remote.tables[0].slots:
-            self._fail("fence", request_id, f"the prefiller has no fence slot {proof.slot}")
-        else:
-            try:
-                self._checks[request_id] = self._fence.start(link.remote.tables[0], proof)
-                self.last_posted = self._looked
-            except ConnectionError as error:
-                self._fail("fence", request_id, f"cannot read the fence: {error}")
-
-    def _poll_fences(self) -> None:
-        for request_id, check in list(self._checks.items()):
-            read = self._reads[request_id]
-            try:
-                held = self._check(check, read)
-            except ConnectionError as error:
-                self._fence.abandon(check)  # Its READ lands in scratch memory, not in a block.
-                self._fail("fence", request_id, f"cannot read the fence: {error}")
-                continue
-            if held:
-                self._pass(request_id)
-            elif held is False:
-                read.stale = True
-                self._fail("stale", request_id, "its lease had ended, or its params are forged")
-
-    def _check(self, check: Check, read: _Read) -> bool | None:
-        held, link = self._fence.verdict(check), read.link
-        assert link is not None
-        # If the data has just landed, the prefiller may answer though its link is stalled.
-        now = time.monotonic()
-        if held is None and link.is_down(now) and now >= read.landed + link.patience:
-            raise ConnectionError(link.reason)
-        return held
-
-    def _pass(self, request_id: str) -> None:
-        if self._reads[request_id].void:
-            self._fail("void", request_id, _VOID)
-        else:
-            self._finish(request_id, failed=False)
-
-    def _fail(self, kind: str, request_id: str, why: str) -> None:
-        self._warn(kind, request_id, why)
-        self._finish(request_id, failed=True)
-
-    def _finish(self, request_id: str, failed: bool) -> None:
-        read = self._reads.pop(request_id)
-        self._waits.pop(request_id, None)
-        self._checks.pop(request_id, None)
-        self._vllm.end_read(request_id)
-        size, link = read.size + self._vllm.take_bytes(request_id), read.link
-        if read.stream:
-            self.searches.abandon(read.stream.search)
-        if not read.first_posted:
-            self._count_wait(read)
-        if link and failed:
-            self._links.probe(link.key)
-        elif link:
-            self._tell_done(read, link)
-        timed = read.traced or failed or time.monotonic() - read.began >= SLOW_SECONDS
-        timing = self._timing(request_id, read, size, failed) if timed else None
-        self.verdicts.append(Verdict(request_id, failed, read.stale, link, timing))
-
-    def _tell_done(self, read: _Read, link: Link) -> None:
-        assert link.remote is not None
-        if not (read.aborted or read.attempt.shared):
-            self._notify(link, read.attempt.done(link.remote.senders))
-
-    def _renew(self, key: str, renewal: Renew) -> None:
-        """Claims go over NIXL, and through the sidecars only where that will not do."""
-        if link := self._links.pin(key):
-            sent = self._notify(link, msgspec.msgpack.encode(renewal))
-            self._links.unpin(link)
-            if sent:
-                return
-        for claim in renewal.notices(key):
-            self._sidecar.send(Event(notice=claim))
-
-    def _give_back(self, attempt: Attempt) -> None:
-        """Frees a lease with no read. Only a link can carry that, perhaps in a later step."""
-        self._giving_back[self._links.wait_for(attempt.source.peer, time.monotonic())] = attempt
-
-    def _follow_waits(self) -> None:
-        self._links.expire_waits()
-        for request_id in [each for each, wait in self._waits.items() if wait.over]:
-            wait = self._waits.pop(request_id)
-            if wait.error:
-                why = f"no link to {wait.peer.engine_id!r}: {wait.error!r}"
-                self._fail("link", request_id, why)
-            else:
-                self.start(request_id, loads=True)
-        for wait in [wait for wait in self._giving_back if wait.over]:
-            attempt = self._giving_back.pop(wait)
-            if link := self._links.pin(wait.peer.key):
-                assert link.remote is not None
-                self._notify(link, attempt.done(link.remote.senders))
-                self._links.unpin(link)
-
-    def _notify(self, link: Link, notification: bytes) -> bool:
-        assert link.remote is not None
-        sent = True
-        for table in link.remote.tables:
-            try:
-                self._agent.notify(table.agent, notification)
-            except ConnectionError:
-                self._vllm.count_failed_notification()
-                self._links.probe(link.key)
-                sent = False
-        return sent
-
-    def _count_wait(self, read: _Read) -> None:
-        waited = time.monotonic() - read.waiting_since if read.waiting_since else 0.0
-        self._sidecar.tally.observe(REQUEST_WAIT, waited)
-
-    def _timing(self, request_id: str, read: _Read, size: int, failed: bool) -> Timing:
-        ended, now = time.time_ns(), time.monotonic()
-        fenced = read.landed if read.attempt.source.proof else 0
-        starts = {"link_wait": read.began, "read": read.first_posted, "fence": fenced}
-        return Timing(
-            request_id,
-            read.attempt.source.peer.engine_id,
-            tuple(
-                (name, ended - int((now - at) * 1e9) if at else 0) for name, at in starts.items()
-            ),
-            ended,
-            size,
-            (read.error or "NIXL's READ failed") if failed else "",
+    def _due(self, now: float) -> float | None:
+        times = [*self._asks.due()]
+        if self._flying:
+            times.append((self.last_posted, True))
+        if self._waits or self._notices.giving_back or self._asks.polling:
+            times.append((now + LAST_POLL, False))
+        if self.engine_paused and self._loads:
+            times.append((self._renewals_due, False))
+        return (
+            min(
+                (now + min(max(FIRST_POLL, (now - at) / 8), LAST_POLL) if posted else at)
+                for at, posted in times
+            )
+            if times
+            else None
         )
 
-    def _probe_slow_links(self) -> None:
-        if (now := time.monotonic()) < self._next_look:
-            return
-        self._next_look = now + SLOW_READ / 2
-        for read in self._reads.values():
-            if read.link is not None and now >= read.posted + SLOW_READ:
-                self._links.probe(read.link.key)
+    def _apply(self, load: Load, event: On, now: float) -> None:
+        match load.on(event, now):
+            case State.WAITING:
+                if link := self._flying.pop(load, None):
+                    self._links.unpin(link)
+                self._post(load, now)
+            case State.CHECKING:
+                self._read_fence(load, now)
+            case State.LOADED | State.FAILED:
+                self._finish(load, now)
 
-    def _warn(self, kind: str, request_id: str, why: str) -> None:
-        self._reads[request_id].error = why
-        self._warnings.warn(kind, "KVLink: the load for request %r failed: %s", request_id, why)
+    def _give_up(self, load: Load, cause: str, now: float, kind: str = "") -> None:
+        """A cause with a `kind` is logged."""
+        if kind and not load.error:
+            message = "KVLink: the load for request %r failed: %s"
+            self._warnings.warn(kind, message, load.request_id, cause)
+        load.error = load.error or cause
+        self._take_back_ask(load, now)
+        self._apply(load, On.GIVE_UP, now)
+
+    def _take_back_ask(self, load: Load, now: float) -> None:
+        if load.ask:
+            self._asks.give_up(load.ask, load.peer, now)
+            load.ask = None
+            if load.error:
+                self.heard.append((load.request_id, Heard(refusal=load.error)))
+
+    def _on_answer(self, load: Load, answer: Answer, now: float) -> None:
+        if not load.ask:  # An earlier answer of this batch has ended it.
+            return
+        before, load.posting, load.peer = load.posting, answer.posting, answer.peer or load.peer
+        try:
+            if load.posting.refusal:
+                self._give_up(load, load.posting.refusal, now, "refusal")
+            elif load.posting.params:
+                self._on_ticket(load, load.posting.params, now)
+            elif load.posting.run and not (before and before.run):
+                self.heard.append((load.request_id, Heard()))
+            self._post(load, now)
+        except Exception as error:
+            self._give_up(load, f"cannot follow the prefiller's answer: {error!r}", now, "answer")
+
+    def _on_ticket(self, load: Load, params: dict[str, object], now: float) -> None:
+        assert load.peer is not None
+        source = answered_source(params, load.peer.engine_id, load.attempt.source.tokens)
+        # A ring and a fence outlast an incarnation, so a link that is out of date reads both.
+        if source.peer != load.peer:
+            self._give_up(load, "the prefiller has slept, or its weights have changed", now, "life")
+        else:
+            load.on_ticket(replace(load.attempt, source=source), now)
+            self.heard.append((load.request_id, Heard(found=load.attempt)))
+
+    def _post(self, load: Load, now: float) -> None:
+        if not load.can_post or load in self._waits:
+            return
+        assert load.peer is not None
+        if (link := self._flying.get(load) or self._links.pin(load.peer.key)) is None:
+            load.waiting_since = load.waiting_since or now
+            self._waits[load] = self._links.wait_for(load.peer, load.waiting_since)
+            return
+        self._flying[load] = link
+        try:
+            self._post_on(link, load, now)
+        except Exception as error:  # vLLM asserts on block lists that do not fit.
+            self._give_up(load, repr(error), now, "post")
+        if load.state is State.WAITING:
+            self._links.unpin(self._flying.pop(load))
+
+    def _post_on(self, link: Link, load: Load, now: float) -> None:
+        part = load.next_part(self._vllm.reads_in_parts(link.key)) if load.ask else None
+        if load.ask and not part:
+            return
+        if not load.first_posted:
+            self._count_wait(load, now)
+        self.last_posted, load.waiting_since = now, 0.0
+        load.on(On.PART if part and not part.is_last else On.LAST_PART, now)
+        self._batch(link)
+        if part:
+            self._vllm.post_part(load.request_id, link.key, part)
+        else:
+            self._vllm.post_read(load.request_id)
+
+    def _batch(self, link: Link) -> None:
+        """What is sent on the link leaves together, before the thread next waits or polls."""
+        assert link.remote is not None
+        if link not in self._batched:
+            self._batched.add(link)
+            agents = (table.agent for table in link.remote.tables)
+            self._batches.enter_context(self._agent.batching(agents))
+
+    def _send_batches(self) -> None:
+        if self._batched:
+            self._batched.clear()
+            self._batches.close()
+
+    def _follow_waits(self, now: float) -> None:
+        self._links.expire_waits(now)
+        self._notices.advance()
+        for load in [load for load, wait in self._waits.items() if wait.over]:
+            if (wait := self._waits.pop(load)).error:
+                self._give_up(
+                    load, f"no link to {wait.peer.engine_id!r}: {wait.error!r}", now, "link"
+                )
+            else:
+                self._post(load, now)
+
+    def _poll_reads(self, now: float) -> None:
+        landed, broken = self._vllm.poll_reads()
+        looked, self._looked = self._looked, now
+        for request_id in broken:
+            self._apply(self._loads[request_id], On.BROKEN, now)
+        for load in [self._loads[request_id] for request_id in landed]:
+            size = self._vllm.take_bytes(load.request_id)
+            load.size += size
+            moved = Moved(size, now - load.posted, looked - load.posted)
+            self._links.on_read(self._flying[load], moved, now)
+            if len(landed) > 1:
+                self._batch(self._flying[load])
+            self._apply(load, On.LANDED, now)
+
+    def _read_fence(self, load: Load, now: float) -> None:
+        remote, proof = self._flying[load].remote, load.attempt.source.proof
+        assert remote is not None
+        if proof is None:
+            self._apply(load, On.PASSED, now)
+        elif proof.slot >= remote.tables[0].slots:
+            self._give_up(load, f"the prefiller has no fence slot {proof.slot}", now, "fence")
+        else:
+            try:
+                self._checks[load] = self._fence.start(remote.tables[0], proof)
+                self.last_posted = now
+            except ConnectionError as error:
+                self._give_up(load, f"cannot read the fence: {error}", now, "fence")
+
+    def _poll_fences(self, now: float) -> None:
+        for load, check in list(self._checks.items()):
+            link = self._flying[load]
+            try:
+                held = self._fence.verdict(check)
+                # If the data has just landed, the prefiller may answer though its link is stalled.
+                if held is None and link.is_down(now) and now >= load.landed + link.patience:
+                    raise ConnectionError(link.reason)
+            except ConnectionError as error:
+                self._give_up(load, f"cannot read the fence: {error}", now, "fence")
+                continue
+            if held is not None:
+                del self._checks[load]
+                if self._checks:
+                    self._batch(link)
+                load.stale = not held
+                if held:
+                    self._apply(load, On.PASSED, now)
+                else:
+                    self._give_up(
+                        load, "its lease had ended, or its params are forged", now, "stale"
+                    )
+
+    def _finish(self, load: Load, now: float) -> None:
+        request_id, failed = load.request_id, load.state is State.FAILED
+        link = self._flying.pop(load, None)
+        del self._loads[request_id]
+        self._waits.pop(load, None)
+        if check := self._checks.pop(load, None):
+            self._fence.abandon(check)  # Its READ lands in scratch memory, not in a block.
+        self._vllm.end_read(request_id)
+        load.size += self._vllm.take_bytes(request_id)
+        if not load.first_posted:
+            self._count_wait(load, now)
+        verdict = Verdict(request_id, failed, load.stale, link)
+        if load.traced or failed or now - load.began >= SLOW_SECONDS:
+            verdict.timing = load.timing(now, time.time_ns())
+        if verdict.timing and failed:
+            load.error = verdict.timing.error
+            self._take_back_ask(load, now)
+        if link and failed:
+            self._links.probe(link.key)
+        elif link and not load.attempt.shared:
+            self._notices.done(load.attempt, link)
+        if load.ask:
+            verdict.checksums = load.attempt.source.terms.get(CHECKSUMS, "")
+        self.verdicts.append(verdict)
+
+    def _count_wait(self, load: Load, now: float) -> None:
+        self._sidecar.tally.observe(REQUEST_WAIT, now - (load.waiting_since or now))
+
+    def _probe_slow_links(self, now: float) -> None:
+        if now >= self._probes_due:
+            self._probes_due = now + SLOW_READ / 2
+            for load, link in self._flying.items():
+                if now >= load.posted + SLOW_READ:
+                    self._links.probe(link.key)
+
+    def _renew_in_pause(self, now: float) -> None:
+        """A scheduler that makes no step does not hear of the tickets that come meanwhile."""
+        self._renewals_due = now + RENEW_IN_PAUSE
+        for load in self._loads.values():
+            if load.ask and (claim := load.attempt.claim()):
+                claim.notice.renews = True
+                self._sidecar.send(claim)

@@ -29,6 +29,7 @@ class Api:
         self._mark = f"-again-{secrets.token_hex(4)}-"  # Between an id and its alias's number.
         self._numbers = itertools.count()
         self._has_aliases = False
+        self._aliased: dict[str, list[str]] = {}  # By given id. Some may have ended.
         if hasattr(core, "output_queue"):  # A core in its caller's process serves no API.
             self._put = core.output_queue.put
             hooks.wrap(core.output_queue, "put", self._on_outputs)
@@ -50,6 +51,7 @@ class Api:
                 *(request.request_id, given.external_req_id or ""),
                 one_answer=request.sampling_params.output_kind == RequestOutputKind.FINAL_ONLY,
                 scattered=balanced and given.data_parallel_rank is None,
+                sender=f"{request.client_index}/",
             )
             self._sequences.on_sighted(request.kvlink_place, time.monotonic())
         return request, wave
@@ -65,6 +67,7 @@ class Api:
             request.kvlink_alias_of = request.request_id
             request.request_id += f"{self._mark}{next(self._numbers)}"
             self._has_aliases = True
+            self._note_alias(request.kvlink_alias_of, request.request_id)
         return add(request, *arguments, **options)
 
     def _on_aborted(self, abort: hooks.Method, request_ids: Iterable[str]) -> Any:
@@ -100,9 +103,14 @@ class Api:
                 batch.finished_requests = {*map(self._given_id, finished)}
         self._put((client, batch))
 
+    def _note_alias(self, given_id: str, alias: str) -> None:
+        if len(self._aliased) > 2 * len(self._scheduler.requests):
+            self._aliased = {id_: live for id_ in self._aliased if (live := self._aliases({id_}))}
+        self._aliased[given_id] = [*self._aliases({given_id}), alias]
+
     def _aliases(self, ids: set[str]) -> list[str]:
-        in_use = self._scheduler.requests if self._has_aliases else ()
-        return [each for each in in_use if self._mark in each and self._given_id(each) in ids]
+        aliases = (alias for given_id in ids for alias in self._aliased.get(given_id, ()))
+        return [alias for alias in aliases if alias in self._scheduler.requests]
 
     def _given_id(self, request_id: str) -> str:
         return request_id.partition(self._mark)[0]

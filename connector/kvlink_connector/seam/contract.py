@@ -39,7 +39,8 @@ TABLE = {
         update_state_after_alloc(request,blocks,num_external_tokens)
         build_connector_meta(scheduler_output) update_connector_output(connector_output)
         request_finished(request,block_ids) _truncate_request_for_prefill(request)
-        _bounded_replay _has_mamba _is_hma_required _reqs_need_recv
+        _bounded_replay _has_mamba _heartbeat_interval _is_hma_required
+        _reqs_need_recv _reqs_need_send
         is_bidirectional_kv_xfer_enabled side_channel_host side_channel_port use_host_buffer
         ~_get_remote_prefill_token_count""",
     NIXL_WORKER: """__init__(vllm_config,engine_id,kv_cache_config) shutdown()
@@ -67,8 +68,8 @@ TABLE = {
     "vllm.v1.attention.backend:AttentionBackend": "supported_kv_cache_layouts()",
     "vllm.config.cache:CacheConfig": "cache_dtype kv_cache_layout",
     "vllm.v1.request:Request": """abort_immediately all_token_ids arrival_time block_hashes
-        cache_salt kv_transfer_params lora_request mm_features mrope_position_delta@0.35
-        num_computed_tokens num_in_flight_tokens num_preemptions
+        cache_salt client_index kv_transfer_params lora_request max_tokens mm_features
+        mrope_position_delta@0.35 num_computed_tokens num_in_flight_tokens num_preemptions
         prefill_token_ids@0.34 prompt_embeds
         prompt_is_token_ids streaming_queue trace_headers update_block_hashes()
         ~skip_reading_external_kv""",
@@ -82,7 +83,9 @@ TABLE = {
         ~request_output_to_completion_response""",
     "vllm.v1.core.sched.scheduler:Scheduler": """encoder_cache_mismatch_reqs prefix_replay_tokens
         connector defer_block_free ec_connector finished_req_ids parallel_config pause_state
-        running ~add_request ~has_requests
+        running waiting async_kv_waiting@0.34 deferred_waiting get_request_counts()
+        _enqueue_waiting_request(request) _request_remaining_blocks(request)
+        ~add_request ~finish_requests ~has_requests ~_admits_inflight_kv_load@0.34
         requests get_num_unfinished_requests() ~schedule ~update_from_output ~_connector_finished
         ~_handle_failed_recving ~_handle_invalid_blocks ~_update_waiting_for_remote_kv
         ~_update_from_kv_xfer_finished""",
@@ -99,6 +102,10 @@ TABLE = {
         add_request(request) abort_requests(request_ids) batch_queue_size""",
     "vllm.v1.engine.core:EngineCoreProc": """output_queue publish_dp_lb_stats shutdown_state
         input_queue _process_input_queue() ~_handle_shutdown ~pause_scheduler ~run_busy_loop""",
+    "vllm.v1.executor.abstract:Executor": "is_sleeping",
+    "vllm.v1.core.sched.request_queue:RequestQueue": """prepend_request(request)
+        remove_requests(requests)""",
+    "vllm.config.scheduler:SchedulerConfig": "max_num_inflight_kv_loads@0.34",
     "vllm.v1.core.sched.interface:PauseState": "PAUSED_ALL UNPAUSED",
     "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector": """_connectors
         ~get_num_new_matched_tokens ~update_state_after_alloc""",

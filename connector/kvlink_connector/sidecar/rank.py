@@ -2,12 +2,14 @@
 
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from kvlink_connector.links.table import CLOSING, LookUp, SidecarMessage
 from kvlink_connector.links.thread import Links
 from kvlink_connector.logs import log
 from kvlink_connector.sidecar.client import SidecarClient, SidecarUnavailable
+from kvlink_connector.wire.source import Peer
 from kvlink_proto.v1.engine_pb2 import (
     Assignment,
     AttachResponse,
@@ -23,6 +25,7 @@ class RankListing:
         self.state = state
         self.client = SidecarClient(socket, self)
         self.links: Links | None = None  # They need the agent that the sidecar assigns.
+        self.on_unfit: Callable[[Peer, str], None] = lambda peer, reason: None
         self._lock = threading.Lock()
         self._assignment = Assignment()
         self._assigned = threading.Event()
@@ -90,4 +93,9 @@ class RankListing:
                 with links.table() as table:
                     table.on_close(order.close)
             case "refusal", Links() as links:
-                links.on_refusal(order.refusal.incarnation, order.refusal.reason)
+                refusal = order.refusal
+                links.on_refusal(refusal.incarnation, refusal.reason)
+                if refusal.unfit_engine_id:
+                    self.on_unfit(
+                        Peer(refusal.unfit_engine_id, refusal.incarnation), refusal.reason
+                    )

@@ -2,4 +2,4 @@
 
 # Engines pair only if this is equal. Raise it when a ticket, a payload, a notification or a
 # fingerprint changes its form or its meaning.
-WIRE_VERSION = 2
+WIRE_VERSION = 3

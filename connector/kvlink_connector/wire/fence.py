@@ -42,7 +42,7 @@ class RemoteTable:
     slots: int
     memory: str = "DRAM"
     device: int = 0
-    board: int = 0  # The address of the rank's board, if it is in push mode.
+    rings: int = 0  # Their address, if the rank answers asks.
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from kvlink_connector.wire.fence import Grant, RemoteTable
+from kvlink_connector.wire.push import Asks, Leg
 from kvlink_connector.wire.region import GpuExport, Mark, Region, RemoteCache
 from kvlink_connector.wire.source import Attempt, Peer
 from kvlink_proto.v1.lease_pb2 import Notice
@@ -26,22 +27,22 @@ class StepOrders:
     # The prefillers that queued requests will read from.
     needed: set[Peer] = field(default_factory=set)
     renewals: dict[str, "Renew"] = field(default_factory=dict)  # By the prefiller's key.
-    # Leases that nobody will read, and that no ledger keeps. Only a worker can give them back.
-    rejected: list[Attempt] = field(default_factory=list)
-    # Shared leases that every sibling has read.
-    shared: list[Attempt] = field(default_factory=list)
+    # Leases that no load will give back: the API has rejected them, or siblings have shared them.
+    given_back: list[Attempt] = field(default_factory=list)
     # The engine has nothing to do but wait for loads, so a worker may wait for them in the step.
     only_loading: bool = False
     traced: list[str] = field(default_factory=list)  # These get a Timing even if they go well.
-    # In push mode: a prefiller's messages for its board, by key, and a decoder's searches.
-    postings: dict[bytes, bytes] = field(default_factory=dict)
-    sought: dict[str, Attempt] = field(default_factory=dict)
-    unwanted: list[str] = field(default_factory=list)  # Those whose requests will read nothing.
+    # The rest is for push mode.
+    legs: dict[str, Leg] = field(default_factory=dict)
+    asks: dict[str, Attempt] = field(default_factory=dict)
+    refused: dict[str, str] = field(default_factory=dict)  # One rank's cause, for the others.
+    unwanted: list[str] = field(default_factory=list)  # Those that have ended with no blocks.
+    paused: bool = False  # No step may follow for a while.
 
     @property
-    def for_reads(self) -> bool:
-        pulls = self.attempts, self.needed, self.renewals, self.rejected, self.shared
-        return any((*pulls, self.sought, self.unwanted))
+    def for_loads(self) -> bool:
+        pulls = self.attempts, self.needed, self.renewals, self.given_back
+        return any((*pulls, self.asks, self.refused, self.unwanted, self.traced, self.paused))
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -69,6 +70,14 @@ class Timing:
         return [(*phase, end) for phase, end in zip(begun, ends, strict=True)]
 
 
+@dataclass(frozen=True)
+class Heard:
+    """What has come of an ask. With neither a lease nor a refusal, the prefill has begun."""
+
+    found: Attempt | None = None
+    refusal: str = ""
+
+
 @dataclass
 class StepReport:
     """From ranks to their scheduler, by request id: what vLLM's own results do not say."""
@@ -76,17 +85,18 @@ class StepReport:
     stale: set[str] = field(default_factory=set)
     expired: set[str] = field(default_factory=set)
     read_unfenced: set[str] = field(default_factory=set)
-    claimed: set[tuple[str, Claimant]] = field(default_factory=set)  # These go by lease id.
+    claimed: set[tuple[str, Claimant]] = field(default_factory=set)  # These two go by lease id.
+    given_up: set[tuple[str, Claimant]] = field(default_factory=set)
     timings: set[Timing] = field(default_factory=set)
-    # Searches that have ended: with the lease, or with None if there is none.
-    searched: dict[str, Attempt | None] = field(default_factory=dict)
+    heard: list[tuple[str, Heard]] = field(default_factory=list)
     unlisted: bool = False  # A rank has a payload that the scheduler has not taken.
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
     def __or__(self, other: "StepReport") -> "StepReport":
-        return StepReport(*(ours | vars(other)[name] for name, ours in vars(self).items()))
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return StepReport(*(a + b if isinstance(a, list) else a | b for a, b in pairs))
 
     def take(self) -> "StepReport":
         taken = replace(self)
@@ -119,7 +129,7 @@ class Payload(msgspec.Struct, frozen=True):
     sample: Region | None = None  # None for a rank that holds no KV.
     mark: Mark | None = None
     machine: str = ""
-    board: int = 0
+    rings: int = 0
     gpu: GpuExport | None = None  # None for KV in host memory.
     # The rest is for stock prefillers: where `fence_address` lies, and their clock minus ours.
     memory: str = "DRAM"
@@ -128,7 +138,7 @@ class Payload(msgspec.Struct, frozen=True):
 
     def table(self, agent: str) -> RemoteTable:
         fence = self.fence_address, self.fence_slots, self.memory, self.device
-        return RemoteTable(agent, *fence, self.board)
+        return RemoteTable(agent, *fence, self.rings)
 
     def cache(self, agent: str, own_machine: str) -> RemoteCache | None:
         same = self.machine == own_machine if self.machine and own_machine else None
@@ -158,12 +168,12 @@ class Renew(msgspec.Struct, frozen=True, tag="renew", array_like=True):
             yield notice
 
 
-_NOTIFICATIONS = msgspec.msgpack.Decoder(Done | Renew)
+_NOTIFICATIONS = msgspec.msgpack.Decoder(Done | Renew | Asks)
 
 
-def read_notification(raw: bytes) -> Done | Renew | None:
+def read_notification(raw: bytes) -> Done | Renew | Asks | None:
     try:
-        notification: Done | Renew = _NOTIFICATIONS.decode(raw)
+        notification: Done | Renew | Asks = _NOTIFICATIONS.decode(raw)
     except (msgspec.DecodeError, UnicodeError):
         return None
     return notification

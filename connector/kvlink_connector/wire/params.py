@@ -22,6 +22,7 @@ KEY = "kvlink"
 POSITION_DELTA = "mrope_position_delta"
 # vLLM's API reports this as the cached tokens of each prompt that comes with the params.
 CACHED_TOKENS = "remote_prefill_cached_tokens"
+CHECKSUMS = "kv_checksums"
 # Each prompt of a list brings the params of all to its decoder, so their number has a bound.
 MAX_PROMPTS = 256
 _DIRECTIONS = "do_remote_prefill", "do_remote_decode"  # A router may set these.
@@ -173,6 +174,17 @@ def read_ticket(params: Mapping[str, Any]) -> Ticketed:
         proof=Proof(int(ticket.slot), ticket.digest, ticket.seal),
         media_end=int(ticket.media_end),
     )
+
+
+def answered_source(params: Mapping[str, Any], engine_id: str, tokens: int | None) -> Source:
+    """For params that have come from the prefiller's memory, under a key that covers the prompt.
+
+    Its terms say all that vLLM needs, so a sibling can load from it with no ask of its own.
+    """
+    source, terms = read_ticket(params), msgspec.structs.asdict(read_offer(params))
+    if CHECKSUMS in params:
+        terms[CHECKSUMS] = params[CHECKSUMS]
+    return replace(source, peer=Peer(engine_id, source.peer.key), tokens=tokens, terms=terms)
 
 
 def read_offer(params: Mapping[str, Any]) -> Offer:

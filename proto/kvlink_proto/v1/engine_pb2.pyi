@@ -623,21 +623,25 @@ global___Lookup = Lookup
 
 @typing.final
 class Refusal(google.protobuf.message.Message):
-    """A lookup cannot succeed."""
+    """A lookup cannot succeed, or a linked engine hangs."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     INCARNATION_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    UNFIT_ENGINE_ID_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     reason: builtins.str
+    unfit_engine_id: builtins.str
+    """Set if that engine lives, and hangs or cannot pair. Asks that wait for it then end."""
     def __init__(
         self,
         *,
         incarnation: builtins.str = ...,
         reason: builtins.str = ...,
+        unfit_engine_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["incarnation", b"incarnation", "reason", b"reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["incarnation", b"incarnation", "reason", b"reason", "unfit_engine_id", b"unfit_engine_id"]) -> None: ...
 
 global___Refusal = Refusal
 

@@ -226,6 +226,7 @@ class EngineEntry(google.protobuf.message.Message):
     STOCK_PEERS_FIELD_NUMBER: builtins.int
     HALT_FIELD_NUMBER: builtins.int
     SCHEME_FIELD_NUMBER: builtins.int
+    HANGS_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     incarnation: builtins.str
     """Tells apart the lives of one engine id. Derived from the ranks' payload hashes."""
@@ -243,6 +244,8 @@ class EngineEntry(google.protobuf.message.Message):
     """Why it starts no new request, although its API may answer."""
     scheme: builtins.str
     """How `http_address` is dialled: `https` or `grpc`. Empty means `http`."""
+    hangs: builtins.bool
+    """It has had requests and made no step for a minute. Its sidecar sets this."""
     @property
     def profile(self) -> global___Profile: ...
     @property
@@ -268,9 +271,10 @@ class EngineEntry(google.protobuf.message.Message):
         stock_peers: builtins.bool = ...,
         halt: global___Halt.ValueType = ...,
         scheme: builtins.str = ...,
+        hangs: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["profile", b"profile"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "engine_id", b"engine_id", "halt", b"halt", "http_address", b"http_address", "incarnation", b"incarnation", "profile", b"profile", "ranks", b"ranks", "replaces", b"replaces", "retired", b"retired", "scheme", b"scheme", "served_model", b"served_model", "stock_peers", b"stock_peers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draining", b"draining", "engine_id", b"engine_id", "halt", b"halt", "hangs", b"hangs", "http_address", b"http_address", "incarnation", b"incarnation", "profile", b"profile", "ranks", b"ranks", "replaces", b"replaces", "retired", b"retired", "scheme", b"scheme", "served_model", b"served_model", "stock_peers", b"stock_peers"]) -> None: ...
 
 global___EngineEntry = EngineEntry
 

@@ -4,11 +4,12 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 
+from kvlink_proto import whole_id
 from kvlink_proto.v1.admin_pb2 import ENGINE_STATE_READY, DrainProgress, DrainRequest, DrainResponse
 from kvlink_proto.v1.engine_pb2 import Activity
 from kvlink_proto.v1.record_pb2 import AGENT_STATE_DRAINING, EngineEntry, Role
 from kvlink_sidecar.admin.vanished import Vanished
-from kvlink_sidecar.core.directory import Engine, whole_id
+from kvlink_sidecar.core.directory import Engine
 from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.doctor.survey import FOR_DRAIN, Survey
 from kvlink_sidecar.feeds.reports import FeedReports, hangs

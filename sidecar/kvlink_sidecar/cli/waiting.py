@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from kvlink_proto import typed
+from kvlink_proto import typed, whole_id
 from kvlink_proto.v1 import admin_pb2 as admin
 from kvlink_proto.v1.admin_pb2_grpc import AdminServiceStub
 from kvlink_sidecar.cli import render
@@ -22,7 +22,6 @@ from kvlink_sidecar.cli.connection import (
     sidecar_at,
     socket_path,
 )
-from kvlink_sidecar.core.directory import whole_id
 from kvlink_sidecar.text import printable
 
 POLL = 0.25

@@ -82,6 +82,11 @@ class Agents:
         self._forget(engine.incarnation)
         self._note_session(session)
 
+    def mark_hang(self, session: str, hangs: bool) -> None:
+        if self.schedulers[session].hangs != hangs:
+            self.schedulers[session].hangs = hangs
+            self._note_session(session)
+
     def on_exit(self, session: str, now: float) -> None:
         self._sizes.pop(session, None)
         if agent := self._agents.pop(session, None):

@@ -1,11 +1,11 @@
 """Joins the nodes' records into whole engines."""
 
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvlink_proto import whole_id
 from kvlink_proto.pairing import meant_to_pair, obstacle
 from kvlink_proto.v1.admin_pb2 import EngineState
 from kvlink_proto.v1.record_pb2 import AgentState, EngineEntry, Record
@@ -117,6 +117,12 @@ class Directory:
         lives = [engine for engine in self.engines.values() if engine.entry.engine_id == engine_id]
         return [e for e in lives if e.state != EngineState.ENGINE_STATE_UNREACHABLE] or lives
 
+    def of_api(self, engine_id: str) -> list[Engine]:
+        """That engine, and the other data-parallel engines of its API."""
+        ids = {engine.entry.engine_id for engine in self.engines.values()}
+        ranks = sorted(each for each in ids if whole_id(each) == whole_id(engine_id))
+        return [life for each in ranks for life in self.named(each)]
+
     def replaced(self, engine_id: str, incarnation: str) -> bool:
         """Whether the engine says that this life has ended, although nobody saw it retire."""
         return incarnation not in self.engines and any(
@@ -194,11 +200,6 @@ class Directory:
 
     def _best(self, sources: Iterable[Source]) -> Source:
         return max(sources, key=lambda s: (self._members[s].live, self._members[s].record.node))
-
-
-def whole_id(engine_id: str) -> str:
-    """Without the suffix that vLLM gives each data-parallel rank."""
-    return re.sub(r"_dp[0-9]+\Z", "", engine_id)
 
 
 def _discard(index: dict[Any, dict[Any, Any]], key: object, inner_key: object) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from kvlink_proto import payload_hash
+from kvlink_proto import payload_hash, whole_id
 from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, Release, SchedulerState, WorkerState
 from kvlink_proto.v1.lease_pb2 import Notice
 from kvlink_proto.v1.record_pb2 import Record, Trouble
 from kvlink_sidecar.core.agents import Agents, Part
-from kvlink_sidecar.core.directory import Directory, whole_id
+from kvlink_sidecar.core.directory import Directory
 from kvlink_sidecar.core.feeds import FeedBook
 from kvlink_sidecar.core.gossip import actions as gossip_actions
 from kvlink_sidecar.core.gossip.members import Member
@@ -143,6 +143,7 @@ class Node:
             self._beat, self._replan = now // PLAN_INTERVAL, True
             self.feeds.tick(now)
             for session, engine in self.agents.schedulers.items():
+                self.agents.mark_hang(session, self.pulses.hangs(session, now))
                 fed = self.feeds.hosts and engine.http_address
                 if fed or self._beat % SLOW_PULSE == 0:
                     self.pulses.on_asked(session)

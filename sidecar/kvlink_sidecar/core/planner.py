@@ -174,8 +174,8 @@ class Planner:
 
     def on_lookup(self, session: str, lookup: api.Lookup, now: float) -> None:
         if reader := self.readers.get(session):
-            # In push mode a router gives only the engine's id.
-            named = () if lookup.incarnation else self._directory.named(lookup.engine_id)
+            # In push mode a router gives only the id of one of an API's engines.
+            named = () if lookup.incarnation else self._directory.of_api(lookup.engine_id)
             for incarnation in [e.entry.incarnation for e in named] or [lookup.incarnation]:
                 reader.lookups[incarnation] = now + lookup.timeout_seconds
 
@@ -282,6 +282,8 @@ class Planner:
             interval = routine if vouched_for else PROBE_INTERVAL
             if link.state == CLOSING:
                 continue
+            if engine and engine.entry.hangs and vouched_for:
+                yield _refuse(reader, incarnation, "its sidecar says that it hangs", link.engine_id)
             if incarnation in self._directory.retired:
                 yield _close(reader, incarnation, "the prefiller has exited")
             elif self._directory.replaced(link.engine_id, incarnation):
@@ -310,7 +312,7 @@ class Planner:
             elif reader.payload_hash in engine.homes:
                 yield _refuse(reader, incarnation, "an engine does not link to itself")
             elif reason := obstacle(reader.profile, engine.entry.profile):
-                yield _refuse(reader, incarnation, reason)
+                yield _refuse(reader, incarnation, reason, engine.entry.engine_id)
             else:
                 yield _connect(reader, engine, now, on_request=True)
             del reader.lookups[incarnation]
@@ -373,6 +375,6 @@ def _close(reader: Reader, incarnation: str, reason: str) -> Order:
     return Order(reader.session, AttachResponse(close=incarnation))
 
 
-def _refuse(reader: Reader, incarnation: str, reason: str) -> Order:
-    refusal = api.Refusal(incarnation=incarnation, reason=reason)
+def _refuse(reader: Reader, incarnation: str, reason: str, unfit: str = "") -> Order:
+    refusal = api.Refusal(incarnation=incarnation, reason=reason, unfit_engine_id=unfit)
     return Order(reader.session, AttachResponse(refusal=refusal))

@@ -10,7 +10,7 @@ from kvlink_proto.v1.engine_pb2 import Activity
 # Counted in beats and not in seconds, so that a sidecar that was frozen accuses nobody.
 MISSED_BEATS = 3
 LONGEST_STEP = 30.0  # A long prompt's prefill can take many seconds.
-HUNG_AFTER = 60.0  # For `kvlink doctor`, which tells the operator to restart the engine.
+HUNG_AFTER = 60.0  # Decoders then stop waiting, and `kvlink doctor` says to restart the engine.
 # The time that a request may spend between two engines, or in an API's process.
 IN_TRANSIT = 1.0
 
@@ -48,6 +48,10 @@ class Pulses:
         if (answers := self._answers.get(session)) and answers[-1][1].still_seconds > longest_step:
             return f"it has requests, and has not stepped for {longest_step:g} s"
         return ""
+
+    def hangs(self, session: str, now: float) -> bool:
+        activity = self.activity(session, now)
+        return activity is not None and activity.still_seconds > HUNG_AFTER
 
     def activity(self, session: str, now: float) -> Activity | None:
         """The latest answer. A prefill that has just ended counts until it reaches its decoder."""

@@ -1,9 +1,10 @@
 """What vLLM's scheduler calls. Each call goes to `hold`, to `load` or to both."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
+from time import monotonic
 from typing import Any
 
 import vllm
@@ -21,12 +22,13 @@ from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.load.claims import Claims
 from kvlink_connector.load.scheduler import LoadScheduler
-from kvlink_connector.logs import RateLimitedWarnings
+from kvlink_connector.logs import RateLimitedWarnings, log
 from kvlink_connector.seam import contract, hooks, model, profile
 from kvlink_connector.seam.api import Api
 from kvlink_connector.seam.old_kv import OldKv
+from kvlink_connector.seam.parking import Parking
 from kvlink_connector.seam.placeholders import placeholders
-from kvlink_connector.seam.push import PushPrefiller, push_decoder
+from kvlink_connector.seam.push import PushPrefiller, final_block_sizes, room_of
 from kvlink_connector.seam.request import apply, read_adapter, read_request
 from kvlink_connector.seam.rest import Rest
 from kvlink_connector.seam.traces import Traces
@@ -36,9 +38,8 @@ from kvlink_connector.sidecar.client import SidecarClient
 from kvlink_connector.sidecar.engine import ByRanks, EngineListing
 from kvlink_connector.sidecar.pulse import Pulse
 from kvlink_connector.stock import Stock
-from kvlink_connector.wire.messages import Published, StepOrders
+from kvlink_connector.wire.messages import Published, StepReport
 from kvlink_connector.wire.params import MAX_PROMPTS
-from kvlink_connector.wire.push import Keys
 from kvlink_proto.v1.engine_pb2 import Activity, AttachResponse, Event
 from kvlink_proto.v1.record_pb2 import Halt
 
@@ -81,7 +82,9 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._sequences = Sequences(self._leases, 1 if self._stock.allowed else MAX_PROMPTS)
         self._api = Api(self._core, self._scheduler, self._sequences)
         Rest(self._core, self._scheduler, self._settled_leases)
-        self._claims = Claims(client)
+        self._claims = Claims(client, longest_gap=self._heartbeat_interval)
+        self._parking = Parking(self._scheduler)
+        self._broken: set[str] = set()  # Requests for which KVLink's own code has raised.
         keeps_state = self._has_mamba or self._bounded_replay
         self._hold = HoldScheduler(
             *(self._leases, self._adapters, self._absent),
@@ -95,14 +98,16 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             bidirectional=self.is_bidirectional_kv_xfer_enabled,
             keeps_state=keeps_state,
             data_parallel=vllm_config.parallel_config.data_parallel_size > 1,
+            caches_loads=vllm_config.cache_config.enable_prefix_caching and not self._has_mamba,
         )
 
     def bind_cache(self, cache: Any) -> None:
         self._cache = cache
         if self._push:
-            self._load.push = push_decoder(self, cache)
+            self._load.room = room_of(self, self._scheduler, cache)
+            self._load.block_sizes = final_block_sizes(self, cache)
             if self.vllm_config.kv_transfer_config.is_kv_producer:
-                self._postings = PushPrefiller(self, self._scheduler, cache, self._leases)
+                self._postings = PushPrefiller(self, self._scheduler, cache)
         hooks.guard_allocations(cache, self._may_compute, self._on_cache_full)
 
     def set_xfer_handshake_metadata(self, metadata: ByRanks) -> None:
@@ -130,10 +135,139 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._pulse.on_arrival(request.request_id, request.arrival_time)
         if request.lora_request:
             self._drop_replaced_adapters()
+        with self._failing_only(request.request_id):
+            self._admit(request)
+            super().on_new_request(request)
+        if request.request_id in self._broken:
+            request.kv_transfer_params = None  # They may not have been checked.
+        elif self._load.waits(request.request_id):
+            self._parking.park(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        request_id, count = request.request_id, None
+        if request_id in self._broken:
+            return 0, False
+        with self._failing_only(request_id):
+            if params := self._load.take_params_to_load(request_id):
+                request.kv_transfer_params = (request.kv_transfer_params or {}) | params
+            stock_count = partial(self._stock_count, request, num_computed_tokens)
+            count = self._load.tokens_to_load(request_id, num_computed_tokens, stock_count)
+        if count is None:
+            self._parking.park(request)
+        return count, bool(count)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        super().update_state_after_alloc(request, blocks, num_external_tokens)
+        if (request_id := request.request_id) in self._reqs_need_recv:
+            self._claims.commit(request_id)
+            if self._load.room:
+                self._load.room.on_allocated(request_id, lambda: chain(*blocks.get_block_ids()))
+        if not request.num_computed_tokens:
+            self._leases.begin_anew(request_id)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Any:
+        meta = super().build_connector_meta(scheduler_output)
+        now, paused = monotonic(), self._paused
+        self._pulse.on_step()
+        self._parking.after_scheduling()
+        computing = scheduler_output.total_num_scheduled_tokens > 0
+        full, self._cache_full = self._cache_full, False
+        stalled = full and not self._scheduler.running
+        if stalled:
+            self._load.on_stall(self._leases.count, now)
+        reads = {request_id: read.awaiting_kvs for request_id, read in meta.reqs_to_recv.items()}
+        orders = self._load.take_orders(reads, computing, paused, now)
+        orders.traced = [request_id for request_id in reads if request_id in self._traces.followed]
+        # A pause is not complete while there are leases, so they stall that too.
+        orders.renewed = self._sequences.on_step(now, full, stalled or paused)
+        self._api.send_due()
+        self._leases.fill(orders, meta.reqs_in_batch, stalled)
+        if self._postings:
+            orders.legs = self._postings.in_step(scheduler_output.num_scheduled_tokens)
+        self._resume_parked()
+        if orders:
+            meta.kvlink = orders
+        return meta
+
+    def has_pending_push_work(self) -> bool:
+        """vLLM's one way for a connector to keep an idle engine stepping."""
+        paused = self._push and self._paused and not self._core.model_executor.is_sleeping
+        return self._load.needs_step(paused) or bool(self._postings and self._postings.has_news)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        super().update_connector_output(connector_output)
+        if (from_workers := connector_output.kv_connector_worker_meta) is not None:
+            self._on_report(from_workers.report)
+        for request_id in connector_output.finished_recving or ():
+            with self._failing_only(request_id):
+                self._load.on_loaded(request_id, request_id in connector_output.failed_recving)
+            self._traces.forget(request_id)
+        for request_id in connector_output.finished_sending or ():
+            self._leases.on_freed(request_id)
+            if self._postings:
+                self._postings.on_freed(request_id)
+            with self._failing_only(request_id):
+                self._sequences.on_freed(request_id)
+            self._api.send_due()  # No further step may come.
+        self._resume_parked()
+
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        request_id, params = request.request_id, None
+        self._parking.forget(request_id)
+        with self._failing_only(request_id):
+            self._load.on_finished(request_id, request.status == RequestStatus.FINISHED_ABORTED)
+        with self._failing_only(request_id):
+            params = self._offer(request, block_ids) if request.kv_transfer_params else None
+        holds, failed = params is not None, request.status == RequestStatus.FINISHED_ERROR
+        if not holds:
+            self._reqs_need_send.pop(request_id, None)
+            self._leases.revoke(request_id)
+        with self._failing_only(request_id):
+            self._sequences.on_finished(request_id, holds, failed)
+            if self._postings:
+                held = params["remote_num_tokens"] if params else 0
+                may_differ = held and (request.lora_request or held != request.num_prompt_tokens)
+                keys = self._hold.push_keys(read_request(request), held) if may_differ else None
+                params = self._postings.on_finished(request_id, params, keys)
+        self._absent.forget(request_id)
+        self._broken.discard(request_id)
+        if request_id not in self._claims:  # Or its read has yet to be reported.
+            self._traces.forget(request_id)
+        self._pulse.on_end(request_id)
+        return holds, params
+
+    def shutdown(self) -> None:
+        self._listing.close()
+        self._client.close()
+        self._stock.close()
+        super().shutdown()
+
+    @contextmanager
+    def _failing_only(self, request_id: str) -> Iterator[None]:
+        """For one request's bookkeeping, where no block depends on it. The engine goes on."""
+        try:
+            yield
+        except Exception:
+            log.exception("KVLink: giving up request %r after an error of its own", request_id)
+            request = self._scheduler.requests.get(request_id)
+            if request is None or not request.is_finished():
+                self._broken.add(request_id)
+                self._fail(request_id)
+
+    def _fail(self, request_id: str) -> None:
+        """vLLM's own way to fail a request whose media it cannot encode. It acts after a step."""
+        self._scheduler.encoder_cache_mismatch_reqs.add(request_id)
+
+    def _admit(self, request: Any) -> None:
         given, marks = read_request(request, self._takes_embeddings), dict[str, Any]()
-        if given.params.get("do_remote_decode"):  # Now, so that vLLM counts in the shorter prompt.
+        prefills = given.params.get("do_remote_decode")
+        if prefills:  # Now, so that vLLM counts in the shorter prompt.
             request.kv_transfer_params = marks
             self._truncate_request_for_prefill(request)
+            if self._hold.drops_old_blocks:  # More tokens would take its window past the prompt.
+                request.max_tokens = 1
 
         def stock_count(params: dict[str, Any]) -> int:
             request.kv_transfer_params = params
@@ -146,105 +280,33 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         if admission.refusal:
             prefiller = given.params.get("remote_engine_id")
             self._traces.on_refusal(request.request_id, prefiller, admission.refusal)
-        if self._postings and given.params.get("do_remote_decode"):
-            self._postings.on_arrival(given.id, self._push_keys(request), given.place.sample > 0)
-        elif given.params.get("do_remote_decode") or self.is_bidirectional_kv_xfer_enabled:
+        if self._postings and prefills:
+            keys = self._hold.push_keys(read_request(request), request.num_prompt_tokens)
+            self._postings.on_arrival(given.id, given.place, keys)
+        elif prefills or self.is_bidirectional_kv_xfer_enabled:
             self._sequences.on_arrival(given.id, given.place)
-        super().on_new_request(request)
 
-    def get_num_new_matched_tokens(
-        self, request: Any, num_computed_tokens: int
-    ) -> tuple[int | None, bool]:
-        if params := self._load.take_params_to_load(request.request_id):
-            request.kv_transfer_params = (request.kv_transfer_params or {}) | params
-        count = self._load.tokens_to_load(
-            request.request_id,
-            num_computed_tokens,
-            lambda: self._stock_count(request, num_computed_tokens),
-        )
-        return count, bool(count)
+    def _on_report(self, report: StepReport) -> None:
+        self._leases.on_report(report)
+        self._leases.on_given_up(report.given_up, self._listing.entry.incarnation)
+        for request_id, heard in report.heard:
+            with self._failing_only(request_id):
+                self._load.on_heard(request_id, heard)
+        for request_id in report.stale:
+            self._claims.on_stale(request_id)
+        for timing in report.timings:
+            self._traces.on_timing(timing)
+            self._claims.on_timing(timing)
+        if report.unlisted:
+            self._follow_ranks()
 
-    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        super().update_state_after_alloc(request, blocks, num_external_tokens)
-        if request.request_id in self._reqs_need_recv:
-            self._claims.commit(request.request_id)
-        if not request.num_computed_tokens:
-            self._leases.begin_anew(request.request_id)
-
-    def build_connector_meta(self, scheduler_output: Any) -> Any:
-        meta, orders = super().build_connector_meta(scheduler_output), StepOrders()
-        self._pulse.on_step()
-        computing = scheduler_output.total_num_scheduled_tokens > 0
-        full, self._cache_full = self._cache_full, False
-        stalled = full and not self._scheduler.running
-        # A pause is not complete while there are leases, so they stall that too.
-        orders.renewed = self._sequences.on_step(time.monotonic(), full, stalled or self._paused)
-        self._api.send_due()
-        self._leases.fill(orders, meta.reqs_in_batch, stalled)
-        if self._postings:
-            orders.postings = self._postings.in_step(scheduler_output.num_scheduled_tokens)
-        reads = {request_id: read.awaiting_kvs for request_id, read in meta.reqs_to_recv.items()}
-        self._load.fill(orders, reads, computing, time.monotonic())
-        orders.traced = [request_id for request_id in reads if request_id in self._traces.followed]
-        if meta.heartbeat_by_engine:  # Renewals need a link too.
-            orders.needed = self._claims.waiting_prefillers()
-        if orders:
-            meta.kvlink = orders
-        return meta
-
-    def has_pending_push_work(self) -> bool:
-        """vLLM's one way for a connector to keep an idle engine stepping."""
-        return self._claims.lingering or bool(self._postings and self._postings.has_news)
-
-    def update_connector_output(self, connector_output: Any) -> None:
-        super().update_connector_output(connector_output)
-        if (from_workers := connector_output.kv_connector_worker_meta) is not None:
-            self._leases.on_report(report := from_workers.report)
-            for request_id, found in report.searched.items():
-                self._load.on_searched(request_id, found)
-            for request_id in report.stale:
-                self._claims.on_stale(request_id)
-            for timing in report.timings:
-                self._traces.on_timing(timing)
-                self._claims.on_timing(timing)
-            if report.unlisted:
-                self._follow_ranks()
-        for request_id in connector_output.finished_recving or ():
-            self._claims.on_loaded(request_id, request_id in connector_output.failed_recving)
-            self._traces.forget(request_id)
-        for request_id in connector_output.finished_sending or ():
-            self._leases.on_freed(request_id)
-            self._sequences.on_freed(request_id)
-            if self._postings:
-                self._postings.on_freed(request_id)
-            self._api.send_due()  # No further step may come.
-
-    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
-        request_id = request.request_id
-        self._load.on_finished(request_id, request.status == RequestStatus.FINISHED_ABORTED)
-        params = self._offer(request, block_ids) if request.kv_transfer_params else None
-        holds, failed = params is not None, request.status == RequestStatus.FINISHED_ERROR
-        self._sequences.on_finished(request_id, holds, failed)
-        if self._postings:
-            keys = partial(self._push_keys, request, params["remote_num_tokens"] if params else 0)
-            params = self._postings.on_finished(request_id, params, keys)
-        self._absent.forget(request_id)
-        if request_id not in self._claims:  # Or its read has yet to be reported.
-            self._traces.forget(request_id)
-        self._pulse.on_end(request_id)
-        return holds, params
-
-    def shutdown(self) -> None:
-        self._listing.close()
-        self._client.close()
-        self._stock.close()
-        super().shutdown()
+    def _resume_parked(self) -> None:
+        siblings, answered = self._load.take_resumed()
+        self._parking.resume(siblings, first=True)  # Before their prompt can be evicted.
+        self._parking.resume(answered)
 
     def _stock_count(self, request: Any, cached: int) -> int:
         return int(super().get_num_new_matched_tokens(request, cached)[0])
-
-    def _push_keys(self, request: Any, tokens: int = 0) -> Keys:
-        return self._hold.push_keys(read_request(request), tokens or request.num_prompt_tokens)
 
     @property
     def _paused(self) -> bool:
@@ -259,6 +321,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
 
     def _may_compute(self, request: Any, found: int) -> bool:
         """Fails a request that would compute the placeholders of media that it lacks."""
+        if request.request_id in self._broken:
+            return False
         if not (end := self._absent.end_of(request.request_id)):
             return True
         # Under bounded replay, vLLM computes the last tokens of a hit again.
@@ -267,8 +331,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             return True
         message = "KVLink: failing request %r, which lacks the media to compute what it cannot load"
         self._warnings.warn("absent media", message, request.request_id)
-        # vLLM's own way to fail a request whose media it cannot encode. It acts after this step.
-        self._scheduler.encoder_cache_mismatch_reqs.add(request.request_id)
+        self._fail(request.request_id)
         return False
 
     def _offer(self, request: Any, block_ids: Any) -> dict[str, Any] | None:
@@ -282,12 +345,12 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         progress, held = Progress(*counts, request.num_in_flight_tokens), 0
         repeats = self._postings and not self._postings.may_hold(request_id)
         if not repeats and self._sequences.may_hold(request_id, bool(request.mm_features)):
-            held = self._hold.tokens_to_offer(request_id, progress)
+            prompt_only = bool(request.kv_transfer_params.get("do_remote_decode"))
+            held = self._hold.tokens_to_offer(request_id, progress, prompt_only)
         if 0 < held < computed:
             block_ids = self._cache.get_block_ids_for_computed_tokens(request_id, held)
         holds, params = super().request_finished(request, block_ids if held else ())
         if not holds:
-            self._leases.revoke(request_id)
             return None
         params["remote_num_tokens"] = held
         if self._push:  # A router that sees this sends both legs of its later requests at once.
@@ -303,7 +366,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
 
     def reminders(self) -> list[Event]:
         heard = self._leases.take_claims(self._listing.entry.incarnation)
-        return heard + self._claims.unsent_claims(time.monotonic(), self._paused)
+        return heard + self._claims.unsent_claims(monotonic(), self._paused)
 
     def on_order(self, order: AttachResponse) -> None:
         if order.HasField("release"):

@@ -1,5 +1,17 @@
-"""What vLLM's worker calls. Each call goes to `hold`, to `load` or to both."""
+"""What vLLM's worker calls. Each call goes to `hold`, to `load` or to both.
 
+A worker has these threads. Each alone changes what is named beside it.
+
+- The step: vLLM's books of requests and leases, the fence's table and the report to the scheduler.
+- `kvlink-reads`: the loads, their asks and their READs. It also answers other engines' asks.
+- `kvlink-links`: vLLM's tables of remote agents, which a pinned link keeps as they are for reads.
+- The sidecar client's: they only pass on orders, to the link table or to `kvlink-reads`.
+
+Locks are taken in this order: the turn of `kvlink-reads`, the turn of `kvlink-links`, the link
+table's lock, and the client's. The others are never held while one more is taken.
+"""
+
+import base64
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,16 +24,17 @@ import msgspec
 from vllm.distributed import nixl_utils
 from vllm.v1.worker.worker_base import WorkerBase
 
+from kvlink_connector.hold.answers import Answers
 from kvlink_connector.hold.worker import HoldWorker
 from kvlink_connector.identity.weights import Identity
 from kvlink_connector.links import watchdog
-from kvlink_connector.links.table import Link, LinkTable, LookUp, SidecarMessage
+from kvlink_connector.links.table import LinkTable, LookUp, SidecarMessage
 from kvlink_connector.links.thread import Links
 from kvlink_connector.links.transport import Transport
-from kvlink_connector.load.searches import Searches
+from kvlink_connector.load.asks import Asks
 from kvlink_connector.load.thread import ReadThread
-from kvlink_connector.load.worker import LoadWorker
-from kvlink_connector.logs import RateLimitedWarnings, log
+from kvlink_connector.load.worker import LoadWorker, Verdict
+from kvlink_connector.logs import log
 from kvlink_connector.nixl.agent import Agent
 from kvlink_connector.nixl.sampler import SCRATCH_BYTES
 from kvlink_connector.seam import hooks, layout
@@ -32,9 +45,9 @@ from kvlink_connector.seam.weight_watch import Watch
 from kvlink_connector.settings import Settings
 from kvlink_connector.sidecar.rank import RankListing
 from kvlink_connector.stock import Stock
-from kvlink_connector.wire.board import Board
 from kvlink_connector.wire.messages import Payload, StepOrders, StepReport
 from kvlink_connector.wire.region import GRACE, OwnMark
+from kvlink_connector.wire.ring import Rings
 from kvlink_proto import payload_hash
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS
 from kvlink_proto.v1.engine_pb2 import AgentSettings, WorkerState
@@ -58,9 +71,8 @@ class Worker(Transfers):
         self._registrations = 0
         self._listed = False  # Whether the scheduler has the present payload.
         self._running = True
-        self._warnings = RateLimitedWarnings()
         self._idle = False  # Whether this step has nothing to do but wait for loads.
-        self._to_unpin: list[Link] = []
+        self._verdicts: list[Verdict] = []  # Those that vLLM is taking up.
         try:
             self._build(vllm_config, engine_id, kv_cache_config)
         except BaseException:
@@ -88,9 +100,10 @@ class Worker(Transfers):
         tally = self._listing.client.tally
         # These register memory before the KV cache does, so that the agent's metadata covers it.
         slots = kv_cache_config.num_blocks
-        self._hold = HoldWorker(self.renew_own, agent, slots, self._stock, self._report)
-        posts = self._settings.push and vllm_config.kv_transfer_config.is_kv_producer
-        self._board = Board(agent) if posts else None
+        is_asked = self._settings.push and vllm_config.kv_transfer_config.is_kv_producer
+        self._rings = Rings(agent) if is_asked else None
+        answers = Answers(self._rings) if self._rings else None
+        self._hold = HoldWorker(self.renew_own, agent, slots, self._stock, self._report, answers)
         scratch = agent.register_tensor(self.allocate_like_kv(SCRATCH_BYTES))
         sleep_mode = vllm_config.model_config.enable_sleep_mode
         transport = Transport(self, agent, lambda: self._profile, scratch, sleep_mode)
@@ -107,10 +120,12 @@ class Worker(Transfers):
         )
         self._links = self._listing.links = Links(table, transport, self._say)
         settings, client = self._settings, self._listing.client
-        timeouts = settings.leg_timeout, settings.lookup_timeout
-        searches = Searches(agent, self._links, client, *timeouts)
-        decode = LoadWorker(self, agent, self._links, client, searches)
-        self._reads = ReadThread(decode, self.use_device)
+        asks = Asks(agent, self._links, settings.leg_timeout, settings.lookup_timeout)
+        loads = LoadWorker(self, agent, self._links, client, asks)
+        self._reads = ReadThread(loads, self.use_device, self._hold.listen if is_asked else None)
+        self._listing.on_unfit = lambda peer, reason: self._reads.call(
+            lambda _, now: asks.on_unfit(peer, reason, now)
+        )
         # These threads call CUDA, which is illegal while another thread captures a graph.
         hooks.around_captures(worker, self._paused)
         built = AgentSettings(backends=agent.backends, progress_delay_us=agent.progress_delay_us)
@@ -150,11 +165,9 @@ class Worker(Transfers):
 
     def before_forward(self, metadata: Any) -> None:
         """Decoders read what the last step has computed while this one runs."""
-        if not self._board:
-            return
-        for key, message in getattr(metadata, "kvlink", _NO_ORDERS).postings.items():
-            if not self._board.post(key, message):
-                self._warnings.warn("board", "KVLink: too many push requests at once to post one")
+        legs = getattr(metadata, "kvlink", _NO_ORDERS).legs
+        if legs and self._hold.on_legs(legs, time.monotonic()):
+            self._reads.wake(in_any_case=True)
 
     def start_load_kv(self, metadata: Any) -> None:
         self._links.pacing.on_step()
@@ -165,22 +178,25 @@ class Worker(Transfers):
         if not self._listed:  # These leases' tickets would name the former incarnation.
             self._hold.void_all()
         super().start_load_kv(metadata)
-        self._reads.wake()
+        self._reads.after_step(orders.paused)
         self._idle = orders.only_loading
 
     def _follow(self, orders: StepOrders) -> None:
         if not self._is_replica:
             self._hold.follow(orders)
         self.stop_awaiting(orders.revoked)
-        if orders.for_reads:
-            self._reads.hand_over(lambda decode: decode.follow(orders))
+        if orders.for_loads:
+            self._reads.hand_over(lambda loads, now: loads.follow(orders, now))
 
     def get_transfer_results(self) -> Any:
         results = super().get_transfer_results()
         if results.finished_sending:
             self._hold.on_freed(results.finished_sending)
-        while self._to_unpin:
-            self._links.unpin(self._to_unpin.pop())
+        while self._verdicts:
+            if (verdict := self._verdicts.pop()).link:
+                self._links.unpin(verdict.link)
+            if verdict.checksums and hasattr(results, "kv_checksums"):  # From 0.36.
+                results.kv_checksums[verdict.request_id] = base64.b64decode(verdict.checksums)
         return results
 
     def on_finished(self, request_ids: set[str]) -> None:
@@ -188,7 +204,7 @@ class Worker(Transfers):
 
     def take_report(self) -> WorkerMetadata | None:
         if self._settings.push:
-            self._report.searched = self._reads.take_searched()
+            self._report.heard = self._reads.take_heard()
         self._report.unlisted = not self._listed and bool(self._state.payload)
         return WorkerMetadata(self._report.take()) if self._report else None
 
@@ -202,6 +218,7 @@ class Worker(Transfers):
     # The private steps of vLLM's data path that KVLink replaces.
 
     def _read_blocks_for_req(self, req_id: str, meta: Any) -> None:
+        """It only queues the read. `Transfers` has vLLM's method post it, on the other thread."""
         self._unposted[req_id] = meta
         self._reads.start(req_id, loads=meta.awaiting_kvs)
 
@@ -214,14 +231,14 @@ class Worker(Transfers):
             return set(), set()
         self._report.stale.update(each.request_id for each in verdicts if each.stale)
         self._report.timings.update(each.timing for each in verdicts if each.timing)
-        self._to_unpin += (each.link for each in verdicts if each.link)
+        self._verdicts += verdicts
         failed = {each.request_id for each in verdicts if each.failed}
         return failed | self.take_alike({each.request_id for each in verdicts} - failed), failed
 
     def _get_new_notifs(self) -> set[str]:
         if self._reads.has_reads and not self._reqs_to_process:
             return set()  # None can matter, and NIXL's call would wait while a READ is posted.
-        released = self._hold.take_released(self._reqs_to_send)
+        released = self._hold.take_released(self._reqs_to_send, time.monotonic())
         self.stop_awaiting(released)
         return released
 
@@ -232,7 +249,7 @@ class Worker(Transfers):
                 # A scheduler in this process goes on changing its own.
                 self._reads.hand_over(partial(self._send_heartbeat, key, deepcopy(heartbeat)))
 
-    def _send_heartbeat(self, key: str, heartbeat: Any, _: LoadWorker) -> None:
+    def _send_heartbeat(self, key: str, heartbeat: Any, *_: object) -> None:
         """On the reading thread, or what vLLM says as it posts a READ would be unmuted too."""
         if link := self._links.pin(key):
             with self.nixl_wrapper.unmuted():
@@ -291,8 +308,8 @@ class Worker(Transfers):
     def _withdraw(self) -> None:
         self._listed = False
         self._hold.void_all()
-        with self._reads.paused() as decode:
-            decode.void_all()
+        with self._reads.paused() as loads:
+            loads.void_all(time.monotonic())
             self._links.sleep()
         self._listing.update(payload=None, profile=None)
 
@@ -317,7 +334,7 @@ class Worker(Transfers):
             sample=self.largest_registered(),
             mark=self._mark.set(),
             machine=self._machine,
-            board=self._board.address if self._board else 0,
+            rings=self._rings.address if self._rings else 0,
             gpu=self._ipc.export(self.registered()),
         )
         encoded, ranks = msgspec.msgpack.encode(payload), (self._state.pp_rank, self._state.tp_rank)

@@ -9,9 +9,9 @@ answers again is taken for a restart of the engine that had it, as a static list
 
 from collections.abc import Iterable
 
+from kvlink_proto import whole_id
 from kvlink_proto.v1.record_pb2 import HALT_UNSPECIFIED
 from kvlink_proto.v1.serving_pb2 import Candidate
-from kvlink_sidecar.core.directory import whole_id
 from kvlink_sidecar.feeds.serving.terms import RosterEngine
 
 RESTART_TAKES = 1800.0  # At most. Later, the address of an engine that has exited means nothing.
