@@ -144,10 +144,15 @@ class Engine(weightless.Engine):
         running = [f"busy-{number}" for number in range(batch)]
         for number, name in enumerate(running):
             self.submit(name, model.prompt(number, 4), None, geometry.MAX_TOKENS - 16)
-        queued, prefix = [f"queued-{number}" for number in range(count)], []
-        if shared_tokens:
-            self._admit_all()
-            self._serve("prefix", prefix := model.prompt("shared", shared_tokens), None)
+        self._admit_all()
+        self._step_until(lambda: len(self._scheduler.running) == batch)
+        for request in self._scheduler.running:  # Or stock's queue would take their next blocks.
+            self._scheduler.kv_cache_manager.allocate_slots(
+                request, 1, num_lookahead_tokens=2 * steps, delay_cache_blocks=True
+            )
+        queued = [f"queued-{number}" for number in range(count)]
+        if prefix := model.prompt("shared", shared_tokens):
+            self._serve("prefix", prefix, None)
         for name in queued:
             ids = {"transfer_id": name, "remote_request_id": name}
             self.submit(name, prefix + model.prompt(name, 100), params | ids)
