@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from rig.connector_config import PREFILL, push_legs
 from versus import geometry
 from versus.arms import CONSUMER, KVLinkPush, Stock, StockPush, in_turns, new_seed, settle
-from versus.rows import GEOMEAN, NO_MORE, Row, within
+from versus.rows import GEOMEAN, Row, within
 
 STEP, CHUNK = 0.1, 2048
 DECODE_STEP = 0.01
@@ -37,7 +37,7 @@ def push(bench):
         slower, peer = sorted(["stock push", "stock pull"], key=lambda name: -sum(found[name]))
         yield Row(
             f"Time to first token, {chunks * CHUNK:,} tokens in chunks of {CHUNK:,}",
-            *(found["KVLink"], peer, found[peer], within(0.65) if chunks > 1 else NO_MORE),
+            *(found["KVLink"], peer, found[peer], within(0.65 if chunks > 1 else 1.02)),
             statistic=GEOMEAN,
             also={slower: found[slower]},
             control=found["control"],

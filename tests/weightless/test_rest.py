@@ -77,7 +77,7 @@ def test_it_does_not_rest_on_the_answer_to_a_list(weightless, node):
     assert prefiller.next_rest() == 0
 
 
-def test_it_does_not_rest_on_news_for_the_board(weightless, node):
+def test_it_does_not_rest_on_news_for_its_readers(weightless, node):
     push = {"transfer_mode": "push"}
     prefiller = weightless.prefiller(node, kind=LOOPING, extra=push)
     decoder = weightless.decoder(node, extra=push)
