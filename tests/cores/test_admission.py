@@ -12,7 +12,7 @@ from kvlink_connector.load.scheduler import HOPELESS_AFTER, STUCK, STUCK_AFTER, 
 from kvlink_connector.wire import params as kv_params
 from kvlink_connector.wire.digest import Content
 from kvlink_proto.metrics import READS, WITHOUT_PARAMS
-from kvlink_proto.v1.lease_pb2 import OUTCOME_FAILED, OUTCOME_REJECTED
+from kvlink_proto.v1.lease_pb2 import OUTCOME_ABORTED, OUTCOME_FAILED, OUTCOME_REJECTED
 from rig.admitting import IMAGE, Decoder
 from rig.cores import GRANT, PREFILLER, STOCK_PARAMS, issued
 
@@ -183,7 +183,8 @@ def test_a_prompt_in_anothers_place_is_refused_and_gives_up_only_that_lease(deco
 def test_a_lists_malformed_params_are_refused(decoder, others):
     request = listed(0)[1]
     request.params["kvlink"]["others"] = others
-    assert (decoder.admit(request).refusal.kind, decoder.outcomes) == ("malformed", [])
+    refusal = decoder.admit(request).refusal
+    assert (refusal.kind, "malformed" in str(refusal), decoder.outcomes) == ("malformed", True, [])
 
 
 def test_a_list_that_the_api_turned_down_gives_up_every_lease(decoder):
@@ -403,3 +404,28 @@ def test_an_engine_that_gets_on_is_not_stuck(decoder, progress):
         decoder.on_stall(1, 100 + after)
         loads.append(decoder.loads())
     assert loads == [3, 0]
+
+
+@pytest.mark.parametrize("prefiller", ["P", None])
+def test_a_refusal_is_told_with_its_request_and_the_prefiller_that_it_names(decoder, prefiller):
+    request = sent(TEXT, tp_size=2)
+    if not prefiller:
+        del request.params["remote_engine_id"]
+    decoder.admit(request)
+    (report,) = decoder.counts.take().loads
+    assert (report.request_id, report.prefiller) == ("r", prefiller or "")
+
+
+@pytest.mark.parametrize(
+    ("end", "outcome"), [("failed", OUTCOME_FAILED), ("abort", OUTCOME_ABORTED)]
+)
+def test_a_loads_end_is_reported_and_leaves_nothing(decoder, end, outcome):
+    for name in "r", "sibling":
+        decoder.admit(replace(sent(TEXT), id=name))
+    decoder.claims.commit("r")
+    decoder.on_finished("sibling", aborted=True)
+    decoder.on_loaded("r", failed=True) if end == "failed" else decoder.on_finished(
+        "r", aborted=True
+    )
+    assert (decoder.outcomes, decoder.take_resumed()) == ([outcome], ([], []))
+    assert decoder._standing_by == {}

@@ -266,7 +266,7 @@ def test_a_silent_reader_keeps_its_ring_only_if_it_costs_nothing(prefiller, stat
     prefiller.told(REMEMBER_FOR - 1)
     assert not prefiller.readers["D"].lost
     prefiller.told(1)
-    assert prefiller.readers["D"].lost == (state != "idle")
+    assert (prefiller.readers["D"].lost, prefiller.is_behind) == (state != "idle", False)
 
 
 def test_with_no_ring_free_the_longest_idle_reader_gives_way(prefiller):
@@ -278,3 +278,10 @@ def test_with_no_ring_free_the_longest_idle_reader_gives_way(prefiller):
     for sender in "BDE":
         prefiller.hears(1, keys=OTHER, sender=sender)
     assert sorted(prefiller._readers) == ["A", "B", "D"]
+
+
+def test_an_ask_that_has_its_leg_is_no_longer_among_those_that_wait(prefiller):
+    prefiller.hears(0)
+    prefiller.leg("a")
+    prefiller.leg("b", keys=OTHER, finished=True)
+    assert prefiller.told(2 * MISMATCH_GRACE) == [(0, 1)]

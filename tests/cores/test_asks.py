@@ -1,12 +1,13 @@
 """A decoder's rank in push mode: whom it asks, what it reads of each answer, when it gives up."""
 
+import itertools
 from dataclasses import replace
 
 import msgspec
 import pytest
 
 from kvlink_connector.hold.answers import GIVEN_UP, Answers
-from kvlink_connector.links.table import STALL_AFTER
+from kvlink_connector.links.table import CLOSING, CONNECTING, READY, STALL_AFTER
 from kvlink_connector.load.asks import LINES_AT_FULL_RATE, LOOK_UP_AFTER, ROUTE_EVERY
 from kvlink_connector.load.line import EARLIER, HEARTBEAT, LAST_CHUNK, SLOW_POLL
 from kvlink_connector.load.worker import ABORTED, FIRST_POLL, LAST_POLL, RENEW_IN_PAUSE
@@ -15,6 +16,7 @@ from kvlink_connector.wire.fence import RemoteTable
 from kvlink_connector.wire.messages import Done, Heard, read_notification
 from kvlink_connector.wire.push import Asked, Asks, Leg, Part, Posting, Verb, keys_of
 from kvlink_connector.wire.source import Attempt, Peer
+from kvlink_proto.metrics import REQUEST_WAIT
 from kvlink_proto.v1.engine_pb2 import LINK_CAUSE_NIXL
 from rig.cores import CONTENT, GRANT, PREFILLER, issued
 from rig.reading import LEG_TIMEOUT, SOURCE, TIMEOUT, Rank
@@ -141,6 +143,36 @@ def test_each_part_is_read_once_and_one_fence_covers_them_all(rank):
     assert (name, begun, ended) == ("r", Heard(), Heard(replace(attempt(), source=found)))
     assert (found.peer, found.lease, found.tokens) == (SOURCE.peer, GRANT.lease_id, 14)
     assert (found.terms["remote_block_ids"], rank.settle(), rank.pause) == ([[4, 5]], {}, None)
+
+
+def test_a_loads_figures_cover_all_its_parts(rank):
+    told = []
+    rank.table.on_moved = lambda link, moved, now: told.append(round(moved.seconds))
+    rank.ask()
+    rank.step(traced=["r"])
+    rank.sees(running(4))
+    rank.sees(running(8), after=2)
+    rank.vllm.bytes_read["r"] = 5
+    assert (rank.settle(1, landed="r"), rank.p.link.pins <= 1, told) == ({}, True, [3])
+    rank.sees(Posting(1, params=issued()))
+    rank.vllm.bytes_read["r"] = 2
+    rank.step(landed="r")
+    assert (rank.taken[0].timing.bytes, rank.taken[0].checksums, rank.p.link.pins) == (7, "", 1)
+    assert rank.counts.of(REQUEST_WAIT) == {"": (1, 0)}
+
+
+def test_each_part_may_wait_for_the_link_in_its_turn(rank):
+    rank.ask()
+    for tokens in 4, 8:
+        rank.p.post(running(tokens))
+        rank.step(10 * TIMEOUT, landed="r" * (tokens > 4))
+        rank.step()
+        rank.p.link.state = CONNECTING
+        assert rank.step() == rank.step(TIMEOUT / 2) == {}
+        rank.p.link.probing_since = rank.now
+        rank.table.on_answer(rank.p.link, rank.now)
+        rank.settle()
+    assert len(rank.vllm.posted) == 2
 
 
 def test_a_ticket_waits_for_blocks_at_no_cost(rank):
@@ -426,6 +458,55 @@ def test_a_lost_ask_is_noticed_at_the_next_heartbeat(rank):
     assert (rank.settle(), rank.vllm.posted, rank.p.sessions) == ({}, [(0, 4, [10])], 2)
 
 
+def test_a_prefiller_gets_a_heartbeat_and_a_slow_poll_a_probe_each_second(rank):
+    def is_probed():
+        rank.p.link.probe_wanted = False
+        rank.step(SLOW_POLL / 2)
+        return rank.p.link.probe_wanted
+
+    rank.memory.fault = "silent"
+    rank.ask()
+    assert [is_probed()] == [False]
+    rank.memory.fault = None
+    rank.step()
+    rank.memory.fault = "silent"
+    assert [is_probed() for _ in range(4)] == [False, True, False, True]
+    assert [message.serial for message in rank.p.messages] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("ends", ["lost", "closed"])
+def test_a_prefiller_whose_link_comes_back_is_asked_again(rank, ends):
+    rank.ask()
+    rank.settle()
+    if ends == "closed":
+        rank.p.link.state = CLOSING
+    else:
+        rank.table.on_error(rank.p.link, LINK_CAUSE_NIXL, "broken")
+    rank.settle()
+    assert rank.pause > LAST_POLL / 2
+    rank.table.on_refusal(PREFILLER, "gone")
+    rank.table.on_error(rank.p.link, LINK_CAUSE_NIXL, "broken")
+    rank.settle()
+    rank.p.link.state, rank.p.link.cause = READY, 0
+    rank.settle(ROUTE_EVERY)
+    assert (rank.sees(FINISHED), rank.step(landed="r")) == ({}, GOOD)
+
+
+def test_a_wait_that_has_ended_well_is_made_anew_if_the_link_goes_again(rank):
+    rank.ask()
+    rank.sees(Posting())
+    rank.p.link.state = CONNECTING
+    rank.settle()
+    rank.p.link.probing_since = rank.now
+    rank.table.on_answer(rank.p.link, rank.now)
+    rank.table.on_close(PREFILLER)
+    rank.settle(TIMEOUT / 2)
+    assert (rank.settle(TIMEOUT), rank.error) == (
+        BAD,
+        "no link to 'P': 'the link was not made within 1 s'",
+    )
+
+
 def test_a_ring_that_is_not_opened_is_asked_for_less_and_less_often(rank):
     rank.p.on_asks = lambda *_: None
     rank.ask()
@@ -442,7 +523,9 @@ def test_a_long_queue_is_answered_through_a_small_ring(rank):
     while len(rank.heard) < count:
         rank.step(rank.pause)
         assert rank.now < 100 + HEARTBEAT / 4
-    assert 10 <= len(rank.p.messages) <= 21
+    acknowledged = [message.cells_read for message in rank.p.messages]
+    assert min(b - a for a, b in itertools.pairwise(acknowledged)) >= ring.CELLS // 2
+    assert rank.now < 100 + 100 * LAST_POLL
 
 
 @pytest.mark.parametrize("requests", [1, 1000])
@@ -456,6 +539,8 @@ def test_a_ring_gets_one_read_a_round_however_many_wait_and_more_rounds_at_the_e
         while rank.now < began + 20.5 * pause:
             rank.step(rank.pause + 1e-9)
         assert len(rank.memory.reads) - before in (20, 21)
+    rank.sees(FINISHED)
+    assert not rank.asks._lines[PREFILLER].hurried
 
 
 def test_many_prefillers_share_the_polls(unlinked):

@@ -9,13 +9,15 @@ from kvlink_connector.load.claims import (
     MAX_SPENT,
     RENEW_EVERY,
     RENEWALS_A_SECOND,
+    REPLAYED,
+    VOIDED,
     Claims,
 )
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.messages import Renew, StepOrders, StepReport
 from kvlink_connector.wire.source import Attempt
 from kvlink_proto.metrics import READS, UNFENCED_READS
-from kvlink_proto.v1.engine_pb2 import Lease, Release
+from kvlink_proto.v1.engine_pb2 import LOAD_RESULT_STALE, Lease, Release
 from kvlink_proto.v1.lease_pb2 import (
     CAUSE_ABORTED,
     OUTCOME_ABORTED,
@@ -320,3 +322,20 @@ def test_a_lease_that_is_renounced_is_freed_at_once_and_its_request_loads_nothin
     claims.dispatch("request", loads=False)
     assert claims.said() == [[notice(0, OUTCOME_REJECTED)] * fenced, []]
     assert claims.counts.of(READS) == {"refused": 1}
+
+
+def test_a_stale_read_and_a_replay_are_told_with_their_request_and_prefiller(claims):
+    for request_id, stale in ("late", True), ("good", False):
+        claims.begin(request_id)
+        if stale:
+            claims.on_stale(request_id)
+        claims.on_loaded(request_id, failed=stale)
+    claims.claim("replay", SOURCE)
+    told = [(e.request_id, e.prefiller, e.result, e.cause) for e in claims.counts.take().loads]
+    stale = "P", LOAD_RESULT_STALE
+    assert told == [("late", *stale, VOIDED), ("replay", *stale, REPLAYED)]
+
+
+def test_each_reader_of_a_shared_lease_loads_what_its_own_params_were_checked_for(claims):
+    claims.begin("first", shared=True)
+    assert claims.begin("second", own := replace(SOURCE, tokens=2), shared=True).source == own

@@ -4,7 +4,12 @@ import msgspec
 import pytest
 
 from kvlink_connector.hold.answers import SWEEP_EVERY, Answers
-from kvlink_connector.hold.worker import DROP_NOTIFICATIONS_EVERY, SOONEST_LISTEN, HoldWorker
+from kvlink_connector.hold.worker import (
+    DROP_NOTIFICATIONS_EVERY,
+    NEVER_ASKED,
+    SOONEST_LISTEN,
+    HoldWorker,
+)
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.fence import Grant
 from kvlink_connector.wire.messages import UNFENCED, Done, Renew, StepOrders, StepReport
@@ -129,8 +134,8 @@ def asks(serial, verb):
 def test_asks_are_answered_between_steps_and_the_step_hears_the_rest():
     rank = Rank(pushes=True)
     assert rank.on_legs({"request": Leg(KEYS, b"\x90", "lease")}, 100)
-    pauses = [rank.listen(now) - now for now in (100, 100.08, 200)]
-    assert pauses == pytest.approx([SOONEST_LISTEN, 0.01, SWEEP_EVERY])
+    pauses = [rank.listen(now) - now for now in (100, 100.16, 200)]
+    assert pauses == pytest.approx([NEVER_ASKED, 0.02, SWEEP_EVERY])
     messages = asks(0, Verb.ASK), Renew(["lease"], [("E", 1)])
     rank.memory.inbox = {"reader": [*map(msgspec.msgpack.encode, messages)]}
     rank.listen(200)
@@ -153,3 +158,21 @@ def test_a_leg_that_was_asked_for_needs_listening_only_if_its_ring_is_full(size,
 
 def test_a_rank_that_is_not_in_push_mode_ignores_asks(rank):
     assert (rank.hears(asks(0, Verb.ASK)), rank.listen(100)) == (set(), None)
+
+
+def test_each_reader_and_each_leg_is_kept_apart():
+    rank = Rank(pushes=True)
+    rank.on_legs({name: Leg(KEYS, b"\x90", name) for name in "ab"}, 100)
+    for serial, verb in enumerate([Verb.ASK, Verb.DROP]):
+        for decoder in "DE":
+            message = Asks(ord(decoder), serial, 0, [Ask(verb, decoder, 0, KEYS)])
+            rank.hears(message, sender=decoder)
+            assert rank.listen(100) == 100 + SOONEST_LISTEN
+            assert rank._answers._readers[decoder].serial == serial + 1
+    assert rank.report.given_up == rank.report.claimed == {("a", ("D", 0)), ("b", ("E", 0))}
+
+
+def test_the_schedulers_renewals_reach_vllm_and_a_lopsided_one_does_no_harm(rank):
+    rank.follow(StepOrders(renewed=["other"]))
+    rank.hears(Renew(["lease"], []))
+    assert rank.renewed == ["other", "request"]

@@ -181,3 +181,12 @@ def test_a_lease_whose_offer_has_failed_half_way_is_not_held():
     leases.hold("request", orders.granted["request"])
     leases.revoke("request")
     assert leases.count == 0
+
+
+def test_an_engine_is_not_stalled_unless_it_says_so():
+    leases = Leases(1, Outlet())
+    leases.fill(orders := StepOrders(), ["request"])
+    leases.hold("request", grant := orders.granted["request"])
+    leases.on_renewal(grant.lease_id)
+    leases.fill(orders := StepOrders(), [])
+    assert orders.renewed == ["request"]

@@ -15,6 +15,7 @@ from kvlink_connector.links.table import (
     STALL_AFTER,
     STALLED,
     Link,
+    LinkError,
     LinkTable,
     LookUp,
     Remote,
@@ -22,7 +23,14 @@ from kvlink_connector.links.table import (
 from kvlink_connector.stock.params import StockPeer
 from kvlink_connector.wire.source import Peer
 from kvlink_proto.metrics import HANDSHAKE_DURATION, HANDSHAKES, READ_BYTES
-from kvlink_proto.v1.engine_pb2 import LINK_CAUSE_NIXL, Event, LinkReport, Path
+from kvlink_proto.v1.engine_pb2 import (
+    IPC_OBSTACLE_SLEEP_MODE,
+    LINK_CAUSE_NIXL,
+    LINK_CAUSE_TRANSPORT,
+    Event,
+    LinkReport,
+    Path,
+)
 from rig.cores import Counts
 
 TIMEOUT = 1.0
@@ -498,3 +506,45 @@ def test_bytes_that_arrive_keep_a_link_ready_and_bring_it_back():
     assert (link.state, wait.over) == (STALLED, False)
     table.on_bytes(link, 12)
     assert (link.state, wait.over, wait.error, link.silent_since) == (READY, True, "", None)
+
+
+def test_by_default_a_silence_is_down_at_once_and_one_that_is_waited_out_holds_up_no_other():
+    stall(table := Table(), link := table.ready())
+    assert link.is_down(10)
+    stall(table := Table(grace=20), table.ready())
+    waits = [table.wait_for(peer, 10) for peer in (P, Peer("engine q", "q"))]
+    table.expire_waits(15)
+    assert [wait.over for wait in waits] == [False, True]
+
+
+def test_only_pinned_links_that_are_probed_or_not_ready_are_watched():
+    table = Table()
+    link = table.ready()
+    table.pin(link.key)
+    assert table.to_watch() == []
+    table.want_probe(link.key)
+    table.take_probes(1)
+    assert table.to_watch() == [link]
+    table.on_answer(link, 1)
+    table.on_close(link.key)
+    assert table.to_watch() == [link]
+
+
+@pytest.mark.parametrize(("transport", "again"), [("tcp", True), ("shm", False)])
+def test_only_a_link_on_tcp_is_sampled_again_for_its_connections(transport, again):
+    link = (table := Table()).ready()
+    link.samples_left = 3
+    table.on_sampled(link, [{transport}], connections_known=False)
+    assert link.wants_sample == again
+
+
+def test_a_report_and_an_error_give_their_causes():
+    link = (table := Table(allowed=["shm"])).ready()
+    link.remote = Remote([], 1, ipc_obstacle=IPC_OBSTACLE_SLEEP_MODE)
+    table.on_sampled(link, [{"tcp"}])
+    report, error = link.report(), LinkError(LINK_CAUSE_NIXL, "why")
+    assert (report.cause, report.path.ipc_obstacle) == (
+        LINK_CAUSE_TRANSPORT,
+        IPC_OBSTACLE_SLEEP_MODE,
+    )
+    assert (error.cause, str(error)) == (LINK_CAUSE_NIXL, "why")

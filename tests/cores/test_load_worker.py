@@ -329,3 +329,27 @@ def test_a_good_load_is_timed_only_if_it_is_slow(rank, seconds, timed):
     rank.read()
     rank.step(seconds, landed="r")
     assert bool(rank.taken[0].timing) == timed
+
+
+@pytest.mark.parametrize(("reads", "batches"), [("a", [0]), ("ab", [0, 4])])
+def test_what_is_sent_in_one_turn_leaves_together(rank, reads, batches):
+    rank.link()
+    for request_id in reads:
+        rank.read(request_id=request_id)
+    rank.step()
+    rank.memory.fault = "silent"
+    rank.step(landed=reads)
+    rank.memory.fault = None
+    rank.step()
+    sizes = [*batches[:1], *[len(reads)] * (len(reads) > 1), *batches[1:]]
+    assert rank.memory.batches == [(["rank 0", "rank 1"], size) for size in sizes]
+    assert rank.vllm.ended == [*sorted(reads, key=[each.request_id for each in rank.taken].index)]
+
+
+@pytest.mark.parametrize("waits", ["to read", "to give back"])
+def test_a_wait_for_a_link_is_looked_at_often_and_only_while_it_lasts(rank, caplog, waits):
+    rank.read(STOCK, loads=waits == "to read")
+    assert (rank.step(), rank.pause) == (UNDECIDED, pytest.approx(LAST_POLL))
+    rank.on_aborted(["r"], rank.now)
+    rank.step(TIMEOUT * (waits != "to read"))
+    assert (rank.pause, rank.vllm.ended, caplog.messages) == (None, ["r"], [])

@@ -11,6 +11,7 @@ from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.request import Adapter, Media, Request
 from kvlink_connector.wire.digest import seal
 from kvlink_connector.wire.messages import StepOrders
+from kvlink_connector.wire.push import keys_of
 from rig.cores import PREFILLER, STOCK_PARAMS, Outlet, checked
 
 REQUEST = Request("r", [1, 2, 3, 4], 3, adapter=Adapter(1, "tuned", "/"))
@@ -78,3 +79,15 @@ def test_an_engine_without_the_media_offers_what_one_with_them_would():
     salt = prefiller.absent.note(REQUEST, "lease", seeing.media_end, seeing.media_digest)
     source = checked(prefiller.offer(replace(REQUEST, cache_salt=salt)), seeing)
     assert (source.media_end, source.media_digest) == (2, seeing.media_digest)
+
+
+def test_a_leg_has_the_keys_that_its_decoder_asks_by():
+    request = replace(REQUEST, id="alias", alias_of="r")
+    content = REQUEST.content(3, "hash of tuned")
+    assert Prefiller().push_keys(request, 3) == keys_of("r", {}, content)
+    assert Prefiller().push_keys(REQUEST, 3) == keys_of("r", {}, content)
+
+
+def test_an_offers_blocks_count_as_held():
+    (prefiller := Prefiller()).offer()
+    assert prefiller.leases.held_share() == 2

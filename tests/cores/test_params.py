@@ -219,3 +219,12 @@ def test_a_refusal_names_its_kind_and_its_cause(params, content, kind, words):
     with pytest.raises(Refused, match=words) as refusal:
         admit(params | {"delta": kv_params.read_position_delta(params)}, content)
     assert refusal.value.kind == kind
+
+
+def test_a_list_in_which_a_prompt_states_no_cached_tokens_claims_none():
+    by_prompt = {0: issued() | {kv_params.CACHED_TOKENS: 16}, 1: issued()}
+    assert kv_params.of_list(by_prompt, whole=True)[kv_params.CACHED_TOKENS] == 0
+
+
+def test_a_ticket_names_the_node_that_keeps_its_lease():
+    assert kv_params.read_ticket(issued()).node == "node"

@@ -130,3 +130,15 @@ def test_the_end_of_a_lease_leaves_a_later_request_of_the_same_id_its_samples():
     prefill.on_arrival("sample", Place(parent="p", sample=1), KEYS)
     prefill.on_freed("r")
     assert prefill.on_finished("again", issued()) == prefill.on_finished("sample", None)
+
+
+def test_each_running_prefill_is_looked_at_until_it_has_ended():
+    prefill, names = Prefill(), [*"abcdefgh"]
+    for name in names:
+        prefill.on_arrival(name, Place(), KEYS)
+    prefill.take_news(["r", *names], lambda _: Running(0, 0, False, 0), None)
+    prefill.on_finished("r", issued())
+    looked_at = []
+    prefill.take_news((), looked_at.append, None)
+    assert sorted(looked_at) == names
+    assert prefill.take_news(names, lambda _: None, None) == {}

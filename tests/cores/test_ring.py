@@ -80,6 +80,14 @@ def test_a_reader_that_is_behind_reads_the_whole_ring_and_then_little_again(ring
     assert len(reader.look()) == FEWEST_READ
 
 
+def test_a_read_goes_round_the_rings_end(ring, reader):
+    send(ring, *[b"x"] * (CELLS - 1))
+    while reader.look():
+        ring.read = reader.read
+    send(ring, b"last", b"first", b"second")
+    assert reader.look() == [b"last", b"first", b"second"]
+
+
 def test_a_full_ring_waits_and_drops_nothing(memory, rings, ring, reader):
     random, neighbours = Random(1), [rings.open(session) for session in (8, 9)]
     for neighbour in neighbours:
@@ -113,7 +121,8 @@ def test_a_closed_ring_shows_and_its_next_reader_takes_none_of_its_cells(
 ):
     send(ring, b"old")
     rings.close(ring)
-    assert Reader(memory, rings, session=1).look() == []
+    stranger = Reader(memory, rings, session=1)
+    assert (stranger.look(), stranger.slot) == ([], None)
     if reopened:
         assert rings.open(8).slot == ring.slot
         later = Reader(memory, rings, 8)

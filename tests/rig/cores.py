@@ -79,7 +79,7 @@ class OwnMemory:
     def __init__(self):
         self.fault = None
         self.buffers, self.reads, self.sent = [], [], []
-        self.inbox = {}
+        self.inbox, self.batches = {}, []
 
     def register_host(self, buffer):
         self.buffers.append(buffer)
@@ -98,6 +98,7 @@ class OwnMemory:
     def gather(self, agent, pieces, target):
         if self.fault == "post":
             raise ConnectionError("the READ was not posted")
+        assert agent
         assert all(self._holds(*piece) for piece in pieces)
         assert self._holds(target, sum(length for _, length in pieces))
 
@@ -108,8 +109,12 @@ class OwnMemory:
         self.reads.append(Read(self, land))
         return self.reads[-1]
 
+    @contextlib.contextmanager
     def batching(self, agents):
-        return contextlib.nullcontext()
+        """Notes the agents, and how many READs of host memory and notifications left together."""
+        agents, before = [*agents], len(self.reads) + len(self.sent)
+        yield
+        self.batches.append((agents, len(self.reads) + len(self.sent) - before))
 
     def notify(self, agent, notification):
         if self.fault == "notify":

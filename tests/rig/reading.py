@@ -17,6 +17,10 @@ class IdleLinks(thread.Links):
     def _run(self):
         """The test does the thread's work."""
 
+    def usable(self, now):
+        assert now > 0
+        return super().usable(now)
+
 
 class Vllm:
     def __init__(self):
@@ -30,7 +34,7 @@ class Vllm:
         self.posted.append(request_id)
 
     def post_part(self, request_id, key, part):
-        assert (type(request_id), type(key)) == (str, str)
+        assert all((request_id, key, part.asked))
         self.posted.append((part.start, part.end, *part.blocks))
 
     def reads_in_parts(self, key):

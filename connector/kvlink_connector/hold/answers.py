@@ -28,7 +28,7 @@ _encode = msgspec.msgpack.Encoder().encode
 @dataclass(eq=False)
 class _Reader:
     ring: Ring
-    heard: float
+    heard: float = 0.0
     serial: int = 0
     asks: dict[int, "_Ask"] = field(default_factory=dict)  # By attempt, as is the next.
     owed: dict[int, bytes] = field(default_factory=dict)  # The latest posting that it lacks.
@@ -46,7 +46,7 @@ class _Ask:
 @dataclass(eq=False)
 class _Leg:
     news: Leg
-    since: float  # Of that news.
+    since: float = 0.0  # Of that news.
     asks: dict[_Ask, None] = field(default_factory=dict)
     taker: Claimant | None = None
     given_up_by: Claimant | None = None
@@ -68,12 +68,16 @@ class Answers:
         self._sweep_due = 0.0
 
     @property
+    def has_readers(self) -> bool:
+        return bool(self._readers)
+
+    @property
     def is_behind(self) -> bool:
         return bool(self._owing)
 
     def on_leg(self, request_id: str, news: Leg, now: float) -> None:
         key = news.keys.own
-        leg = self._legs.setdefault(request_id, _Leg(news, now))
+        leg = self._legs.setdefault(request_id, _Leg(news))
         self._alike[key][leg], leg.news, leg.since = None, news, now
         if not news.posting:
             self._end(self._legs.pop(request_id), now)
@@ -90,7 +94,7 @@ class Answers:
         if reader and (reader.ring.session, reader.serial) != (message.session, message.serial):
             self._close(sender)
         if not message.serial:
-            self._open(sender, message.session, now)
+            self._open(sender, message.session)
         if reader := self._readers.get(sender):
             reader.heard, reader.ring.read = now, message.cells_read
             reader.serial += 1
@@ -118,13 +122,13 @@ class Answers:
             else:
                 self.last_news = max(self.last_news, reader.heard)
 
-    def _open(self, sender: str, session: int, now: float) -> None:
+    def _open(self, sender: str, session: int) -> None:
         if not self._rings.free:
             idle = (name for name, each in self._readers.items() if not (each.asks or each.owed))
             if oldest := min(idle, key=lambda name: self._readers[name].heard, default=None):
                 self._close(oldest)
         if self._rings.free:  # Otherwise the reader finds no ring, and asks again.
-            self._readers[sender] = _Reader(self._rings.open(session), now)
+            self._readers[sender] = _Reader(self._rings.open(session))
 
     def _close(self, sender: str) -> None:
         """Its legs stay taken, for when it asks again."""
@@ -169,7 +173,7 @@ class Answers:
         del ask.reader.asks[ask.claimant[1]]
         _discard(self._waiting, ask.keys.own, ask)
         if ask.leg:
-            ask.leg.asks.pop(ask, None)
+            del ask.leg.asks[ask]
 
     def _take_back(self, ask: Ask, now: float) -> None:
         claimant, key = (ask.decoder, ask.attempt), ask.keys.own

@@ -23,6 +23,7 @@ from kvlink_connector.wire.push import Asks, Leg
 DROP_NOTIFICATIONS_EVERY = 10.0
 # Notifications must be polled for: this often while a leg has only just come further unasked.
 SOONEST_LISTEN = 0.001
+NEVER_ASKED = 0.01  # Readers ask only the first of the ranks that they read from.
 
 Renewer = Callable[[Iterable[str]], None]  # Puts off the expiry of these requests' leases.
 
@@ -92,7 +93,8 @@ class HoldWorker:
             if self._answers is None:
                 return None
             self._answers.advance(now)
-            return now + min(max(SOONEST_LISTEN, (now - self._answers.last_news) / 8), SWEEP_EVERY)
+            soonest = SOONEST_LISTEN if self._answers.has_readers else NEVER_ASKED
+            return now + min(max(soonest, (now - self._answers.last_news) / 8), SWEEP_EVERY)
 
     def take_released(self, awaited: Container[str], now: float) -> set[str]:
         """A release that vLLM does not await yet stays here: reporting it would kill the engine."""

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import msgspec
 
@@ -21,6 +22,15 @@ SLOW_POLL = 1.0  # Such a poll gets its link probed.
 _ANSWERS = msgspec.msgpack.Decoder(tuple[int, Posting])
 
 
+@dataclass
+class _Session:
+    began: float = 0.0
+    patience: float = HEARTBEAT  # For its ring to be opened.
+    serial: int = 0
+    acknowledged: int = 0
+    spoke: float = 0.0
+
+
 class Line:
     """After any doubt it begins a new session, in which it asks again for all that is open."""
 
@@ -35,9 +45,8 @@ class Line:
         self._ring: RingReader | None = None
         self._pinned: Link | None = None  # While a poll is in flight.
         self._wait: Wait | None = None
-        self._serial = self._acknowledged = 0
-        self._began = self._spoke = self._probed = 0.0
-        self._patience = HEARTBEAT  # For the ring to be opened.
+        self._session = _Session()
+        self._probed = 0.0
 
     @property
     def busy(self) -> bool:
@@ -60,15 +69,17 @@ class Line:
 
     def take_answers(self, now: float) -> list[tuple[int, Posting]]:
         """By attempt."""
-        if not (self._pinned and self._ring and self._ring.transfer):
+        if not self._pinned:
             return []
+        assert self._ring is not None
+        assert self._ring.transfer is not None
         with self._starting_over_on_error(now):
             if self._ring.transfer.done():
                 messages = self._ring.take()
                 self.stop()
                 return [*map(_ANSWERS.decode, messages)]
             if self._pinned.is_down(now):
-                raise ConnectionError(self._pinned.reason)
+                raise ConnectionError
             if now >= max(self.polled, self._probed) + SLOW_POLL:
                 self._probed = now
                 self._links.probe(self.peer.key)
@@ -81,9 +92,9 @@ class Line:
         if (link := self._links.pin(self.peer.key)) is None:
             return self._await_link(now)
         with self._starting_over_on_error(now):
-            ring, self._wait = self._session(link, now), None
-            unacknowledged = ring.read - self._acknowledged >= CELLS // 2
-            if self._unsent or unacknowledged or now >= self._spoke + HEARTBEAT:
+            ring, self._wait = self._ring_on(link, now), None
+            unacknowledged = ring.read - self._session.acknowledged >= CELLS // 2
+            if self._unsent or unacknowledged or now >= self._session.spoke + HEARTBEAT:
                 self._send(ring, now)
             if self.open and not self._pinned:
                 ring.poll()
@@ -93,9 +104,11 @@ class Line:
         return ""
 
     def due(self, slowdown: float) -> float:
-        if self._ring and self._ring.behind and not self._wait:
+        if self._wait:
+            return self.polled + EARLIER
+        if self._ring and self._ring.behind:
             return self.polled
-        return self.polled + slowdown * (LAST_CHUNK if self.hurried and not self._wait else EARLIER)
+        return self.polled + slowdown * (LAST_CHUNK if self.hurried else EARLIER)
 
     def stop(self) -> None:
         if self._ring and self._ring.transfer:
@@ -115,8 +128,7 @@ class Line:
             self.stop()
 
     def _await_link(self, now: float) -> str:
-        if not self._pinned:
-            self.polled = now
+        self.polled = now
         if self._wait is None or (self._wait.over and not self._wait.error):
             self._wait = self._links.wait_for(self.peer, now)
         self._links.expire_waits(now)
@@ -124,26 +136,25 @@ class Line:
             self._wait, self._remote, self._unsent = None, None, []
         return error
 
-    def _session(self, link: Link, now: float) -> RingReader:
-        ring = self._ring
-        if ring and link.remote is self._remote and not ring.lost:
-            if ring.slot is not None or now < self._began + self._patience:
-                return ring
-            self._patience *= 2
+    def _ring_on(self, link: Link, now: float) -> RingReader:
+        ring, before = self._ring, self._session
+        if not ring or link.remote is not self._remote or ring.lost:
+            self._session = _Session(now)
+        elif ring.slot is None and now >= before.began + before.patience:
+            self._session = _Session(now, 2 * before.patience)
         else:
-            self._patience = HEARTBEAT
+            return ring
         self.stop()
         self._remote = link.remote
         assert link.remote is not None
         session = 1 + secrets.randbits(62)
         self._ring = RingReader(self._agent, link.remote.tables[0], self.buffer, session)
-        self._began, self._serial, self._acknowledged = now, 0, 0
         self._unsent = [*(ask for ask in self._unsent if ask.verb != Verb.ASK), *self.open.values()]
         return self._ring
 
     def _send(self, ring: RingReader, now: float) -> None:
         assert self._remote is not None
-        message = Asks(ring.session, self._serial, ring.read, self._unsent)
+        message = Asks(ring.session, (session := self._session).serial, ring.read, self._unsent)
         self._agent.notify(self._remote.tables[0].agent, msgspec.msgpack.encode(message))
-        self._unsent, self._acknowledged, self._spoke = [], ring.read, now
-        self._serial += 1
+        self._unsent, session.acknowledged, session.spoke = [], ring.read, now
+        session.serial += 1

@@ -77,8 +77,8 @@ class Load:
             return None
         if event is On.BLOCKS:
             self.began = now
-        elif event is On.LANDED:
-            self.landed = now if state is State.CHECKING else 0.0
+        elif state is State.CHECKING:
+            self.landed = now
         elif event in _POSTS:
             self.posted = now if self.state is State.WAITING else self.posted
             self.first_posted = self.first_posted or now
@@ -124,5 +124,4 @@ class Load:
             for name, at in starts.items()
         )
         engine_id = (self.peer or self.attempt.source.peer).engine_id
-        error = (self.error or "NIXL's READ failed") if self.state is State.FAILED else ""
-        return Timing(self.request_id, engine_id, phases, wall_clock_ns, self.size, error)
+        return Timing(self.request_id, engine_id, phases, wall_clock_ns, self.size, self.error)

@@ -334,14 +334,14 @@ class LoadWorker:
             self._fence.abandon(check)  # Its READ lands in scratch memory, not in a block.
         self._vllm.end_read(request_id)
         load.size += self._vllm.take_bytes(request_id)
+        if failed:
+            load.error = load.error or "NIXL's READ failed"
+            self._take_back_ask(load, now)
         if not load.first_posted:
             self._count_wait(load, now)
         verdict = Verdict(request_id, failed, load.stale, link)
         if load.traced or failed or now - load.began >= SLOW_SECONDS:
             verdict.timing = load.timing(now, time.time_ns())
-        if verdict.timing and failed:
-            load.error = verdict.timing.error
-            self._take_back_ask(load, now)
         if link and failed:
             self._links.probe(link.key)
         elif link and not load.attempt.shared:

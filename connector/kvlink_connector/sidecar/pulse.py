@@ -28,10 +28,12 @@ class Pulse:
 
     def take(self, requests: int, due_a_step: bool, prefills: Iterable[str]) -> Activity:
         now = time.monotonic()
+        if not due_a_step:  # Or the end of a long pause would look like a hang.
+            self._stepped = now
         oldest = min((self._arrivals.get(request_id, now) for request_id in prefills), default=now)
         return Activity(
             requests=requests,
-            still_seconds=now - self._stepped if due_a_step else 0,
+            still_seconds=now - self._stepped,
             quiet_seconds=now - self._stirred,
             oldest_prefill_seconds=max(0, now - oldest),
         )
