@@ -145,8 +145,9 @@ def test_with_no_prefix_cache_each_of_n_samples_loads(job, prompt):
 
 
 def test_a_list_that_is_larger_than_the_prefillers_cache_waits_for_no_lease(job):
-    side, countries = job.sides["fail"], [*CAPITALS] * 3 + ["France"]
-    prompts = [f"{LONG_JAPAN[: -len(JAPAN)] * 2}The capital of {each} is" for each in countries]
+    """Each prompt takes a block, of which the cache has 22."""
+    side, countries = job.sides["fail"], [*CAPITALS] * 10
+    prompts = [f"The capital of {each} is" for each in countries]
     loaded = side.decoder.loaded_tokens()
     with no_fault_and_no_lease_left(job, side):
         answer = side.router.post("completions", prompt=prompts, max_tokens=1)

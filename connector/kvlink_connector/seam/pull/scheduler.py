@@ -22,9 +22,9 @@ from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.load.claims import Claims
 from kvlink_connector.load.scheduler import LoadScheduler
-from kvlink_connector.logs import RateLimitedWarnings, log
 from kvlink_connector.seam import contract, hooks, model, profile
 from kvlink_connector.seam.api import Api
+from kvlink_connector.seam.failures import Failures
 from kvlink_connector.seam.old_kv import OldKv
 from kvlink_connector.seam.parking import Parking
 from kvlink_connector.seam.placeholders import placeholders
@@ -66,7 +66,6 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._postings: PushPrefiller | None = None
         self._pulse = Pulse()
         self._traces = Traces(vllm_config)
-        self._warnings = RateLimitedWarnings()
         self._stock = Stock(settings.stock_peers)
         self._adapters = Adapters(model.adapter_settings(vllm_config), model.adapter_folder)
         loads = vllm_config.kv_transfer_config.is_kv_consumer
@@ -84,7 +83,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         Rest(self._core, self._scheduler, self._settled_leases)
         self._claims = Claims(client, longest_gap=self._heartbeat_interval)
         self._parking = Parking(self._scheduler)
-        self._broken: set[str] = set()  # Requests for which KVLink's own code has raised.
+        self._failures = Failures(self._scheduler, self._absent)
         keeps_state = self._has_mamba or self._bounded_replay
         self._hold = HoldScheduler(
             *(self._leases, self._adapters, self._absent),
@@ -108,7 +107,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             self._load.block_sizes = final_block_sizes(self, cache)
             if self.vllm_config.kv_transfer_config.is_kv_producer:
                 self._postings = PushPrefiller(self, self._scheduler, cache)
-        hooks.guard_allocations(cache, self._may_compute, self._on_cache_full)
+        hooks.guard_allocations(cache, self._failures.may_compute, self._on_cache_full)
 
     def set_xfer_handshake_metadata(self, metadata: ByRanks) -> None:
         """Publishes the engine where stock vLLM opens its ZMQ port."""
@@ -135,10 +134,10 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._pulse.on_arrival(request.request_id, request.arrival_time)
         if request.lora_request:
             self._drop_replaced_adapters()
-        with self._failing_only(request.request_id):
+        with self._failures.confined_to(request.request_id):
             self._admit(request)
             super().on_new_request(request)
-        if request.request_id in self._broken:
+        if request.request_id in self._failures.broken:
             request.kv_transfer_params = None  # They may not have been checked.
         elif self._load.waits(request.request_id):
             self._parking.park(request)
@@ -147,9 +146,9 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         request_id, count = request.request_id, None
-        if request_id in self._broken:
+        if request_id in self._failures.broken:
             return 0, False
-        with self._failing_only(request_id):
+        with self._failures.confined_to(request_id):
             if params := self._load.take_params_to_load(request_id):
                 request.kv_transfer_params = (request.kv_transfer_params or {}) | params
             stock_count = partial(self._stock_count, request, num_computed_tokens)
@@ -201,14 +200,14 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         if (from_workers := connector_output.kv_connector_worker_meta) is not None:
             self._on_report(from_workers.report)
         for request_id in connector_output.finished_recving or ():
-            with self._failing_only(request_id):
+            with self._failures.confined_to(request_id):
                 self._load.on_loaded(request_id, request_id in connector_output.failed_recving)
             self._traces.forget(request_id)
         for request_id in connector_output.finished_sending or ():
             self._leases.on_freed(request_id)
             if self._postings:
                 self._postings.on_freed(request_id)
-            with self._failing_only(request_id):
+            with self._failures.confined_to(request_id):
                 self._sequences.on_freed(request_id)
             self._api.send_due()  # No further step may come.
         self._resume_parked()
@@ -216,15 +215,15 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         request_id, params = request.request_id, None
         self._parking.forget(request_id)
-        with self._failing_only(request_id):
+        with self._failures.confined_to(request_id):
             self._load.on_finished(request_id, request.status == RequestStatus.FINISHED_ABORTED)
-        with self._failing_only(request_id):
+        with self._failures.confined_to(request_id):
             params = self._offer(request, block_ids) if request.kv_transfer_params else None
         holds, failed = params is not None, request.status == RequestStatus.FINISHED_ERROR
         if not holds:
             self._reqs_need_send.pop(request_id, None)
             self._leases.revoke(request_id)
-        with self._failing_only(request_id):
+        with self._failures.confined_to(request_id):
             self._sequences.on_finished(request_id, holds, failed)
             if self._postings:
                 held = params["remote_num_tokens"] if params else 0
@@ -232,7 +231,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
                 keys = self._hold.push_keys(read_request(request), held) if may_differ else None
                 params = self._postings.on_finished(request_id, params, keys)
         self._absent.forget(request_id)
-        self._broken.discard(request_id)
+        self._failures.broken.discard(request_id)
         if request_id not in self._claims:  # Or its read has yet to be reported.
             self._traces.forget(request_id)
         self._pulse.on_end(request_id)
@@ -244,22 +243,6 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._stock.close()
         super().shutdown()
 
-    @contextmanager
-    def _failing_only(self, request_id: str) -> Iterator[None]:
-        """For one request's bookkeeping, where no block depends on it. The engine goes on."""
-        try:
-            yield
-        except Exception:
-            log.exception("KVLink: giving up request %r after an error of its own", request_id)
-            request = self._scheduler.requests.get(request_id)
-            if request is None or not request.is_finished():
-                self._broken.add(request_id)
-                self._fail(request_id)
-
-    def _fail(self, request_id: str) -> None:
-        """vLLM's own way to fail a request whose media it cannot encode. It acts after a step."""
-        self._scheduler.encoder_cache_mismatch_reqs.add(request_id)
-
     def _admit(self, request: Any) -> None:
         given, marks = read_request(request, self._takes_embeddings), dict[str, Any]()
         prefills = given.params.get("do_remote_decode")
@@ -267,7 +250,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             request.kv_transfer_params = marks
             self._truncate_request_for_prefill(request)
             if self._hold.drops_old_blocks:  # More tokens would take its window past the prompt.
-                request.max_tokens = 1
+                fewest = max(1, request.sampling_params.min_tokens)
+                request.max_tokens = min(request.max_tokens, fewest)
 
         def stock_count(params: dict[str, Any]) -> int:
             request.kv_transfer_params = params
@@ -290,7 +274,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._leases.on_report(report)
         self._leases.on_given_up(report.given_up, self._listing.entry.incarnation)
         for request_id, heard in report.heard:
-            with self._failing_only(request_id):
+            with self._failures.confined_to(request_id):
                 self._load.on_heard(request_id, heard)
         for request_id in report.stale:
             self._claims.on_stale(request_id)
@@ -318,21 +302,6 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
 
     def _on_cache_full(self) -> None:
         self._cache_full = True
-
-    def _may_compute(self, request: Any, found: int) -> bool:
-        """Fails a request that would compute the placeholders of media that it lacks."""
-        if request.request_id in self._broken:
-            return False
-        if not (end := self._absent.end_of(request.request_id)):
-            return True
-        # Under bounded replay, vLLM computes the last tokens of a hit again.
-        hit = max(0, found - self._scheduler.prefix_replay_tokens)
-        if request.num_computed_tokens + hit >= end:
-            return True
-        message = "KVLink: failing request %r, which lacks the media to compute what it cannot load"
-        self._warnings.warn("absent media", message, request.request_id)
-        self._fail(request.request_id)
-        return False
 
     def _offer(self, request: Any, block_ids: Any) -> dict[str, Any] | None:
         """The params for a finished request's blocks, which are then held."""
