@@ -166,9 +166,9 @@ def test_each_part_may_wait_for_the_link_in_its_turn(rank):
     for tokens in 4, 8:
         rank.p.post(running(tokens))
         rank.step(10 * TIMEOUT, landed="r" * (tokens > 4))
-        rank.step()
         rank.p.link.state = CONNECTING
         assert rank.step() == rank.step(TIMEOUT / 2) == {}
+        assert len(rank.vllm.posted) < tokens // 4
         rank.p.link.probing_since = rank.now
         rank.table.on_answer(rank.p.link, rank.now)
         rank.settle()
@@ -599,3 +599,34 @@ def test_a_rank_renews_the_tickets_that_it_has_only_in_a_pause(rank):
 def test_a_part_leaves_out_the_local_hit_and_the_groups_that_wait(start, end, lacking, spans):
     part = Part(replace(attempt().source, block_sizes=(4, 0)), start, end, [], is_last=end == 14)
     assert part.spans(lacking) == spans
+
+
+@pytest.mark.parametrize("cause", [GIVEN_UP, "another rank's", "replaced meanwhile", "no part"])
+def test_a_load_that_waits_between_parts_fails_at_once(rank, cause):
+    rank.ask()
+    rank.sees(running(4))
+    rank.settle(landed="r")
+    if "replaced" in cause:
+        rank.void_all(rank.now)
+    elif "part" in cause:
+        rank.vllm.reads_in_parts = lambda _: {}[cause]
+    rank.p.post(None if cause == GIVEN_UP else running(8 if "part" in cause else 4))
+    assert rank.settle(refused={"r": cause} if "rank" in cause else {}) == BAD
+    assert cause in rank.error
+    assert "cannot follow" not in rank.error
+
+
+def test_a_line_that_has_lost_its_link_is_asked_all_again_when_that_is_back(rank):
+    rank.ask()
+    rank.settle()
+    rank.p.link.state = CONNECTING
+    rank.step(EARLIER * 2)
+    rank.table.on_error(rank.p.link, LINK_CAUSE_NIXL, "broken")
+    rank.step(EARLIER * 2)
+    rank.p.link.state, rank.p.link.cause = READY, 0
+    assert (rank.settle(ROUTE_EVERY), rank.p.verbs) == ({}, [(ASK, 0)] * 2)
+
+
+def test_an_ask_is_no_lease_that_could_be_given_back():
+    with pytest.raises(AssertionError, match="only the lease"):
+        attempt().done(1)

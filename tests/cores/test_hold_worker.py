@@ -138,7 +138,8 @@ def test_asks_are_answered_between_steps_and_the_step_hears_the_rest():
     assert pauses == pytest.approx([NEVER_ASKED, 0.02, SWEEP_EVERY])
     messages = asks(0, Verb.ASK), Renew(["lease"], [("E", 1)])
     rank.memory.inbox = {"reader": [*map(msgspec.msgpack.encode, messages)]}
-    rank.listen(200)
+    rank.listen(201)
+    assert rank._answers._readers["reader"].heard == 201
     assert b"\x92\x00\x90" in rank.memory.buffers[0].raw
     assert (rank.report, rank.renewed) == (StepReport(), [])
     rank.take_released(REQUEST, 200)

@@ -9,7 +9,6 @@ import ctypes
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import NamedTuple
 
 from kvlink_connector.links.table import Link
@@ -83,18 +82,19 @@ class Asks:
         for line in api.lines:
             self._say(line, Verb.ASK, attempt)
 
-    def give_up(self, attempt: Attempt, answered_by: Peer | None, now: float) -> None:
-        """Also for an ask that has had its ticket, or that was never made."""
-        if attempt.number in self._open:
-            self._close(self._open[attempt.number])
-            return
+    def take_back(self, attempt: Attempt, answered_by: Peer | None) -> None:
+        """Also for an ask that has had its ticket."""
+        if ask := self._open.get(attempt.number):
+            self._close(ask)
+        elif answered_by and (line := self._lines.get(answered_by.key)):
+            self._say(line, Verb.DROP, attempt)
+
+    def give_up_unasked(self, attempt: Attempt, now: float) -> None:
         links = self._links.usable(now)
-        if answered_by:
-            links = [link for link in links if link.key == answered_by.key]
-        else:
-            links = self._named(attempt.source.peer.engine_id, links) or links
-        for link in filter(_answers_asks, links):
-            self._say(self._line(link), Verb.DROP if answered_by else Verb.GIVE_UP, attempt)
+        for link in filter(
+            _answers_asks, self._named(attempt.source.peer.engine_id, links) or links
+        ):
+            self._say(self._line(link), Verb.GIVE_UP, attempt)
 
     def on_unfit(self, peer: Peer, reason: str, now: float) -> None:
         """The sidecar says that this engine hangs, or cannot pair."""
@@ -192,7 +192,7 @@ class Asks:
                 self._say(line, Verb.ASK, ask.attempt)
         if named:
             api.linked = now
-        overdue = any(now >= ask.began + LOOK_UP_AFTER for ask in islice(api.asks.values(), 1))
+        overdue = api.asks and now >= next(iter(api.asks.values())).began + LOOK_UP_AFTER
         if (overdue or not named) and now >= api.look_up_due:
             api.look_up_due = now + self._for_link / 2
             self._links.look_up(Peer(api.name, ""), now + self._for_link)

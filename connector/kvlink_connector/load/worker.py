@@ -91,7 +91,7 @@ class LoadWorker:
             if load := self._loads.get(request_id):
                 self._give_up(load, cause, now)
         for request_id in orders.unwanted:
-            self._take_back_ask(self._loads.pop(request_id), now)
+            self._take_back_ask(self._loads.pop(request_id))
         for request_id, attempt in orders.attempts.items():
             self._loads[request_id] = Load(request_id, attempt, peer=attempt.source.peer)
         for request_id in orders.traced:
@@ -100,7 +100,7 @@ class LoadWorker:
             self._links.wait_for(peer, now)
         for attempt in orders.given_back:
             if isinstance(attempt.source, Asked):
-                self._asks.give_up(attempt, None, now)
+                self._asks.give_up_unasked(attempt, now)
             else:
                 self._notices.give_back(attempt, now)
         # Before the READs, since over RDMA a claim would queue behind them.
@@ -115,7 +115,7 @@ class LoadWorker:
         load = self._loads.pop(request_id)
         self._vllm.end_read(request_id)
         if isinstance(load.attempt.source, Asked):
-            self._take_back_ask(load, now)
+            self._take_back_ask(load)
         elif not load.attempt.shared:
             self._notices.give_back(load.attempt, now)
 
@@ -185,12 +185,12 @@ class LoadWorker:
             message = "KVLink: the load for request %r failed: %s"
             self._warnings.warn(kind, message, load.request_id, cause)
         load.error = load.error or cause
-        self._take_back_ask(load, now)
+        self._take_back_ask(load)
         self._apply(load, On.GIVE_UP, now)
 
-    def _take_back_ask(self, load: Load, now: float) -> None:
+    def _take_back_ask(self, load: Load) -> None:
         if load.ask:
-            self._asks.give_up(load.ask, load.peer, now)
+            self._asks.take_back(load.ask, load.peer)
             load.ask = None
             if load.error:
                 self.heard.append((load.request_id, Heard(refusal=load.error)))
@@ -336,7 +336,7 @@ class LoadWorker:
         load.size += self._vllm.take_bytes(request_id)
         if failed:
             load.error = load.error or "NIXL's READ failed"
-            self._take_back_ask(load, now)
+            self._take_back_ask(load)
         if not load.first_posted:
             self._count_wait(load, now)
         verdict = Verdict(request_id, failed, load.stale, link)

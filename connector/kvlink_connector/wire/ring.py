@@ -90,7 +90,7 @@ class RingReader:
         self.behind = False  # There may be more than the last READ has brought.
         self.transfer: Transfer | None = None
         self._memory, self._table, self._buffer = memory, table, buffer
-        self._cells = FEWEST_READ
+        self._cells, self._length = FEWEST_READ, 0
         self._parts: list[bytes] = []
 
     def poll(self) -> None:
@@ -101,17 +101,18 @@ class RingReader:
             pieces = [(self.slot * _SESSION.size, _SESSION.size)]
             pieces += [(_offset(self.slot, at), cells * _CELL.size) for at, cells in runs if cells]
         remote = [(self._table.rings + offset, length) for offset, length in pieces]
+        self._length = sum(length for _, length in pieces)
         self.transfer = self._memory.gather(self._table.agent, remote, self._buffer)
 
     def take(self) -> list[bytes]:
         """The messages that the READ has completed, once it has landed."""
         self.transfer = None
+        raw = ctypes.string_at(self._buffer, self._length)
         if self.slot is None:
-            sessions = array("Q", ctypes.string_at(self._buffer, _DIRECTORY_BYTES))
+            sessions = array("Q", raw)
             self.behind = self.session in sessions
             self.slot = sessions.index(self.session) if self.behind else None
             return []
-        raw = ctypes.string_at(self._buffer, _SESSION.size + self._cells * _CELL.size)
         self.lost = _SESSION.unpack_from(raw) != (self.session,)
         messages, began = [], self.read
         for checksum, length, padded in _CELL.iter_unpack(raw[_SESSION.size :]):
