@@ -623,6 +623,7 @@ def test_a_line_that_has_lost_its_link_is_asked_all_again_when_that_is_back(rank
     rank.step(EARLIER * 2)
     rank.table.on_error(rank.p.link, LINK_CAUSE_NIXL, "broken")
     rank.step(EARLIER * 2)
+    assert not rank.asks._lines[PREFILLER].open
     rank.p.link.state, rank.p.link.cause = READY, 0
     assert (rank.settle(ROUTE_EVERY), rank.p.verbs) == ({}, [(ASK, 0)] * 2)
 
