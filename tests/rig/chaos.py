@@ -19,7 +19,7 @@ LEASE = 6
 PUSH = {"transfer_mode": "push", "push_registration_timeout": LEASE}
 CHUNK = 96
 BLOCKS = 600  # In each cache: an overload's requests need several times as many.
-OVERLOAD = 8  # Times the requests that are usually in flight.
+OVERLOAD = 400  # Requests. With more, steps on two cores take longer than these short leases.
 AUDIT_EVERY = 5000
 PUSH_MISHAPS = "other prompt", "prefill aborted", "decode aborted", "one leg"
 MANGLINGS = [
@@ -53,7 +53,7 @@ class Chaos(Traffic):
         self._seats = [*prefillers, *decoders]
         self._fault_random = Random(f"faults {seed}")
         self._sidecars_out = self._engines_out = 0
-        self._overloaded, self._burst = False, OVERLOAD * concurrency
+        self._overloaded, self._burst = False, min(OVERLOAD, 8 * concurrency)
 
     def _seat(self, name, node, policy="fail", **options):
         def start(engine_id=name, **more):
