@@ -631,3 +631,32 @@ def test_a_line_that_has_lost_its_link_is_asked_all_again_when_that_is_back(rank
 def test_an_ask_is_no_lease_that_could_be_given_back():
     with pytest.raises(AssertionError, match="only the lease"):
         attempt().done(1)
+
+
+@pytest.mark.parametrize("allocate", [False, True])
+def test_a_refusal_that_crosses_its_requests_end_is_dropped(rank, allocate):
+    rank.ask(allocate)
+    rank.sees(running(4))
+    rank.asks.on_unfit(SOURCE.peer, "it hangs", rank.now)
+    if allocate:
+        rank.on_aborted("r", rank.now)
+    assert rank.step(unwanted=["r"] * (not allocate)) == {}
+    assert "it hangs" not in str(rank.heard)
+
+
+def test_other_apis_are_asked_only_while_the_named_one_has_no_link(unlinked):
+    other = unlinked.start_prefiller("Q")
+    unlinked.ask()
+    first, second = map(unlinked.start_prefiller, ["P_dp0", "P_dp1"])
+    unlinked.settle(ROUTE_EVERY)
+    for prefiller in first, other, second:  # Each keeps its asks while its link is made anew.
+        prefiller.link.state = CONNECTING
+        unlinked.settle(ROUTE_EVERY)
+    for prefiller in first, second:
+        prefiller.link.state = READY
+    unlinked.settle(ROUTE_EVERY)
+    assert [first.verbs, second.verbs, other.verbs] == [
+        [(ASK, 0)],
+        [(ASK, 0)],
+        [(ASK, 0), (DROP, 0)],
+    ]

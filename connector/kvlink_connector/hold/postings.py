@@ -11,6 +11,8 @@ from kvlink_connector.identity.place import Place
 from kvlink_connector.wire.params import KEY
 from kvlink_connector.wire.push import Keys, Leg, Posting
 
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=str)  # Another connector may add anything to params.
+
 
 class Running(NamedTuple):
     """A request's counts of tokens, before the step that is being scheduled."""
@@ -31,7 +33,7 @@ class _Prefill:
         if self.posting is None:
             return Leg(self.keys, b"")
         lease = self.posting.params[KEY]["lease"] if self.posting.params else ""
-        return Leg(self.keys, msgspec.msgpack.encode(self.posting), lease)
+        return Leg(self.keys, _ENCODER.encode(self.posting), lease)
 
 
 class Postings:

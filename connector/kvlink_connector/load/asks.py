@@ -91,9 +91,8 @@ class Asks:
 
     def give_up_unasked(self, attempt: Attempt, now: float) -> None:
         links = self._links.usable(now)
-        for link in filter(
-            _answers_asks, self._named(attempt.source.peer.engine_id, links) or links
-        ):
+        named = self._named(attempt.source.peer.engine_id, links)
+        for link in filter(_answers_asks, named or links):
             self._say(self._line(link), Verb.GIVE_UP, attempt)
 
     def on_unfit(self, peer: Peer, reason: str, now: float) -> None:
@@ -186,12 +185,16 @@ class Asks:
             return f"no answer from {api.name!r}: {min(api.refusals.values())}", 0
         if named and not any(map(_answers_asks, named)):
             return f"the prefiller {api.name!r} is not in push mode", 0
-        for line in {*map(self._line, filter(_answers_asks, named or links))} - api.lines:
-            api.lines.add(line)
-            for ask in api.asks.values():
-                self._say(line, Verb.ASK, ask.attempt)
-        if named:
+        lines = {*map(self._line, filter(_answers_asks, named or links))}
+        if named:  # No other API is asked any more.
             api.linked = now
+            lines |= {k for k in api.lines if whole_id(k.peer.engine_id) == whole_id(api.name)}
+        else:
+            lines |= api.lines
+        for line in lines ^ api.lines:
+            for ask in api.asks.values():
+                self._say(line, Verb.ASK if line in lines else Verb.DROP, ask.attempt)
+        api.lines = lines
         overdue = api.asks and now >= next(iter(api.asks.values())).began + LOOK_UP_AFTER
         if (overdue or not named) and now >= api.look_up_due:
             api.look_up_due = now + self._for_link / 2

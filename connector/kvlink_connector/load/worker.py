@@ -127,7 +127,9 @@ class LoadWorker:
             self._poll_fences(now)
             self._probe_slow_links(now)
         for answer in self._asks.advance(now):
-            self._on_answer(self._loads[answer.request_id], answer, now)
+            # It may have ended since, also by an earlier answer of this batch.
+            if (load := self._loads.get(answer.request_id)) and load.ask:
+                self._on_answer(load, answer, now)
         if self._waits or self._notices.giving_back:
             self._follow_waits(now)
         if self.engine_paused and now >= self._renewals_due:
@@ -196,8 +198,6 @@ class LoadWorker:
                 self.heard.append((load.request_id, Heard(refusal=load.error)))
 
     def _on_answer(self, load: Load, answer: Answer, now: float) -> None:
-        if not load.ask:  # An earlier answer of this batch has ended it.
-            return
         before, load.posting, load.peer = load.posting, answer.posting, answer.peer or load.peer
         try:
             if load.posting.refusal:

@@ -9,7 +9,7 @@ import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -63,7 +63,7 @@ class Ask(msgspec.Struct, frozen=True, array_like=True):
 class Asks(msgspec.Struct, frozen=True, tag="asks", array_like=True):
     """A NIXL notification. If one is lost, the prefiller closes the ring and is asked again."""
 
-    session: int
+    session: Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
     serial: int  # The first, which is 0, has all that the reader waits for.
     cells_read: int
     asks: list[Ask]
