@@ -66,7 +66,7 @@ def job(tiny_model):
         }
         engines = {
             "head": head,
-            "dp": serve("dp", config("dp", "kv_both", "dp"), "-dp", 2, "--api-server-count", 2),
+            "dp": serve("dp", config("dp", "kv_both", "dp"), "-dp", 2, "--api-server-count", 1),
             "multi": serve("multi", multi, **ONE_PROCESS),
             "tp2": serve("tp2", config("tp2", "kv_consumer", "tp2"), "-tp", 2),
         }
@@ -115,17 +115,20 @@ def test_each_rank_of_a_data_parallel_decoder(job, rank):
     assert loaded_by_rank() == before + 540
 
 
-def test_several_clients_send_one_id_with_samples_to_two_api_servers(job):
+def test_several_clients_send_one_id_with_samples_to_two_api_servers(job, tiny_model):
     def client(seed):
-        headers = {"X-Request-Id": "the same", "X-data-parallel-rank": "0"}
         tokens, options = prompt(f"one id {seed}", 40), {"n": 4, "temperature": 1}
-        params = job.engines["dp"].prefill(tokens, headers=headers, **options)
+        params = prefiller.prefill(tokens, headers={"X-Request-Id": "the same"}, **options)
         return len(decoder.complete(tokens, params, max_tokens=1, **options)["choices"])
 
+    transfer = transfer_config("two APIs", "kv_producer", job.nodes["head"].socket)
+    flags = (*EXACT, "--api-server-count", 2)
+    prefiller = job.fleet.serve("two-apis", tiny_model, transfer, flags=flags).wait_healthy()
     loaded = (decoder := job.engines["multi"]).loaded_tokens()
     with ThreadPoolExecutor(8) as clients:
         assert [*clients.map(client, range(48))] == [4] * 48
     wait_equal(decoder.loaded_tokens, loaded + 48 * 40)
+    prefiller.process.kill()
 
 
 @pytest.mark.parametrize("decoder", ["multi", "tp2"])

@@ -21,7 +21,7 @@ LEASE = 45  # It must outlast a step, which can take 17 s on a CPU that has only
 FRANCE, JAPAN = "The capital of France is", "The capital of Japan is"
 LONG_JAPAN = "Every country has a capital city, where its government sits. " * 15 + JAPAN
 CHAT = [{"role": "user", "content": "What is the capital of Japan? Answer in one word."}]
-CAPITALS = {"France": " Paris", "Japan": " Tokyo", "Italy": " Rome"}
+CAPITALS = {"France": " Paris", "Japan": " Tokyo"}
 READS, RELEASES = "kvlink_reads_total", "kvlink_lease_releases_total"
 
 pytestmark = pytest.mark.timeout(1200)
@@ -146,7 +146,7 @@ def test_with_no_prefix_cache_each_of_n_samples_loads(job, prompt):
 
 def test_a_list_that_is_larger_than_the_prefillers_cache_waits_for_no_lease(job):
     """Each prompt takes a block, of which the cache has 22."""
-    side, countries = job.sides["fail"], [*CAPITALS] * 10
+    side, countries = job.sides["fail"], [*CAPITALS] * 15
     prompts = [f"The capital of {each} is" for each in countries]
     loaded = side.decoder.loaded_tokens()
     with no_fault_and_no_lease_left(job, side):
