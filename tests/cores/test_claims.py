@@ -339,3 +339,13 @@ def test_a_stale_read_and_a_replay_are_told_with_their_request_and_prefiller(cla
 def test_each_reader_of_a_shared_lease_loads_what_its_own_params_were_checked_for(claims):
     claims.begin("first", shared=True)
     assert claims.begin("second", own := replace(SOURCE, tokens=2), shared=True).source == own
+
+
+def test_a_renounced_claim_holds_up_neither_a_shared_lease_nor_a_sibling(claims):
+    claims.claim("queued", SOURCE, shared=True)
+    read = claims.begin("read", shared=True)
+    claims.claim("follows", SOURCE)
+    claims.on_loaded("read", failed=False)
+    claims.renounce("queued", "why")
+    assert (claims.released_siblings, "follows" in claims) == (["follows"], False)
+    assert [claims.step(now).given_back for now in (100, 100 + LINGER)] == [[], [read]]

@@ -118,6 +118,7 @@ class Claims:
         self._tally.count(READS, "refused")
         self._tally.blame("refused", request_id, claim.attempt.source.peer.engine_id, cause)
         self._give_up(claim, Outcome.OUTCOME_REJECTED)
+        self._withdraw(request_id, claim.lease, hands_over=False)
         if not claim.attempt.source.proof:
             self._orders.given_back.append(claim.attempt)
 
