@@ -59,6 +59,16 @@ WITHOUT_PARAMS = Metric(
 READ_BYTES = Metric(
     "kvlink_read_bytes_total", "KV that workers have loaded.", {"transport": transports.ALL}
 )
+PREFIX_TOKENS = Metric(
+    "kvlink_prefix_tokens_total",
+    "Prompt tokens that a peer had cached. They are skipped where computing is quicker.",
+    {"result": ("loaded", "failed", "skipped")},
+)
+PROMPT_TOKENS = Metric(
+    "kvlink_prompt_tokens_total",
+    "Prompt tokens of the engines that fetch prefixes, by where their KV came from.",
+    {"source": ("cache", "peer", "computed")},
+)
 ENGINE_METRICS = (
     HANDSHAKES,
     HANDSHAKE_DURATION,
@@ -68,4 +78,6 @@ ENGINE_METRICS = (
     UNFENCED_READS,
     WITHOUT_PARAMS,
     READ_BYTES,
+    PREFIX_TOKENS,
+    PROMPT_TOKENS,
 )

@@ -23,6 +23,22 @@ def meant_to_pair(reader: Profile, source: Profile) -> bool:
     )
 
 
+def shares_prefixes(reader: Profile, source: Profile) -> bool:
+    return reader.fetches and origin(reader) == origin(source) != ""
+
+
+def origin(profile: Profile) -> str:
+    """Equal for engines whose cached blocks can stand in for each other. Empty if it shares none.
+
+    No request has asked for such a load, so neither leniency nor another quantisation is allowed.
+    """
+    if not profile.prefix_scheme or profile.weights in ("", UNKNOWN_WEIGHTS):
+        return ""
+    names = profile.pool, profile.weights, profile.quantization, profile.layout_hash
+    fields = sorted(profile.settings.items()), sorted(profile.config.items())
+    return hashlib.sha256(ascii((names, fields, profile.prefix_scheme)).encode()).hexdigest()[:32]
+
+
 def same_weights(one: Profile, other: Profile) -> bool:
     """Where one side has only a checksum of its weights, that is compared with the other's."""
     if {one.weights, other.weights} & {"", UNKNOWN_WEIGHTS}:

@@ -694,6 +694,7 @@ class LinkInfo(google.protobuf.message.Message):
     BANDWIDTH_IS_FIRM_FIELD_NUMBER: builtins.int
     CAUSE_FIELD_NUMBER: builtins.int
     IPC_OBSTACLE_FIELD_NUMBER: builtins.int
+    FOR_PREFIXES_FIELD_NUMBER: builtins.int
     decoder: builtins.str
     prefiller: builtins.str
     state: kvlink_proto.v1.engine_pb2.LinkState.ValueType
@@ -708,6 +709,8 @@ class LinkInfo(google.protobuf.message.Message):
     cause: kvlink_proto.v1.engine_pb2.LinkCause.ValueType
     """The kind of `reason`. Unspecified if its worker or sidecar named none."""
     ipc_obstacle: kvlink_proto.v1.engine_pb2.IpcObstacle.ValueType
+    for_prefixes: builtins.bool
+    """It carries only cached prefixes, so no request depends on it. `decoder` is the one that reads."""
     def __init__(
         self,
         *,
@@ -722,9 +725,10 @@ class LinkInfo(google.protobuf.message.Message):
         bandwidth_is_firm: builtins.bool = ...,
         cause: kvlink_proto.v1.engine_pb2.LinkCause.ValueType = ...,
         ipc_obstacle: kvlink_proto.v1.engine_pb2.IpcObstacle.ValueType = ...,
+        for_prefixes: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_bytes_per_second", b"_bytes_per_second", "bytes_per_second", b"bytes_per_second"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_bytes_per_second", b"_bytes_per_second", "bandwidth_is_firm", b"bandwidth_is_firm", "bytes_per_second", b"bytes_per_second", "cause", b"cause", "decoder", b"decoder", "ipc_obstacle", b"ipc_obstacle", "prefiller", b"prefiller", "probe_seconds", b"probe_seconds", "reason", b"reason", "state", b"state", "transport", b"transport", "transport_chosen", b"transport_chosen"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_bytes_per_second", b"_bytes_per_second", "bandwidth_is_firm", b"bandwidth_is_firm", "bytes_per_second", b"bytes_per_second", "cause", b"cause", "decoder", b"decoder", "for_prefixes", b"for_prefixes", "ipc_obstacle", b"ipc_obstacle", "prefiller", b"prefiller", "probe_seconds", b"probe_seconds", "reason", b"reason", "state", b"state", "transport", b"transport", "transport_chosen", b"transport_chosen"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_bytes_per_second", b"_bytes_per_second"]) -> typing.Literal["bytes_per_second"] | None: ...
 
 global___LinkInfo = LinkInfo

@@ -35,6 +35,8 @@ class _LoadResultEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     """The decoder did not accept its params."""
     LOAD_RESULT_SLOW: _LoadResult.ValueType  # 4
     """It took long, and did not fail."""
+    LOAD_RESULT_UNFETCHED: _LoadResult.ValueType  # 5
+    """A peer's cached prefix did not come, so it was computed."""
 
 class LoadResult(_LoadResult, metaclass=_LoadResultEnumTypeWrapper):
     """What was wrong with a load."""
@@ -47,6 +49,8 @@ LOAD_RESULT_REFUSED: LoadResult.ValueType  # 3
 """The decoder did not accept its params."""
 LOAD_RESULT_SLOW: LoadResult.ValueType  # 4
 """It took long, and did not fail."""
+LOAD_RESULT_UNFETCHED: LoadResult.ValueType  # 5
+"""A peer's cached prefix did not come, so it was computed."""
 global___LoadResult = LoadResult
 
 class _LinkCause:
@@ -200,6 +204,7 @@ class AttachResponse(google.protobuf.message.Message):
     PULSE_FIELD_NUMBER: builtins.int
     MEASURE_FIELD_NUMBER: builtins.int
     RENEW_FIELD_NUMBER: builtins.int
+    SUMMARIES_FIELD_NUMBER: builtins.int
     MORE_FIELD_NUMBER: builtins.int
     close: builtins.str
     """Close the link to this incarnation once its reads have ended, and forget its payloads."""
@@ -228,6 +233,10 @@ class AttachResponse(google.protobuf.message.Message):
     @property
     def measure(self) -> global___Measure: ...
     @property
+    def summaries(self) -> global___Summaries:
+        """For a scheduler: what the engines that it can fetch from have cached."""
+
+    @property
     def more(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AttachResponse]:
         """The orders that follow this one. They carry no more."""
 
@@ -247,11 +256,12 @@ class AttachResponse(google.protobuf.message.Message):
         pulse: builtins.bool = ...,
         measure: global___Measure | None = ...,
         renew: builtins.str = ...,
+        summaries: global___Summaries | None = ...,
         more: collections.abc.Iterable[global___AttachResponse] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "measure", b"measure", "order", b"order", "probe", b"probe", "pulse", b"pulse", "refusal", b"refusal", "release", b"release", "renew", b"renew", "roll_call", b"roll_call", "warm", b"warm", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "measure", b"measure", "more", b"more", "order", b"order", "probe", b"probe", "pulse", b"pulse", "refusal", b"refusal", "release", b"release", "renew", b"renew", "roll_call", b"roll_call", "warm", b"warm", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["assignment", "connect", "probe", "close", "refusal", "release", "warm", "welcome", "drain", "roll_call", "pulse", "measure", "renew"] | None: ...
+    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "measure", b"measure", "order", b"order", "probe", b"probe", "pulse", b"pulse", "refusal", b"refusal", "release", b"release", "renew", b"renew", "roll_call", b"roll_call", "summaries", b"summaries", "warm", b"warm", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "close", b"close", "connect", b"connect", "drain", b"drain", "measure", b"measure", "more", b"more", "order", b"order", "probe", b"probe", "pulse", b"pulse", "refusal", b"refusal", "release", b"release", "renew", b"renew", "roll_call", b"roll_call", "summaries", b"summaries", "warm", b"warm", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["assignment", "connect", "probe", "close", "refusal", "release", "warm", "welcome", "drain", "roll_call", "pulse", "measure", "renew", "summaries"] | None: ...
 
 global___AttachResponse = AttachResponse
 
@@ -273,6 +283,7 @@ class Event(google.protobuf.message.Message):
     ROLL_CALL_FIELD_NUMBER: builtins.int
     ACTIVITY_FIELD_NUMBER: builtins.int
     MEASURED_FIELD_NUMBER: builtins.int
+    SUMMARY_FIELD_NUMBER: builtins.int
     used: builtins.str
     """Requests have used the link to this incarnation."""
     freed: builtins.str
@@ -299,6 +310,8 @@ class Event(google.protobuf.message.Message):
 
     @property
     def measured(self) -> global___Measured: ...
+    @property
+    def summary(self) -> global___Summary: ...
     def __init__(
         self,
         *,
@@ -314,12 +327,63 @@ class Event(google.protobuf.message.Message):
         roll_call: builtins.int = ...,
         activity: global___Activity | None = ...,
         measured: global___Measured | None = ...,
+        summary: global___Summary | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["worker", "scheduler", "link", "lookup", "used", "held", "freed", "notice", "totals", "roll_call", "activity", "measured"] | None: ...
+    def HasField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "summary", b"summary", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "summary", b"summary", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["worker", "scheduler", "link", "lookup", "used", "held", "freed", "notice", "totals", "roll_call", "activity", "measured", "summary"] | None: ...
 
 global___Event = Event
+
+@typing.final
+class Summary(google.protobuf.message.Message):
+    """Which prefixes an engine has cached, or how that has changed. Sidecars only pass it on."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INCARNATION_FIELD_NUMBER: builtins.int
+    WHOLE_FIELD_NUMBER: builtins.int
+    ADDED_FIELD_NUMBER: builtins.int
+    REMOVED_FIELD_NUMBER: builtins.int
+    SECONDS_PER_TOKEN_FIELD_NUMBER: builtins.int
+    incarnation: builtins.str
+    whole: builtins.bool
+    """It replaces all before it."""
+    added: builtins.bytes
+    """Anchors of 8 bytes each: salted hashes of prefixes."""
+    removed: builtins.bytes
+    seconds_per_token: builtins.float
+    """How long the engine takes to compute a prompt's token. Zero if it has computed none."""
+    def __init__(
+        self,
+        *,
+        incarnation: builtins.str = ...,
+        whole: builtins.bool = ...,
+        added: builtins.bytes = ...,
+        removed: builtins.bytes = ...,
+        seconds_per_token: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["added", b"added", "incarnation", b"incarnation", "removed", b"removed", "seconds_per_token", b"seconds_per_token", "whole", b"whole"]) -> None: ...
+
+global___Summary = Summary
+
+@typing.final
+class Summaries(google.protobuf.message.Message):
+    """In order."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SUMMARIES_FIELD_NUMBER: builtins.int
+    @property
+    def summaries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Summary]: ...
+    def __init__(
+        self,
+        *,
+        summaries: collections.abc.Iterable[global___Summary] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["summaries", b"summaries"]) -> None: ...
+
+global___Summaries = Summaries
 
 @typing.final
 class LoadReport(google.protobuf.message.Message):

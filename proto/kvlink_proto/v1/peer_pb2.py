@@ -30,7 +30,7 @@ from kvlink_proto.v1 import refusal_pb2 as kvlink__proto_dot_v1_dot_refusal__pb2
 from kvlink_proto.v1 import serving_pb2 as kvlink__proto_dot_v1_dot_serving__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvlink_proto/v1/peer.proto\x12\x0fkvlink_proto.v1\x1a\x1bkvlink_proto/v1/admin.proto\x1a\x1ckvlink_proto/v1/engine.proto\x1a\x1bkvlink_proto/v1/lease.proto\x1a\x1ckvlink_proto/v1/record.proto\x1a\x1dkvlink_proto/v1/refusal.proto\x1a\x1dkvlink_proto/v1/serving.proto\"8\n\rGossipRequest\x12\'\n\x06gossip\x18\x01 \x01(\x0b\x32\x17.kvlink_proto.v1.Gossip\"9\n\x0eGossipResponse\x12\'\n\x06gossip\x18\x01 \x01(\x0b\x32\x17.kvlink_proto.v1.Gossip\"\xe3\x01\n\x06Gossip\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x16.kvlink_proto.v1.HelloH\x00\x12)\n\x06update\x18\x02 \x01(\x0b\x32\x17.kvlink_proto.v1.UpdateH\x00\x12%\n\x04ping\x18\x03 \x01(\x0b\x32\x15.kvlink_proto.v1.PingH\x00\x12)\n\x06\x64igest\x18\x04 \x01(\x0b\x32\x17.kvlink_proto.v1.DigestH\x00\x12+\n\x07refused\x18\x05 \x01(\x0b\x32\x18.kvlink_proto.v1.RefusedH\x00\x42\x06\n\x04kind\"\x9f\x01\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0f\n\x07\x63luster\x18\x02 \x01(\t\x12\'\n\x06record\x18\x03 \x01(\x0b\x32\x17.kvlink_proto.v1.Record\x12\x1f\n\x17oldest_protocol_version\x18\x04 \x01(\r\x12\x0f\n\x07summary\x18\x05 \x01(\x06\x12\x10\n\x08\x65xpected\x18\x06 \x01(\t\"G\n\x07Refused\x12,\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x1d.kvlink_proto.v1.RefusalCause\x12\x0e\n\x06reason\x18\x02 \x01(\t\"d\n\x06Update\x12(\n\x07records\x18\x01 \x03(\x0b\x32\x17.kvlink_proto.v1.Record\x12\x30\n\x0b\x61\x63\x63usations\x18\x02 \x03(\x0b\x32\x1b.kvlink_proto.v1.Accusation\"D\n\nAccusation\x12%\n\x05stamp\x18\x01 \x01(\x0b\x32\x16.kvlink_proto.v1.Stamp\x12\x0f\n\x07\x61\x63\x63user\x18\x02 \x01(\t\"\x17\n\x04Ping\x12\x0f\n\x07summary\x18\x01 \x01(\x06\"?\n\x06\x44igest\x12&\n\x06stamps\x18\x01 \x03(\x0b\x32\x16.kvlink_proto.v1.Stamp\x12\r\n\x05reply\x18\x02 \x01(\x08\":\n\x05Stamp\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x04\x12\x0f\n\x07version\x18\x03 \x01(\x04\"<\n\x14\x46\x65tchPayloadsRequest\x12\x0e\n\x06hashes\x18\x01 \x03(\x0c\x12\x14\n\x0cif_answering\x18\x02 \x01(\x08\"(\n\x15\x46\x65tchPayloadsResponse\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\"9\n\rNotifyRequest\x12(\n\x07notices\x18\x01 \x03(\x0b\x32\x17.kvlink_proto.v1.Notice\"\x10\n\x0eNotifyResponse\"(\n\x11\x41waitLinksRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\"\x14\n\x12\x41waitLinksResponse\"[\n\x0eInspectRequest\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x11\n\tcall_back\x18\x02 \x01(\t\x12\x10\n\x08no_links\x18\x03 \x01(\x08\x12\x11\n\tfor_drain\x18\x04 \x01(\x08\"\xca\x03\n\x0fInspectResponse\x12\x0c\n\x04node\x18\x01 \x01(\t\x12(\n\x05links\x18\x02 \x03(\x0b\x32\x19.kvlink_proto.v1.LinkInfo\x12<\n\x06leases\x18\x03 \x03(\x0b\x32,.kvlink_proto.v1.InspectResponse.LeasesEntry\x12\x19\n\x11\x63\x61ll_back_failure\x18\x04 \x01(\t\x12@\n\x08\x61\x63tivity\x18\x05 \x03(\x0b\x32..kvlink_proto.v1.InspectResponse.ActivityEntry\x12*\n\x05\x66\x65\x65\x64s\x18\x06 \x03(\x0b\x32\x1b.kvlink_proto.v1.FeedReport\x12*\n\x08shut_out\x18\x07 \x03(\x0b\x32\x18.kvlink_proto.v1.Finding\x12\x11\n\tmoving_kv\x18\x08 \x03(\t\x1a-\n\x0bLeasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1aJ\n\rActivityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.kvlink_proto.v1.Activity:\x02\x38\x01\"%\n\x0e\x45xamineRequest\x12\x13\n\x0b\x65xpiry_days\x18\x01 \x01(\x01\"=\n\x0f\x45xamineResponse\x12*\n\x08\x66indings\x18\x01 \x03(\x0b\x32\x18.kvlink_proto.v1.Finding\"F\n\x12MeasureHereRequest\x12\x30\n\x07request\x18\x01 \x01(\x0b\x32\x1f.kvlink_proto.v1.MeasureRequest\"I\n\x13MeasureHereResponse\x12\x32\n\x08response\x18\x01 \x01(\x0b\x32 .kvlink_proto.v1.MeasureResponse\"P\n\x10\x44rainHereRequest\x12.\n\x07request\x18\x01 \x01(\x0b\x32\x1d.kvlink_proto.v1.DrainRequest\x12\x0c\n\x04node\x18\x02 \x01(\t\"E\n\x11\x44rainHereResponse\x12\x30\n\x08response\x18\x01 \x01(\x0b\x32\x1e.kvlink_proto.v1.DrainResponse\"G\n\x14ListLoadsHereRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\r\x12\x0c\n\x04node\x18\x03 \x01(\t\"A\n\x15ListLoadsHereResponse\x12(\n\x05loads\x18\x01 \x03(\x0b\x32\x19.kvlink_proto.v1.LoadInfo2\x8a\x06\n\x0bPeerService\x12M\n\x06Gossip\x12\x1e.kvlink_proto.v1.GossipRequest\x1a\x1f.kvlink_proto.v1.GossipResponse(\x01\x30\x01\x12`\n\rFetchPayloads\x12%.kvlink_proto.v1.FetchPayloadsRequest\x1a&.kvlink_proto.v1.FetchPayloadsResponse0\x01\x12I\n\x06Notify\x12\x1e.kvlink_proto.v1.NotifyRequest\x1a\x1f.kvlink_proto.v1.NotifyResponse\x12U\n\nAwaitLinks\x12\".kvlink_proto.v1.AwaitLinksRequest\x1a#.kvlink_proto.v1.AwaitLinksResponse\x12L\n\x07Inspect\x12\x1f.kvlink_proto.v1.InspectRequest\x1a .kvlink_proto.v1.InspectResponse\x12L\n\x07\x45xamine\x12\x1f.kvlink_proto.v1.ExamineRequest\x1a .kvlink_proto.v1.ExamineResponse\x12X\n\x0bMeasureHere\x12#.kvlink_proto.v1.MeasureHereRequest\x1a$.kvlink_proto.v1.MeasureHereResponse\x12R\n\tDrainHere\x12!.kvlink_proto.v1.DrainHereRequest\x1a\".kvlink_proto.v1.DrainHereResponse\x12^\n\rListLoadsHere\x12%.kvlink_proto.v1.ListLoadsHereRequest\x1a&.kvlink_proto.v1.ListLoadsHereResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvlink_proto/v1/peer.proto\x12\x0fkvlink_proto.v1\x1a\x1bkvlink_proto/v1/admin.proto\x1a\x1ckvlink_proto/v1/engine.proto\x1a\x1bkvlink_proto/v1/lease.proto\x1a\x1ckvlink_proto/v1/record.proto\x1a\x1dkvlink_proto/v1/refusal.proto\x1a\x1dkvlink_proto/v1/serving.proto\"8\n\rGossipRequest\x12\'\n\x06gossip\x18\x01 \x01(\x0b\x32\x17.kvlink_proto.v1.Gossip\"9\n\x0eGossipResponse\x12\'\n\x06gossip\x18\x01 \x01(\x0b\x32\x17.kvlink_proto.v1.Gossip\"\xe3\x01\n\x06Gossip\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x16.kvlink_proto.v1.HelloH\x00\x12)\n\x06update\x18\x02 \x01(\x0b\x32\x17.kvlink_proto.v1.UpdateH\x00\x12%\n\x04ping\x18\x03 \x01(\x0b\x32\x15.kvlink_proto.v1.PingH\x00\x12)\n\x06\x64igest\x18\x04 \x01(\x0b\x32\x17.kvlink_proto.v1.DigestH\x00\x12+\n\x07refused\x18\x05 \x01(\x0b\x32\x18.kvlink_proto.v1.RefusedH\x00\x42\x06\n\x04kind\"\x9f\x01\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0f\n\x07\x63luster\x18\x02 \x01(\t\x12\'\n\x06record\x18\x03 \x01(\x0b\x32\x17.kvlink_proto.v1.Record\x12\x1f\n\x17oldest_protocol_version\x18\x04 \x01(\r\x12\x0f\n\x07summary\x18\x05 \x01(\x06\x12\x10\n\x08\x65xpected\x18\x06 \x01(\t\"G\n\x07Refused\x12,\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x1d.kvlink_proto.v1.RefusalCause\x12\x0e\n\x06reason\x18\x02 \x01(\t\"d\n\x06Update\x12(\n\x07records\x18\x01 \x03(\x0b\x32\x17.kvlink_proto.v1.Record\x12\x30\n\x0b\x61\x63\x63usations\x18\x02 \x03(\x0b\x32\x1b.kvlink_proto.v1.Accusation\"D\n\nAccusation\x12%\n\x05stamp\x18\x01 \x01(\x0b\x32\x16.kvlink_proto.v1.Stamp\x12\x0f\n\x07\x61\x63\x63user\x18\x02 \x01(\t\"\x17\n\x04Ping\x12\x0f\n\x07summary\x18\x01 \x01(\x06\"?\n\x06\x44igest\x12&\n\x06stamps\x18\x01 \x03(\x0b\x32\x16.kvlink_proto.v1.Stamp\x12\r\n\x05reply\x18\x02 \x01(\x08\":\n\x05Stamp\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x04\x12\x0f\n\x07version\x18\x03 \x01(\x04\"<\n\x14\x46\x65tchPayloadsRequest\x12\x0e\n\x06hashes\x18\x01 \x03(\x0c\x12\x14\n\x0cif_answering\x18\x02 \x01(\x08\"(\n\x15\x46\x65tchPayloadsResponse\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\"-\n\x15WatchSummariesRequest\x12\x14\n\x0cincarnations\x18\x01 \x03(\t\"E\n\x16WatchSummariesResponse\x12+\n\tsummaries\x18\x01 \x03(\x0b\x32\x18.kvlink_proto.v1.Summary\"9\n\rNotifyRequest\x12(\n\x07notices\x18\x01 \x03(\x0b\x32\x17.kvlink_proto.v1.Notice\"\x10\n\x0eNotifyResponse\"(\n\x11\x41waitLinksRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\"\x14\n\x12\x41waitLinksResponse\"[\n\x0eInspectRequest\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x11\n\tcall_back\x18\x02 \x01(\t\x12\x10\n\x08no_links\x18\x03 \x01(\x08\x12\x11\n\tfor_drain\x18\x04 \x01(\x08\"\xca\x03\n\x0fInspectResponse\x12\x0c\n\x04node\x18\x01 \x01(\t\x12(\n\x05links\x18\x02 \x03(\x0b\x32\x19.kvlink_proto.v1.LinkInfo\x12<\n\x06leases\x18\x03 \x03(\x0b\x32,.kvlink_proto.v1.InspectResponse.LeasesEntry\x12\x19\n\x11\x63\x61ll_back_failure\x18\x04 \x01(\t\x12@\n\x08\x61\x63tivity\x18\x05 \x03(\x0b\x32..kvlink_proto.v1.InspectResponse.ActivityEntry\x12*\n\x05\x66\x65\x65\x64s\x18\x06 \x03(\x0b\x32\x1b.kvlink_proto.v1.FeedReport\x12*\n\x08shut_out\x18\x07 \x03(\x0b\x32\x18.kvlink_proto.v1.Finding\x12\x11\n\tmoving_kv\x18\x08 \x03(\t\x1a-\n\x0bLeasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1aJ\n\rActivityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.kvlink_proto.v1.Activity:\x02\x38\x01\"%\n\x0e\x45xamineRequest\x12\x13\n\x0b\x65xpiry_days\x18\x01 \x01(\x01\"=\n\x0f\x45xamineResponse\x12*\n\x08\x66indings\x18\x01 \x03(\x0b\x32\x18.kvlink_proto.v1.Finding\"F\n\x12MeasureHereRequest\x12\x30\n\x07request\x18\x01 \x01(\x0b\x32\x1f.kvlink_proto.v1.MeasureRequest\"I\n\x13MeasureHereResponse\x12\x32\n\x08response\x18\x01 \x01(\x0b\x32 .kvlink_proto.v1.MeasureResponse\"P\n\x10\x44rainHereRequest\x12.\n\x07request\x18\x01 \x01(\x0b\x32\x1d.kvlink_proto.v1.DrainRequest\x12\x0c\n\x04node\x18\x02 \x01(\t\"E\n\x11\x44rainHereResponse\x12\x30\n\x08response\x18\x01 \x01(\x0b\x32\x1e.kvlink_proto.v1.DrainResponse\"G\n\x14ListLoadsHereRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\r\x12\x0c\n\x04node\x18\x03 \x01(\t\"A\n\x15ListLoadsHereResponse\x12(\n\x05loads\x18\x01 \x03(\x0b\x32\x19.kvlink_proto.v1.LoadInfo2\xef\x06\n\x0bPeerService\x12M\n\x06Gossip\x12\x1e.kvlink_proto.v1.GossipRequest\x1a\x1f.kvlink_proto.v1.GossipResponse(\x01\x30\x01\x12`\n\rFetchPayloads\x12%.kvlink_proto.v1.FetchPayloadsRequest\x1a&.kvlink_proto.v1.FetchPayloadsResponse0\x01\x12\x63\n\x0eWatchSummaries\x12&.kvlink_proto.v1.WatchSummariesRequest\x1a\'.kvlink_proto.v1.WatchSummariesResponse0\x01\x12I\n\x06Notify\x12\x1e.kvlink_proto.v1.NotifyRequest\x1a\x1f.kvlink_proto.v1.NotifyResponse\x12U\n\nAwaitLinks\x12\".kvlink_proto.v1.AwaitLinksRequest\x1a#.kvlink_proto.v1.AwaitLinksResponse\x12L\n\x07Inspect\x12\x1f.kvlink_proto.v1.InspectRequest\x1a .kvlink_proto.v1.InspectResponse\x12L\n\x07\x45xamine\x12\x1f.kvlink_proto.v1.ExamineRequest\x1a .kvlink_proto.v1.ExamineResponse\x12X\n\x0bMeasureHere\x12#.kvlink_proto.v1.MeasureHereRequest\x1a$.kvlink_proto.v1.MeasureHereResponse\x12R\n\tDrainHere\x12!.kvlink_proto.v1.DrainHereRequest\x1a\".kvlink_proto.v1.DrainHereResponse\x12^\n\rListLoadsHere\x12%.kvlink_proto.v1.ListLoadsHereRequest\x1a&.kvlink_proto.v1.ListLoadsHereResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -65,38 +65,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FETCHPAYLOADSREQUEST']._serialized_end=1191
   _globals['_FETCHPAYLOADSRESPONSE']._serialized_start=1193
   _globals['_FETCHPAYLOADSRESPONSE']._serialized_end=1233
-  _globals['_NOTIFYREQUEST']._serialized_start=1235
-  _globals['_NOTIFYREQUEST']._serialized_end=1292
-  _globals['_NOTIFYRESPONSE']._serialized_start=1294
-  _globals['_NOTIFYRESPONSE']._serialized_end=1310
-  _globals['_AWAITLINKSREQUEST']._serialized_start=1312
-  _globals['_AWAITLINKSREQUEST']._serialized_end=1352
-  _globals['_AWAITLINKSRESPONSE']._serialized_start=1354
-  _globals['_AWAITLINKSRESPONSE']._serialized_end=1374
-  _globals['_INSPECTREQUEST']._serialized_start=1376
-  _globals['_INSPECTREQUEST']._serialized_end=1467
-  _globals['_INSPECTRESPONSE']._serialized_start=1470
-  _globals['_INSPECTRESPONSE']._serialized_end=1928
-  _globals['_INSPECTRESPONSE_LEASESENTRY']._serialized_start=1807
-  _globals['_INSPECTRESPONSE_LEASESENTRY']._serialized_end=1852
-  _globals['_INSPECTRESPONSE_ACTIVITYENTRY']._serialized_start=1854
-  _globals['_INSPECTRESPONSE_ACTIVITYENTRY']._serialized_end=1928
-  _globals['_EXAMINEREQUEST']._serialized_start=1930
-  _globals['_EXAMINEREQUEST']._serialized_end=1967
-  _globals['_EXAMINERESPONSE']._serialized_start=1969
-  _globals['_EXAMINERESPONSE']._serialized_end=2030
-  _globals['_MEASUREHEREREQUEST']._serialized_start=2032
-  _globals['_MEASUREHEREREQUEST']._serialized_end=2102
-  _globals['_MEASUREHERERESPONSE']._serialized_start=2104
-  _globals['_MEASUREHERERESPONSE']._serialized_end=2177
-  _globals['_DRAINHEREREQUEST']._serialized_start=2179
-  _globals['_DRAINHEREREQUEST']._serialized_end=2259
-  _globals['_DRAINHERERESPONSE']._serialized_start=2261
-  _globals['_DRAINHERERESPONSE']._serialized_end=2330
-  _globals['_LISTLOADSHEREREQUEST']._serialized_start=2332
-  _globals['_LISTLOADSHEREREQUEST']._serialized_end=2403
-  _globals['_LISTLOADSHERERESPONSE']._serialized_start=2405
-  _globals['_LISTLOADSHERERESPONSE']._serialized_end=2470
-  _globals['_PEERSERVICE']._serialized_start=2473
-  _globals['_PEERSERVICE']._serialized_end=3251
+  _globals['_WATCHSUMMARIESREQUEST']._serialized_start=1235
+  _globals['_WATCHSUMMARIESREQUEST']._serialized_end=1280
+  _globals['_WATCHSUMMARIESRESPONSE']._serialized_start=1282
+  _globals['_WATCHSUMMARIESRESPONSE']._serialized_end=1351
+  _globals['_NOTIFYREQUEST']._serialized_start=1353
+  _globals['_NOTIFYREQUEST']._serialized_end=1410
+  _globals['_NOTIFYRESPONSE']._serialized_start=1412
+  _globals['_NOTIFYRESPONSE']._serialized_end=1428
+  _globals['_AWAITLINKSREQUEST']._serialized_start=1430
+  _globals['_AWAITLINKSREQUEST']._serialized_end=1470
+  _globals['_AWAITLINKSRESPONSE']._serialized_start=1472
+  _globals['_AWAITLINKSRESPONSE']._serialized_end=1492
+  _globals['_INSPECTREQUEST']._serialized_start=1494
+  _globals['_INSPECTREQUEST']._serialized_end=1585
+  _globals['_INSPECTRESPONSE']._serialized_start=1588
+  _globals['_INSPECTRESPONSE']._serialized_end=2046
+  _globals['_INSPECTRESPONSE_LEASESENTRY']._serialized_start=1925
+  _globals['_INSPECTRESPONSE_LEASESENTRY']._serialized_end=1970
+  _globals['_INSPECTRESPONSE_ACTIVITYENTRY']._serialized_start=1972
+  _globals['_INSPECTRESPONSE_ACTIVITYENTRY']._serialized_end=2046
+  _globals['_EXAMINEREQUEST']._serialized_start=2048
+  _globals['_EXAMINEREQUEST']._serialized_end=2085
+  _globals['_EXAMINERESPONSE']._serialized_start=2087
+  _globals['_EXAMINERESPONSE']._serialized_end=2148
+  _globals['_MEASUREHEREREQUEST']._serialized_start=2150
+  _globals['_MEASUREHEREREQUEST']._serialized_end=2220
+  _globals['_MEASUREHERERESPONSE']._serialized_start=2222
+  _globals['_MEASUREHERERESPONSE']._serialized_end=2295
+  _globals['_DRAINHEREREQUEST']._serialized_start=2297
+  _globals['_DRAINHEREREQUEST']._serialized_end=2377
+  _globals['_DRAINHERERESPONSE']._serialized_start=2379
+  _globals['_DRAINHERERESPONSE']._serialized_end=2448
+  _globals['_LISTLOADSHEREREQUEST']._serialized_start=2450
+  _globals['_LISTLOADSHEREREQUEST']._serialized_end=2521
+  _globals['_LISTLOADSHERERESPONSE']._serialized_start=2523
+  _globals['_LISTLOADSHERERESPONSE']._serialized_end=2588
+  _globals['_PEERSERVICE']._serialized_start=2591
+  _globals['_PEERSERVICE']._serialized_end=3470
 # @@protoc_insertion_point(module_scope)

@@ -300,6 +300,42 @@ class FetchPayloadsResponse(google.protobuf.message.Message):
 global___FetchPayloadsResponse = FetchPayloadsResponse
 
 @typing.final
+class WatchSummariesRequest(google.protobuf.message.Message):
+    """The engines wanted."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INCARNATIONS_FIELD_NUMBER: builtins.int
+    @property
+    def incarnations(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        incarnations: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["incarnations", b"incarnations"]) -> None: ...
+
+global___WatchSummariesRequest = WatchSummariesRequest
+
+@typing.final
+class WatchSummariesResponse(google.protobuf.message.Message):
+    """In order."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SUMMARIES_FIELD_NUMBER: builtins.int
+    @property
+    def summaries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[kvlink_proto.v1.engine_pb2.Summary]: ...
+    def __init__(
+        self,
+        *,
+        summaries: collections.abc.Iterable[kvlink_proto.v1.engine_pb2.Summary] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["summaries", b"summaries"]) -> None: ...
+
+global___WatchSummariesResponse = WatchSummariesResponse
+
+@typing.final
 class NotifyRequest(google.protobuf.message.Message):
     """A batch of notices."""
 

@@ -45,6 +45,11 @@ class PeerServiceStub(object):
                 request_serializer=kvlink__proto_dot_v1_dot_peer__pb2.FetchPayloadsRequest.SerializeToString,
                 response_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.FetchPayloadsResponse.FromString,
                 _registered_method=True)
+        self.WatchSummaries = channel.unary_stream(
+                '/kvlink_proto.v1.PeerService/WatchSummaries',
+                request_serializer=kvlink__proto_dot_v1_dot_peer__pb2.WatchSummariesRequest.SerializeToString,
+                response_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.WatchSummariesResponse.FromString,
+                _registered_method=True)
         self.Notify = channel.unary_unary(
                 '/kvlink_proto.v1.PeerService/Notify',
                 request_serializer=kvlink__proto_dot_v1_dot_peer__pb2.NotifyRequest.SerializeToString,
@@ -95,6 +100,14 @@ class PeerServiceServicer(object):
 
     def FetchPayloads(self, request, context):
         """The payloads of this node's workers, one a message. NOT_FOUND if any is missing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchSummaries(self, request, context):
+        """The summaries of this node's engines, and then their changes. It is apart from gossip, so
+        that it can lag without harm.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -161,6 +174,11 @@ def add_PeerServiceServicer_to_server(servicer, server):
                     servicer.FetchPayloads,
                     request_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.FetchPayloadsRequest.FromString,
                     response_serializer=kvlink__proto_dot_v1_dot_peer__pb2.FetchPayloadsResponse.SerializeToString,
+            ),
+            'WatchSummaries': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchSummaries,
+                    request_deserializer=kvlink__proto_dot_v1_dot_peer__pb2.WatchSummariesRequest.FromString,
+                    response_serializer=kvlink__proto_dot_v1_dot_peer__pb2.WatchSummariesResponse.SerializeToString,
             ),
             'Notify': grpc.unary_unary_rpc_method_handler(
                     servicer.Notify,
@@ -253,6 +271,33 @@ class PeerService(object):
             '/kvlink_proto.v1.PeerService/FetchPayloads',
             kvlink__proto_dot_v1_dot_peer__pb2.FetchPayloadsRequest.SerializeToString,
             kvlink__proto_dot_v1_dot_peer__pb2.FetchPayloadsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchSummaries(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvlink_proto.v1.PeerService/WatchSummaries',
+            kvlink__proto_dot_v1_dot_peer__pb2.WatchSummariesRequest.SerializeToString,
+            kvlink__proto_dot_v1_dot_peer__pb2.WatchSummariesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,14 @@ class PeerServiceStub:
     ]
     """The payloads of this node's workers, one a message. NOT_FOUND if any is missing."""
 
+    WatchSummaries: grpc.UnaryStreamMultiCallable[
+        kvlink_proto.v1.peer_pb2.WatchSummariesRequest,
+        kvlink_proto.v1.peer_pb2.WatchSummariesResponse,
+    ]
+    """The summaries of this node's engines, and then their changes. It is apart from gossip, so
+    that it can lag without harm.
+    """
+
     Notify: grpc.UnaryUnaryMultiCallable[
         kvlink_proto.v1.peer_pb2.NotifyRequest,
         kvlink_proto.v1.peer_pb2.NotifyResponse,
@@ -91,6 +99,14 @@ class PeerServiceAsyncStub:
         kvlink_proto.v1.peer_pb2.FetchPayloadsResponse,
     ]
     """The payloads of this node's workers, one a message. NOT_FOUND if any is missing."""
+
+    WatchSummaries: grpc.aio.UnaryStreamMultiCallable[
+        kvlink_proto.v1.peer_pb2.WatchSummariesRequest,
+        kvlink_proto.v1.peer_pb2.WatchSummariesResponse,
+    ]
+    """The summaries of this node's engines, and then their changes. It is apart from gossip, so
+    that it can lag without harm.
+    """
 
     Notify: grpc.aio.UnaryUnaryMultiCallable[
         kvlink_proto.v1.peer_pb2.NotifyRequest,
@@ -152,6 +168,16 @@ class PeerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[kvlink_proto.v1.peer_pb2.FetchPayloadsResponse], collections.abc.AsyncIterator[kvlink_proto.v1.peer_pb2.FetchPayloadsResponse]]:
         """The payloads of this node's workers, one a message. NOT_FOUND if any is missing."""
+
+    @abc.abstractmethod
+    def WatchSummaries(
+        self,
+        request: kvlink_proto.v1.peer_pb2.WatchSummariesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[kvlink_proto.v1.peer_pb2.WatchSummariesResponse], collections.abc.AsyncIterator[kvlink_proto.v1.peer_pb2.WatchSummariesResponse]]:
+        """The summaries of this node's engines, and then their changes. It is apart from gossip, so
+        that it can lag without harm.
+        """
 
     @abc.abstractmethod
     def Notify(

@@ -53,14 +53,18 @@ class _RoleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     ROLE_KV_PRODUCER: _Role.ValueType  # 1
     ROLE_KV_CONSUMER: _Role.ValueType  # 2
     ROLE_KV_BOTH: _Role.ValueType  # 3
+    ROLE_REPLICA: _Role.ValueType  # 4
+    """It prefills and decodes its own requests, and takes no part in P/D."""
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper):
-    """An engine's kv_role."""
+    """An engine's kv_role, unless it is a replica."""
 
 ROLE_UNSPECIFIED: Role.ValueType  # 0
 ROLE_KV_PRODUCER: Role.ValueType  # 1
 ROLE_KV_CONSUMER: Role.ValueType  # 2
 ROLE_KV_BOTH: Role.ValueType  # 3
+ROLE_REPLICA: Role.ValueType  # 4
+"""It prefills and decodes its own requests, and takes no part in P/D."""
 global___Role = Role
 
 class _AgentState:
@@ -371,6 +375,9 @@ class Profile(google.protobuf.message.Message):
     QUANTIZATION_FIELD_NUMBER: builtins.int
     WIRE_VERSION_FIELD_NUMBER: builtins.int
     WEIGHTS_ERROR_FIELD_NUMBER: builtins.int
+    PREFIX_SCHEME_FIELD_NUMBER: builtins.int
+    FETCHES_FIELD_NUMBER: builtins.int
+    UNSHARED_FIELD_NUMBER: builtins.int
     pool: builtins.str
     role: global___Role.ValueType
     reads: builtins.bool
@@ -398,6 +405,12 @@ class Profile(google.protobuf.message.Message):
     """The version of what passes between two engines. Only equal versions pair."""
     weights_error: builtins.str
     """Why `weights` is `unknown`."""
+    prefix_scheme: builtins.str
+    """How it hashes and stores cached prefixes. Empty if it shares none."""
+    fetches: builtins.bool
+    """It loads its peers' cached prefixes. Decoders only offer theirs."""
+    unshared: builtins.str
+    """Why its cache cannot be shared, although kvlink_share_prefixes is on."""
     @property
     def traits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Readable fields that must be equal on both sides, such as dtype."""
@@ -429,7 +442,10 @@ class Profile(google.protobuf.message.Message):
         quantization: builtins.str = ...,
         wire_version: builtins.int = ...,
         weights_error: builtins.str = ...,
+        prefix_scheme: builtins.str = ...,
+        fetches: builtins.bool = ...,
+        unshared: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["config", b"config", "layout_hash", b"layout_hash", "lenient", b"lenient", "load_failure_policy", b"load_failure_policy", "model", b"model", "pool", b"pool", "quantization", b"quantization", "reads", b"reads", "role", b"role", "serves", b"serves", "settings", b"settings", "traits", b"traits", "weights", b"weights", "weights_error", b"weights_error", "weights_name", b"weights_name", "wire_version", b"wire_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config", b"config", "fetches", b"fetches", "layout_hash", b"layout_hash", "lenient", b"lenient", "load_failure_policy", b"load_failure_policy", "model", b"model", "pool", b"pool", "prefix_scheme", b"prefix_scheme", "quantization", b"quantization", "reads", b"reads", "role", b"role", "serves", b"serves", "settings", b"settings", "traits", b"traits", "unshared", b"unshared", "weights", b"weights", "weights_error", b"weights_error", "weights_name", b"weights_name", "wire_version", b"wire_version"]) -> None: ...
 
 global___Profile = Profile

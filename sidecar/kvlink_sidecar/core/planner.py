@@ -71,6 +71,7 @@ class PlannedLink:
     failure: str = ""  # The last failure's reason. It outlasts the retries, until one succeeds.
     failure_cause: LinkCause.ValueType = NO_CAUSE
     awaits_request: bool = False
+    for_prefixes: bool = False  # No request depends on it.
     path: api.Path = field(default_factory=api.Path)
     measured: api.Measured = field(default_factory=api.Measured)
 

@@ -92,6 +92,7 @@ def links(node: Node, engine_id: str = "") -> list[LinkInfo]:
                     bytes_per_second=link.path.bytes_per_second or None,
                     bandwidth_is_firm=link.path.firm,
                     ipc_obstacle=link.path.ipc_obstacle,
+                    for_prefixes=link.for_prefixes,
                 )
                 by_incarnation[incarnation].append(row)
     rows = [row for workers in by_incarnation.values() for row in worst_of_each_pair(workers)]
