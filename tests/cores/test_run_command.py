@@ -46,6 +46,30 @@ def address(flags, sidecar="127.0.0.1:7410"):
     return api_address(serve(flags).flags, lambda: Address.parse(sidecar))
 
 
+@pytest.mark.parametrize(
+    ("flags", "kv_role"),
+    [
+        ("", "kv_both"),
+        ("-pp 1 --prefill-context-parallel-size=1 -tp 2 --prefix-match-unit 2", "kv_both"),
+        ("-pp 2", "kv_producer"),
+        ("-pcp=2", "kv_producer"),
+        (f"--pipeline_parallel 2 {FLAG}.kv_role kv_both", "kv_producer"),
+        ("--prefill-context-parallel-size 4", "kv_producer"),
+    ],
+)
+def test_a_replica_has_the_kv_role_that_vllm_allows_it(flags, kv_role):
+    assert transfer(flags, "replica") == OURS | {
+        "kv_role": kv_role,
+        EXTRA: {"kvlink_replica": True},
+    }
+    assert " ".join(serve(flags).words).endswith(flags.partition(f" {FLAG}")[0])
+
+
+def test_a_replicas_key_contradicts_another_role():
+    with pytest.raises(BadCommand, match="kvlink_replica contradicts --role decode"):
+        transfer(f"{FLAG}.{EXTRA}.kvlink_replica true")
+
+
 def test_a_bare_command_gets_the_connector_and_an_id_of_its_own():
     assert transfer("") == OURS
     assert transfer("", "prefill") == OURS | {"kv_role": "kv_producer"}

@@ -18,7 +18,11 @@ from kvlink_sidecar.rpc.peer_client import Unreachable
 # A feed that has lost its sidecar calls again within this time.
 FEEDS_RETURN = 1.0
 NODE_TIMEOUT = 10.0  # That node asks others in its turn.
-_ROLES = {Role.ROLE_KV_PRODUCER: "prefiller", Role.ROLE_KV_CONSUMER: "decoder"}
+_ROLES = {
+    Role.ROLE_KV_PRODUCER: "prefiller",
+    Role.ROLE_KV_CONSUMER: "decoder",
+    Role.ROLE_REPLICA: "replica",
+}
 
 
 class Draining:
@@ -148,6 +152,7 @@ class Draining:
             life: engine
             for life, engine in self._node.directory.engines.items()
             if _service(engine.entry, Role.ROLE_KV_PRODUCER) == service
+            and engine.entry.profile.role != Role.ROLE_REPLICA
         }
         serving = {life: engine for life, engine in engines.items() if engine.entry.profile.serves}
         # Once the last prefiller is out, feeds offer the decoders in its place.

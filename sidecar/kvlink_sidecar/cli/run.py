@@ -33,7 +33,12 @@ SIDECAR_PATIENCE = 30.0  # As the connector's own.
     short_help="Start an engine with KVLink, and drain it on SIGTERM.",
     context_settings={"allow_interspersed_args": False},
 )
-@click.option("--role", type=click.Choice(list(KV_ROLES)), required=True)
+@click.option(
+    "--role",
+    type=click.Choice(list(KV_ROLES)),
+    required=True,
+    help="A replica prefills and decodes its own requests.",
+)
 @duration_option("--drain-timeout", "Stop the engine after this time, even if it has not drained.")
 @click.argument("words", metavar="-- vllm serve MODEL [FLAGS]", nargs=-1)
 @click.pass_context

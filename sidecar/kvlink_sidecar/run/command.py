@@ -11,11 +11,16 @@ import msgspec
 
 TRANSFER = "kv-transfer-config"
 LOCAL_RANKS, MULTI_PORT = "data-parallel-size-local", "data-parallel-multi-port-external-lb"
-_VALUED = TRANSFER, LOCAL_RANKS, "host", "port", "uds", "ssl-certfile", "kv-offloading-size"
+PP, PCP = "pipeline-parallel-size", "prefill-context-parallel-size"
+_VALUED = (
+    *(TRANSFER, LOCAL_RANKS, PP, PCP),
+    *("host", "port", "uds", "ssl-certfile", "kv-offloading-size"),
+)
 _SWITCHES = MULTI_PORT, "grpc", "headless"
 # Names that are not read as the beginning of one of those.
-_WHOLE = {"config": "config", "dpl": LOCAL_RANKS, "dpm": MULTI_PORT, "data-parallel-size": ""}
-_FLAG = re.compile(r"(?:--|-(?=dp[lm]))([\w-]{3,})((?:\.[^=]*)?)(?:=(.*))?", re.S)
+_SHORT = {"dpl": LOCAL_RANKS, "dpm": MULTI_PORT, "pp": PP, "pcp": PCP}
+_WHOLE = {"config": "config", "data-parallel-size": "", **_SHORT}
+_FLAG = re.compile(r"(?:--|-(?=dp[lm]|pc?p))([\w-]{3,}|pp)((?:\.[^=]*)?)(?:=(.*))?", re.S)
 # In JSON, vLLM takes numbers such as 80g. The first branch steps over strings.
 _SIZE = re.compile(r'"(?:[^"\\]|\\.)*"|\b(\d+(?:\.\d+)?)([kmgtKMGT])\b')
 

@@ -4,9 +4,9 @@ import secrets
 from typing import Any
 
 from kvlink_proto import typed
-from kvlink_sidecar.run.command import TRANSFER, BadCommand, Command
+from kvlink_sidecar.run.command import PCP, PP, TRANSFER, BadCommand, Command
 
-KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer", "replica": "kv_both"}
 MODULE = "kvlink_connector"
 _NIXL = "NixlConnector", "NixlPullConnector", "NixlPushConnector"
 _EXTRA = "kv_connector_extra_config"
@@ -21,7 +21,7 @@ class Connector:
         if "kv-offloading-size" in command.flags:
             cause = "with --kv-offloading-size, vLLM puts an offloading connector in KVLink's place"
             raise BadCommand(f"{cause}: {_USE_MULTI} instead")
-        whole, kv_role = command.transfer, KV_ROLES[role]
+        whole, kv_role = command.transfer, _kv_role(command, role)
         ours = _child(whole) if whole.get("kv_connector") == "MultiConnector" else whole
         if (name := _default(ours, "kv_connector", _NIXL[0])) not in _NIXL:
             raise BadCommand(f"the command has the connector {name!r}: to keep it, {_USE_MULTI}")
@@ -34,6 +34,10 @@ class Connector:
         _default(whole, "kv_role", kv_role)
         ours[_POLICY] = _default(whole, _POLICY, ours.get(_POLICY) or "recompute")
         self._extra = _extra(ours)
+        if role == "replica":
+            self.set("replica", True)
+        elif self.get("replica").lower() == "true":
+            raise BadCommand(f"kvlink_replica contradicts --role {role}")
         named = ours.get("engine_id") or whole.get("engine_id")
         if "headless" in command.flags and not (named and self.get("http_address")):
             raise BadCommand(
@@ -53,8 +57,14 @@ class Connector:
                     return str(value)
         return ""
 
-    def set(self, name: str, value: str) -> None:
+    def set(self, name: str, value: str | bool) -> None:
         self._extra[f"kvlink_{name}"] = value
+
+
+def _kv_role(command: Command, role: str) -> str:
+    """vLLM's NIXL connector allows these two kinds of parallelism only to a producer."""
+    split = any(command.flags.get(flag, "1").strip() != "1" for flag in (PP, PCP))
+    return "kv_producer" if role == "replica" and split else KV_ROLES[role]
 
 
 def _child(multi: dict[str, Any]) -> dict[str, Any]:
