@@ -11,7 +11,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: A feed offers its router no prefiller, or no decoder.
+          summary: A feed offers its router no replica, no prefiller or no decoder.
           runbook: docs/runbook.md#kvlinknothingoffered
 
       - alert: KVLinkNotMonitored
@@ -98,7 +98,10 @@ groups:
           runbook: docs/runbook.md#kvlinklinksdown
 
       - alert: KVLinkIncompatiblePair
-        expr: sum by (instance) (kvlink_links{state="incompatible"}) > 0
+        # A link that would carry only prefixes is no fault.
+        expr: >-
+          sum by (instance) (kvlink_links{state="incompatible"}) > 0
+          unless sum by (instance) (kvlink_faults{check="incompatible"}) == 0
         for: 15m
         labels:
           severity: warning
@@ -115,7 +118,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: A decoder on this node reads KV over TCP, where there is a faster way.
+          summary: An engine on this node reads KV over TCP, where there is a faster way.
           runbook: docs/runbook.md#kvlinkontcp
 
       - alert: KVLinkSlowLink
@@ -140,6 +143,15 @@ groups:
         annotations:
           summary: Over 5% of this node's loads are stale, failed or refused.
           runbook: docs/runbook.md#kvlinkloadsfailing
+
+      - alert: KVLinkPrefixesFailing
+        expr: sum by (instance) (kvlink_faults{check="prefixes"}) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: An engine on this node computes prefixes that it should load from a peer.
+          runbook: docs/runbook.md#kvlinkprefixesfailing
 
       - alert: KVLinkRequestsWaitForLinks
         expr: >-

@@ -23,11 +23,11 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, severity: critical}
             exp_annotations:
-              summary: A feed offers its router no prefiller, or no decoder.
+              summary: A feed offers its router no replica, no prefiller or no decoder.
               runbook: docs/runbook.md#kvlinknothingoffered
           - exp_labels: {instance: a2, severity: critical}
             exp_annotations:
-              summary: A feed offers its router no prefiller, or no decoder.
+              summary: A feed offers its router no replica, no prefiller or no decoder.
               runbook: docs/runbook.md#kvlinknothingoffered
 
   - interval: 1m
@@ -252,6 +252,10 @@ tests:
         values: 1x20
       - series: 'kvlink_links{job="kvlink", instance="b", state="incompatible"}'
         values: 1x5 0x20
+      - series: 'kvlink_links{job="kvlink", instance="b2", state="incompatible"}'
+        values: 1x20
+      - series: 'kvlink_faults{job="kvlink", instance="b2", check="incompatible"}'
+        values: 0x20
     alert_rule_test:
       - eval_time: 19m
         alertname: KVLinkIncompatiblePair
@@ -275,7 +279,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, severity: critical}
             exp_annotations:
-              summary: A decoder on this node reads KV over TCP, where there is a faster way.
+              summary: An engine on this node reads KV over TCP, where there is a faster way.
               runbook: docs/runbook.md#kvlinkontcp
 
   - interval: 1m
@@ -321,6 +325,21 @@ tests:
             exp_annotations:
               summary: Over 5% of this node's loads are stale, failed or refused.
               runbook: docs/runbook.md#kvlinkloadsfailing
+
+  - interval: 1m
+    input_series:
+      - series: 'kvlink_faults{job="kvlink", instance="a", check="prefixes"}'
+        values: 1x20
+      - series: 'kvlink_faults{job="kvlink", instance="b", check="prefixes"}'
+        values: 0x16 1x4
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkPrefixesFailing
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: An engine on this node computes prefixes that it should load from a peer.
+              runbook: docs/runbook.md#kvlinkprefixesfailing
 
   - interval: 1m
     input_series:

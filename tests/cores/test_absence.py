@@ -137,7 +137,7 @@ def test_losing_most_of_a_large_fleet_at_once_is_a_fault():
     [
         (report("P", "D", P2="it is draining"), None),
         (report(decided=False), None),
-        (report(), "offers no prefiller and no decoder"),
+        (report(), "offers no engine"),
         (
             report("D", P="it is draining"),
             "offers no prefiller. It leaves out P:8 (it is draining)",

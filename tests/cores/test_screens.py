@@ -17,6 +17,7 @@ def link(decoder, prefiller, state="ready"):
         "reason": "why " * 50,
         "probe_seconds": 0.001,
         "transport": "tcp",
+        "for_prefixes": False,
     }
 
 
@@ -37,6 +38,20 @@ def test_a_hundred_by_a_hundred_keeps_a_line_for_each_decoder(width, bands):
     assert drawn[-1] == "links: 9999 ready, 1 stalled"
 
 
+def test_links_for_prefixes_have_a_grid_of_their_own_and_no_word_of_roles():
+    shared = [link(1, 1, "failed") | {"decoder": "a", "prefiller": "b", "for_prefixes": True}]
+    replicas = [{"engine_id": name, "role": "replica"} for name in "ab"]
+    words = [line.split() for line in lines(grid.draw(shared, replicas, 100), 100)]
+    assert words[:3] == [
+        ["READER", "\\", "HOLDER", "a", "b"],
+        ["a", "-", "failed"],
+        ["b", "-", "-"],
+    ]
+    assert ["READER", "HOLDER", "STATE", "REASON"] in words
+    both = lines(grid.draw([link(0, 0), *shared], replicas, 100), 100)
+    assert [line.split()[0] for line in both if "\\" in line] == ["DECODER", "READER"]
+
+
 def test_the_status_of_a_crowded_node_fits_one_screen(monkeypatch):
     monkeypatch.setattr(render, "console", lambda: Console(width=80))
     about = dict.fromkeys(["node", "cluster", "version", "address", "metrics_address"], "x")
@@ -44,14 +59,16 @@ def test_the_status_of_a_crowded_node_fits_one_screen(monkeypatch):
     about |= {name: {"ready": 1000} for name in listings} | {"joined": True, "tls": True}
     feed = {"router": "smg", "offered": {"decode": 2, "prefill": 1}, "left_out": 3, "faults": []}
     about |= {"feeds": [feed] * 9 + [feed | {"faults": ["no answer"]}], "feed_nodes": ["x", "y"]}
+    about |= {"prompt_tokens": {"cache": 500, "peer": 1200, "computed": 300}}
     engine = {"role": "kv_consumer", "state": "ready", "served_model": "m" * 200}
     here = [engine | {"engine_id": f"decoder-{number:02}"} for number in range(16)]
     drawn = lines(status.draw(about, here, [link(0, p, "failed") for p in range(64)]), 80)
     assert len(drawn) <= 24
-    assert drawn[10].startswith(
+    assert drawn[10] == "prompts   2,000 tokens: 25% cached here, 60% from peers, 15% computed"
+    assert drawn[11].startswith(
         "feeds     smg: 2 decode, 1 prefill offered, 3 left out (no answer)"
     )
-    assert drawn[13].split()[:6] == ["decoder-00", "kv_consumer", "ready", "0", "of", "64"]
+    assert drawn[14].split()[:6] == ["decoder-00", "kv_consumer", "ready", "0", "of", "64"]
 
 
 def engine(engine_id, nodes, **more):

@@ -26,11 +26,20 @@ class _Api(BaseHTTPRequestHandler):
             self._answer(404)
 
     def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        request = json.loads(b"".join(self._body()))
         prefills = (request.get("kv_transfer_params") or {}).get("do_remote_decode")
         params = {"do_remote_prefill": True} if prefills else None
         choices = [{"index": 0, "text": self.server.address}]
         self._answer(200, {"choices": choices, "kv_transfer_params": params})
+
+    def _body(self):
+        """SMG's plain mode sends it in chunks."""
+        if length := self.headers["Content-Length"]:
+            yield self.rfile.read(int(length))
+            return
+        while size := int(self.rfile.readline(), 16):
+            yield self.rfile.read(size + 2)[:size]
+        self.rfile.readline()
 
     def _answer(self, status, content=None):
         key, body = self.server.key, json.dumps(content).encode() if content else b""

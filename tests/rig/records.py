@@ -8,6 +8,7 @@ from kvlink_proto.v1.record_pb2 import (
     ROLE_KV_BOTH,
     ROLE_KV_CONSUMER,
     ROLE_KV_PRODUCER,
+    ROLE_REPLICA,
     EngineEntry,
     Profile,
     Rank,
@@ -20,6 +21,7 @@ from kvlink_sidecar.core.gossip.members import Member
 PRODUCER = {"role": ROLE_KV_PRODUCER, "serves": True}
 CONSUMER = {"role": ROLE_KV_CONSUMER, "reads": True}
 BOTH = {"role": ROLE_KV_BOTH, "reads": True, "serves": True}
+REPLICA = {"role": ROLE_REPLICA, "fetches": True, "prefix_scheme": "s"}
 # What a connector says of itself in its first batch.
 GREETING = {"protocol_version": 1, "answers_roll_calls": True}
 LARGE_MODEL = {

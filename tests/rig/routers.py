@@ -86,3 +86,19 @@ class Smg(_Router):
 
     def _command(self):
         return BIN / self.name, "launch", "--pd-disaggregation"
+
+
+class PlainSmg(Smg):
+    """For replicas, as is the next."""
+
+    def _command(self):
+        return BIN / self.name, "launch"
+
+
+class PlainVllmRouter(Smg):
+    """Its worker API looks like SMG's."""
+
+    name = "vllm-router"
+
+    def _command(self):
+        return (BIN / self.name,)

@@ -4,7 +4,7 @@ from kvlink_proto.v1.record_pb2 import EngineEntry, Trouble
 from kvlink_proto.v1.serving_pb2 import Candidate
 from kvlink_sidecar.feeds.serving.choice import ServingSet
 from kvlink_sidecar.feeds.serving.terms import Health
-from rig.records import BOTH, CONSUMER, PRODUCER, profile
+from rig.records import BOTH, CONSUMER, PRODUCER, REPLICA, profile
 
 WELL, SILENT, REFUSED = Health(), Health("silent"), Health("refused", dead=True)
 SAME_MODEL = Health(same_model=True)
@@ -18,7 +18,7 @@ def candidate(
     name, address=None, vouched_for=True, draining=False, model="m", halt=0, scheme="", **fields
 ):
     """Its role is by its first letter, and its address is its name unless one is given."""
-    role = {"P": PRODUCER, "D": CONSUMER, "B": BOTH}[name[0]]
+    role = {"P": PRODUCER, "D": CONSUMER, "B": BOTH, "R": REPLICA}[name[0]]
     entry = EngineEntry(
         engine_id=name.rstrip("'"),
         incarnation=name,
@@ -37,8 +37,8 @@ def trouble(engine, prefiller="", incompatible=False):
 
 
 class Fleet(ServingSet):
-    def __init__(self, *engines, groups=False):
-        super().__init__(groups)
+    def __init__(self, *engines, groups=False, **router):
+        super().__init__(groups, **router)
         self.now = 0
         self.lists(*engines)
 

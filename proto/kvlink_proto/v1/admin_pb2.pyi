@@ -236,6 +236,38 @@ class GetStatusResponse(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class PromptTokensEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class PrefixTokensEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NODE_FIELD_NUMBER: builtins.int
     CLUSTER_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
@@ -252,6 +284,8 @@ class GetStatusResponse(google.protobuf.message.Message):
     RELEASES_FIELD_NUMBER: builtins.int
     FEEDS_FIELD_NUMBER: builtins.int
     FEED_NODES_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    PREFIX_TOKENS_FIELD_NUMBER: builtins.int
     node: builtins.str
     cluster: builtins.str
     version: builtins.str
@@ -284,6 +318,14 @@ class GetStatusResponse(google.protobuf.message.Message):
     def feed_nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Every node that has a feed."""
 
+    @property
+    def prompt_tokens(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Of this node's engines that fetch prefixes, by source: `cache`, `peer` or `computed`."""
+
+    @property
+    def prefix_tokens(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Those that a peer had, by result: `loaded`, `failed` or `skipped`."""
+
     def __init__(
         self,
         *,
@@ -303,8 +345,10 @@ class GetStatusResponse(google.protobuf.message.Message):
         releases: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         feeds: collections.abc.Iterable[global___FeedInfo] | None = ...,
         feed_nodes: collections.abc.Iterable[builtins.str] | None = ...,
+        prompt_tokens: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        prefix_tokens: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "agents", b"agents", "cluster", b"cluster", "engines", b"engines", "feed_nodes", b"feed_nodes", "feeds", b"feeds", "joined", b"joined", "leases", b"leases", "links", b"links", "metrics_address", b"metrics_address", "node", b"node", "nodes", b"nodes", "reads", b"reads", "releases", b"releases", "tls", b"tls", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "agents", b"agents", "cluster", b"cluster", "engines", b"engines", "feed_nodes", b"feed_nodes", "feeds", b"feeds", "joined", b"joined", "leases", b"leases", "links", b"links", "metrics_address", b"metrics_address", "node", b"node", "nodes", b"nodes", "prefix_tokens", b"prefix_tokens", "prompt_tokens", b"prompt_tokens", "reads", b"reads", "releases", b"releases", "tls", b"tls", "version", b"version"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
 

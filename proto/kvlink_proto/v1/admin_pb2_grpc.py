@@ -139,7 +139,7 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListLoads(self, request, context):
-        """The recent loads that did not go well, of this node's decoders or of the whole cluster's.
+        """The recent loads that did not go well, of this node's engines or of the whole cluster's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

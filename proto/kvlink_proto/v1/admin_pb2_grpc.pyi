@@ -61,7 +61,7 @@ class AdminServiceStub:
         kvlink_proto.v1.admin_pb2.ListLoadsRequest,
         kvlink_proto.v1.admin_pb2.ListLoadsResponse,
     ]
-    """The recent loads that did not go well, of this node's decoders or of the whole cluster's."""
+    """The recent loads that did not go well, of this node's engines or of the whole cluster's."""
 
     Drain: grpc.UnaryUnaryMultiCallable[
         kvlink_proto.v1.admin_pb2.DrainRequest,
@@ -130,7 +130,7 @@ class AdminServiceAsyncStub:
         kvlink_proto.v1.admin_pb2.ListLoadsRequest,
         kvlink_proto.v1.admin_pb2.ListLoadsResponse,
     ]
-    """The recent loads that did not go well, of this node's decoders or of the whole cluster's."""
+    """The recent loads that did not go well, of this node's engines or of the whole cluster's."""
 
     Drain: grpc.aio.UnaryUnaryMultiCallable[
         kvlink_proto.v1.admin_pb2.DrainRequest,
@@ -213,7 +213,7 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: kvlink_proto.v1.admin_pb2.ListLoadsRequest,
         context: _ServicerContext,
     ) -> typing.Union[kvlink_proto.v1.admin_pb2.ListLoadsResponse, collections.abc.Awaitable[kvlink_proto.v1.admin_pb2.ListLoadsResponse]]:
-        """The recent loads that did not go well, of this node's decoders or of the whole cluster's."""
+        """The recent loads that did not go well, of this node's engines or of the whole cluster's."""
 
     @abc.abstractmethod
     def Drain(

@@ -160,7 +160,7 @@ class Standing(google.protobuf.message.Message):
     unrouted_seconds: builtins.float
     """For how long the router has not had it. Zero while it may."""
     role: builtins.str
-    """`prefill` or `decode`. Empty for kv_both."""
+    """`prefill`, `decode` or `replica`. Empty for kv_both."""
     def __init__(
         self,
         *,

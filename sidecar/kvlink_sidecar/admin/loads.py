@@ -14,14 +14,14 @@ FEWEST_A_NODE = 20
 
 
 async def gather(node: Node, survey: Survey, request: ListLoadsRequest) -> ListLoadsResponse:
-    """Every member is asked, since a node keeps its loads after their decoder has exited."""
+    """Every member is asked, since a node keeps its loads after their engine has exited."""
     members = node.gossip.members
     others = {name: members.by_name[name].record.address for name in members.live if request.all}
     limit = max(FEWEST_A_NODE, MAX_LISTED // (len(others) + 1))
     loads, silent = node.loads.find(request.request_id, limit, time.monotonic()), {}
     for engine in node.directory.engines.values() if request.all else ():
-        home = engine.scheduler_node
-        if engine.entry.profile.reads and home != node.name and home not in others:
+        home, profile = engine.scheduler_node, engine.entry.profile
+        if (profile.reads or profile.fetches) and home != node.name and home not in others:
             silent[home] = "it is dead, or has left"
 
     async def ask(name: str, address: str) -> list[LoadInfo]:

@@ -69,5 +69,5 @@ class Measuring:
             ended = self._runtime.until(lambda: link.measured.id == order.id)
             await asyncio.wait_for(ended, WORKER_TIMEOUT)
         except TimeoutError:
-            return "the decoder's worker does not answer"
+            return "the reader's worker does not answer"
         return link.measured.failure

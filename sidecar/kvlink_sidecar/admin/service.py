@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvlink_proto.metrics import LEASE_RELEASES, READS
+from kvlink_proto.metrics import LEASE_RELEASES, PREFIX_TOKENS, PROMPT_TOKENS, READS
 from kvlink_proto.v1 import admin_pb2 as admin
 from kvlink_proto.v1.admin_pb2_grpc import AdminServiceServicer
 from kvlink_sidecar.admin import loads
@@ -35,6 +35,8 @@ class AdminService(AdminServiceServicer):
             getattr(status, listing).update(counts)
         status.reads.update(self.node.totals.by_label(READS.name))
         status.releases.update(self.node.totals.by_label(LEASE_RELEASES.name))
+        status.prompt_tokens.update(self.node.totals.by_label(PROMPT_TOKENS.name))
+        status.prefix_tokens.update(self.node.totals.by_label(PREFIX_TOKENS.name))
         status.feeds.extend(listings.feeds(self.node))
         status.feed_nodes.extend(sorted(self.node.feeds.hosts))
         return status

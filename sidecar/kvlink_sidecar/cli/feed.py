@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from aiohttp import ClientSession
 
     from kvlink_sidecar.feeds.router import Router
+    from kvlink_sidecar.feeds.worker_api import WorkerApi
 
 EXTRA = "aiohttp", "zmq"
 
@@ -43,7 +44,9 @@ def _adapter(
     return decorate
 
 
-def _discovery_address(text: str) -> Address:
+def _discovery_address_or_url(text: str) -> Address | str:
+    if text.strip().lower().startswith(("http://", "https://")):
+        return _url(text)
     return Address.parse(text.strip().removeprefix("tcp://"))
 
 
@@ -55,13 +58,20 @@ def _url(text: str) -> str:
     return f"{url.scheme}://{url.netloc}{url.path.rstrip('/').removesuffix('/workers')}"
 
 
-@_adapter("vllm-router", "HOST:PORT", _discovery_address)
-def vllm_router(target: Address, model: str, pool: str) -> None:
-    """Announce engines at vllm-router's --vllm-discovery-address."""
+@_adapter("vllm-router", "URL|HOST:PORT", _discovery_address_or_url)
+def vllm_router(target: Address | str, model: str, pool: str) -> None:
+    """Tell vllm-router of replicas, or of prefillers and decoders.
+
+    For replicas, give its http:// URL. In P/D mode, give its --vllm-discovery-address.
+    """
     _need_extra()
     from kvlink_sidecar.feeds.vllm_router import VllmRouter
+    from kvlink_sidecar.feeds.vllm_router_plain import PlainVllmRouter
 
-    _run(lambda _: VllmRouter(target), model, pool)
+    if isinstance(target, Address):
+        _run(lambda _: VllmRouter(target), model, pool)
+    else:
+        _run(lambda session: PlainVllmRouter(_worker_api(target, session)), model, pool)
 
 
 @_adapter("smg", "URL", _url)
@@ -73,9 +83,8 @@ def smg(target: str, model: str, pool: str) -> None:
     _need_extra()
     from kvlink_sidecar.feeds.smg import Smg
 
-    admin_key = os.environ.get("KVLINK_ROUTER_API_KEY", "").strip()
     engine_key = os.environ.get("KVLINK_ENGINE_API_KEY", "").strip()
-    _run(lambda session: Smg(target, admin_key, engine_key, session), model, pool)
+    _run(lambda session: Smg(_worker_api(target, session), engine_key), model, pool)
 
 
 @_adapter("llm-d", "FILE", click.Path(dir_okay=False, path_type=Path))
@@ -85,6 +94,12 @@ def llm_d(target: Path, model: str, pool: str) -> None:
     from kvlink_sidecar.feeds.llm_d import LlmD
 
     _run(lambda _: LlmD(target), model, pool)
+
+
+def _worker_api(url: str, session: "ClientSession") -> "WorkerApi":
+    from kvlink_sidecar.feeds.worker_api import WorkerApi
+
+    return WorkerApi(url, os.environ.get("KVLINK_ROUTER_API_KEY", "").strip(), session)
 
 
 def _need_extra() -> None:

@@ -1,4 +1,7 @@
-"""Draws a fleet's links as a grid: a row for each decoder, and a column for each prefiller."""
+"""Draws a fleet's links as a grid: a row for each decoder, and a column for each prefiller.
+
+The links that carry only prefixes get a grid of their own.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,26 +22,33 @@ _LEGEND = (
     "ready, with a probe of:  . under 2 ms   o under 20 ms   O more\n"
     "c connecting   S stalled   F failed   X incompatible   - closing   blank: no link"
 )
+# By `for_prefixes`: the corner's text, and the roles that have a row and a column with no link too.
+_GRIDS = {
+    False: ("DECODER \\ PREFILLER", "kv_consumer", "kv_producer"),
+    True: ("READER \\ HOLDER", "replica", "replica"),
+}
 
 Links = Mapping[tuple[str, str], Row]
 
 
 def draw(links: Sequence[Row], engines: Sequence[Row], width: int) -> RenderableType:
-    def ids(side: str, role: str) -> list[str]:
-        unlinked = {engine["engine_id"] for engine in engines if engine["role"] == role}
-        return sorted({link[side] for link in links} | unlinked)
-
-    decoders, prefillers = ids("decoder", "kv_consumer"), ids("prefiller", "kv_producer")
-    if not decoders or not prefillers:
+    parts: list[RenderableType] = []
+    for for_prefixes, (corner, *roles) in _GRIDS.items():
+        its = [link for link in links if link["for_prefixes"] == for_prefixes]
+        readers, holders = (
+            sorted({x[side] for x in its} | {e["engine_id"] for e in engines if e["role"] == role})
+            for side, role in zip(("decoder", "prefiller"), roles, strict=True)
+        )
+        if readers and holders:
+            by_pair = {(link["decoder"], link["prefiller"]): link for link in its}
+            lines = list(_in_words(corner, readers, holders, by_pair))
+            if max(line.cell_len for line in lines) > (room := min(width, WIDEST)):
+                lines = list(_in_marks(readers, holders, by_pair, room))
+            parts += [*lines, Text()]
+    if not parts:
         return Text("no decoder has a prefiller to link to")
-    by_pair = {(link["decoder"], link["prefiller"]): link for link in links}
-    width = min(width, WIDEST)
-    lines = list(_in_words(decoders, prefillers, by_pair))
-    if max(line.cell_len for line in lines) > width:
-        lines = list(_in_marks(decoders, prefillers, by_pair, width))
 
     unready = [link for link in links if link["state"] != "ready"]
-    parts: list[RenderableType] = [*lines, Text()]
     if unready:
         columns = "decoder", "prefiller", "state", "reason"
         parts += [render.table(unready[:MAX_UNREADY], columns), Text()]
@@ -50,8 +60,10 @@ def draw(links: Sequence[Row], engines: Sequence[Row], width: int) -> Renderable
     return Group(*parts, *on, Text("links: ") + summary)
 
 
-def _in_words(decoders: list[str], prefillers: list[str], links: Links) -> Iterator[Text]:
-    rows = [[Text("DECODER \\ PREFILLER", "bold"), *map(render.cell, prefillers)]]
+def _in_words(
+    corner: str, decoders: list[str], prefillers: list[str], links: Links
+) -> Iterator[Text]:
+    rows = [[Text(corner, "bold"), *map(render.cell, prefillers)]]
     rows += [[render.cell(d), *(_word(links.get((d, p))) for p in prefillers)] for d in decoders]
     widths = [max(text.cell_len for text in column) for column in zip(*rows, strict=True)]
     for row in rows:

@@ -16,7 +16,7 @@ from kvlink_sidecar.text import printable
 MAX_SHOWN = 20
 _KINDS = f"failed, was refused or took over {SLOW_SECONDS:g} s"
 _OTHER_EXPLANATIONS = (
-    "Its load went well, or it came to its decoder without kv_transfer_params.\n"
+    "Its load went well, or it had none: no kv_transfer_params, and no prefix on a peer.\n"
     "Behind a router, give the `id` in the response's body: the X-Request-Id header may be the "
     "router's own."
 )
@@ -27,7 +27,9 @@ _OTHER_EXPLANATIONS = (
 @click.option("--all", "everywhere", is_flag=True, help="The whole fleet's.")
 @json_option
 def loads(request_id: str | None, everywhere: bool, as_json: bool) -> None:
-    """Recent loads of this node's decoders that failed, were refused or were slow.
+    """Recent loads of this node's engines that failed, were refused or were slow.
+
+    One that is `unfetched` was of a prefix that a peer had cached, which was then computed.
 
     With REQUEST_ID, the `id` in the client's response, it looks for that request on every node.
     """

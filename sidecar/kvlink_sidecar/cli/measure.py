@@ -31,7 +31,7 @@ def measure(decoder: str | None, prefiller: str | None, as_json: bool) -> None:
         listed = stub.ListLinks(admin.ListLinksRequest(), timeout=TIMEOUT).links
         pairs = [(decoder, prefiller)] if decoder else [(x.decoder, x.prefiller) for x in listed]
         if not pairs:
-            raise click.ClickException("no decoder on this node has a link: name a pair")
+            raise click.ClickException("no engine on this node has a link: name a pair")
         for number, (reader, source) in enumerate(pairs, 1):
             doing = printable(f"measuring {reader} <- {source} ({number} of {len(pairs)})")
             if not progress.is_terminal:

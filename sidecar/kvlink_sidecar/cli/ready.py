@@ -11,7 +11,7 @@ from kvlink_proto.v1.engine_pb2 import LINK_STATE_CLOSING, LINK_STATE_CONNECTING
 from kvlink_proto.v1.record_pb2 import HALT_SHUTTING_DOWN
 from kvlink_sidecar.cli import render
 from kvlink_sidecar.cli.connection import NoSidecar, sidecar
-from kvlink_sidecar.cli.waiting import POLL, REATTACH, engine_argument, engines_named
+from kvlink_sidecar.cli.waiting import POLL, REATTACH, engine_argument, engines_named, replicas
 from kvlink_sidecar.text import printable
 
 # A probe that overruns its own timeout has failed, so all calls together get this long.
@@ -43,7 +43,11 @@ def _objections(stub: AdminServiceStub, engine: str, started: float) -> Iterator
         return started + PATIENCE - time.monotonic()
 
     def links(engine_id: str) -> admin.ListLinksResponse:
-        return stub.ListLinks(admin.ListLinksRequest(all=True, engine_id=engine_id), timeout=left())
+        """Those that requests depend on."""
+        request = admin.ListLinksRequest(all=True, engine_id=engine_id)
+        found = stub.ListLinks(request, timeout=left())
+        needed = (link for link in found.links if not link.for_prefixes)
+        return admin.ListLinksResponse(links=needed, silent=found.silent)
 
     node = stub.GetStatus(admin.GetStatusRequest(), timeout=left()).node
     while True:  # A sidecar that has just restarted does not know its engines yet.
@@ -63,7 +67,7 @@ def _objections(stub: AdminServiceStub, engine: str, started: float) -> Iterator
             yield f"{name} is {'shutting down' if halt == HALT_SHUTTING_DOWN else 'paused'}"
         elif name in listing.hung:
             yield f"{name} hangs: {listing.hung[name]}"
-        elif broken := _all_broken(links(name)):
+        elif name not in replicas(listing) and (broken := _all_broken(links(name))):
             # If its peers have no better link, the fault may be theirs, and no engine is a cure.
             decoders, prefillers = {b.decoder for b in broken}, {b.prefiller for b in broken}
             working = (link for link in links("").links if link.state == LINK_STATE_READY)

@@ -19,10 +19,11 @@ from kvlink_sidecar.text import printable, rate
 COLOURS = {
     **dict.fromkeys(("alive", "ready", "published", "ok", "read"), "green"),
     **dict.fromkeys(("suspect", "starting", "connecting", "draining", "stalled"), "yellow"),
-    **dict.fromkeys(("advice", "stale", "refused", "slow", "expired"), "yellow"),
+    **dict.fromkeys(("advice", "stale", "refused", "slow", "expired", "unfetched"), "yellow"),
     **dict.fromkeys(("dead", "unreachable", "failed", "incompatible", "fault"), "red"),
 }
 _UNWRAPPED = 10_000
+_ANY_ENDS = {"decoder": "reader", "prefiller": "holder"}  # A link for prefixes joins any roles.
 
 Row = Mapping[str, Any]
 
@@ -60,8 +61,9 @@ def name_silent(nodes: Mapping[str, str], as_json: bool) -> None:
 
 def table(rows: Sequence[Row], columns: Sequence[str]) -> Table:
     drawn = Table(box=None, pad_edge=False, header_style="bold")
+    headings = _ANY_ENDS if any(row.get("for_prefixes") for row in rows) else {}
     for column in columns:
-        drawn.add_column(column.upper(), overflow="fold")
+        drawn.add_column(headings.get(column, column).upper(), overflow="fold")
     for row in rows:
         drawn.add_row(*(cell(row[column], coloured=column == "state") for column in columns))
     return drawn

@@ -20,7 +20,8 @@ from kvlink_sidecar.text import printable
 
 REFRESH = 1.0
 # With these the screen has at most 24 lines.
-MAX_ENGINES, MAX_LINKS = 4, 3
+MAX_ENGINES, MAX_LINKS = 4, 2
+_SOURCES = {"cache": "cached here", "peer": "from peers", "computed": "computed"}
 
 
 @click.command()
@@ -82,6 +83,7 @@ def draw(about: Row, engines: Sequence[Row], links: Sequence[Row]) -> Renderable
     head.add_row("metrics", render.cell(f"http://{about['metrics_address']}/metrics"))
     for listing in ("nodes", "engines", "agents", "links", "leases", "reads", "releases"):
         head.add_row(listing, render.counts(about[listing]))
+    head.add_row("prompts", _prompts(about["prompt_tokens"]))
     head.add_row("feeds", _feeds(about))
 
     ready = Counter(link["decoder"] for link in links if link["state"] == "ready")
@@ -98,6 +100,13 @@ def draw(about: Row, engines: Sequence[Row], links: Sequence[Row]) -> Renderable
         ),
         *_excerpt(unready, ("decoder", "prefiller", "state", "reason"), MAX_LINKS, "links"),
     )
+
+
+def _prompts(tokens: Row) -> str:
+    if not (total := sum(tokens.values())):
+        return "none"
+    shares = (f"{tokens.get(source, 0) / total:.0%} {words}" for source, words in _SOURCES.items())
+    return f"{total:,} tokens: {', '.join(shares)}"
 
 
 def _feeds(about: Row) -> Text:

@@ -14,6 +14,8 @@ from rich.text import Text
 from kvlink_proto import typed, whole_id
 from kvlink_proto.v1 import admin_pb2 as admin
 from kvlink_proto.v1.admin_pb2_grpc import AdminServiceStub
+from kvlink_proto.v1.engine_pb2 import LINK_STATE_CONNECTING
+from kvlink_proto.v1.record_pb2 import ROLE_REPLICA
 from kvlink_sidecar.cli import render
 from kvlink_sidecar.cli.connection import (
     TIMEOUT,
@@ -60,7 +62,10 @@ timeout_option = duration_option("--timeout", "At 0 it looks once.")
 )
 @timeout_option
 def wait(engine: str, at_least: int | None, timeout: float) -> None:
-    """Wait until ENGINE, or each engine on this node, is ready and has links, all of them ready."""
+    """Wait until ENGINE, or each engine on this node, is ready and has links, all of them ready.
+
+    A replica needs no links, so for one it waits only until each has been tried.
+    """
 
     def look(stub: AdminServiceStub) -> tuple[bool, str]:
         node = stub.GetStatus(admin.GetStatusRequest(), timeout=TIMEOUT).node
@@ -69,7 +74,10 @@ def wait(engine: str, at_least: int | None, timeout: float) -> None:
         if not states:
             text = f"no engine {engine!r} is known" if engine else "no engine is on this node"
             return False, text
-        verdicts = [_linked(stub, id_, of_lives, at_least) for id_, of_lives in states.items()]
+        verdicts = [
+            _linked(stub, id_, of_lives, at_least, id_ in replicas(listing))
+            for id_, of_lives in states.items()
+        ]
         return all(done for done, _ in verdicts), "; ".join(text for _, text in verdicts)
 
     until(look, timeout)
@@ -87,19 +95,26 @@ def engines_named(
     return states
 
 
+def replicas(listing: admin.ListEnginesResponse) -> set[str]:
+    return {row.engine_id for row in listing.engines if row.role == ROLE_REPLICA}
+
+
 def _linked(
-    stub: AdminServiceStub, engine: str, states: set[str], at_least: int | None
+    stub: AdminServiceStub, engine: str, states: set[str], at_least: int | None, replica: bool
 ) -> tuple[bool, str]:
     if "ready" not in states:
         return False, f"{engine} is {min(states)}"
     request = admin.ListLinksRequest(all=True, engine_id=engine)
     listing = stub.ListLinks(request, timeout=TIMEOUT)
-    counts = Counter(sorted(render.as_dict(link)["state"] for link in listing.links))
+    links = [link for link in listing.links if replica or not link.for_prefixes]
+    counts = Counter(sorted(render.as_dict(link)["state"] for link in links))
     text = f"{engine}'s links: {render.counts(counts)}"
     if listing.silent:
         text += f" (no answer from {', '.join(sorted(listing.silent))})"
     if at_least is not None:
         return counts["ready"] >= at_least, text
+    if replica:
+        return not any(x.state == LINK_STATE_CONNECTING and not x.cause for x in links), text
     # An incompatible pair will never be ready, and a closing link is on its way out.
     return counts.keys() - {"incompatible", "closing"} == {"ready"}, text
 

@@ -11,6 +11,16 @@ FEED_TIMEOUT = 6.0
 HOST_LINGER = 3.0
 
 
+def missing_roles(report: FeedReport) -> list[str]:
+    """What a feed would have to offer for its router to serve: a replica, or both of a pair."""
+    offered = {standing.role for standing in report.engines.values() if not standing.reason}
+    if not report.decided or "replica" in offered:
+        return []
+    if {standing.role for standing in report.engines.values()} - {""} == {"replica"}:
+        return ["replica"]
+    return [role for role in ("prefill", "decode") if role not in offered]
+
+
 class FeedBook:
     def __init__(self) -> None:
         # A host that is dead stays, since its feed may well be running.

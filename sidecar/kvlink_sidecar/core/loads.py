@@ -1,4 +1,4 @@
-"""The recent loads of this node's decoders that did not go well. Sans-IO."""
+"""The recent loads of this node's engines that did not go well. Sans-IO."""
 
 import itertools
 import re
@@ -32,6 +32,9 @@ class LoadBook:
         names = clip(report.request_id), clip(decoder), clip(report.prefiller)
         kept = self._kept.get(report.result, self._kept[LoadResult.LOAD_RESULT_UNSPECIFIED])
         kept.append(_Load(now - report.age_seconds, *names, report.result, clip(report.cause)))
+
+    def count(self, result: LoadResult.ValueType, since: float) -> int:
+        return sum(load.at > since for load in self._kept[result])
 
     def find(self, request_id: str, limit: int, now: float) -> list[LoadInfo]:
         """The newest of all, or of those for one request. Oldest first."""

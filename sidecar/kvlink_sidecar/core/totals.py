@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter, OrderedDict, deque
 
-from kvlink_proto.metrics import ENGINE_METRICS, LEASE_RELEASES, READS
+from kvlink_proto.metrics import ENGINE_METRICS, LEASE_RELEASES, PREFIX_TOKENS, READS
 from kvlink_proto.v1.engine_pb2 import Totals
 
 # The totals of a process that has gone stay apart for a while, in case it attaches again.
@@ -20,7 +20,8 @@ _WIDTHS: dict[SeriesKey, int] = {
     for labels in itertools.product(*metric.labels.values())
 }
 _KEYS = {metric.name: [k for k in _WIDTHS if k[0] == metric.name] for metric in ENGINE_METRICS}
-_WATCHED = _KEYS[READS.name] + _KEYS[LEASE_RELEASES.name]
+_WATCHED = _KEYS[READS.name] + _KEYS[LEASE_RELEASES.name] + _KEYS[PREFIX_TOKENS.name]
+_CAUSES = *READS.labels["result"], "unfetched"
 
 
 class TotalsBook:
@@ -40,10 +41,10 @@ class TotalsBook:
             self._slices.append((now, Counter()))
         for key in _WATCHED:
             self._slices[-1][1][key] += round(values.get(key, [0])[0] - before.get(key, [0])[0])
-        self.causes |= {r: totals.causes[r] for r in READS.labels["result"] if r in totals.causes}
+        self.causes |= {r: totals.causes[r] for r in _CAUSES if r in totals.causes}
 
     def lately(self, name: str, now: float) -> Counter[str]:
-        """What reads or releases have grown by within the window, by their one label."""
+        """What a watched counter has grown by within the window, by its one label."""
         grown: Counter[SeriesKey] = sum(
             (counts for at, counts in self._slices if now - at < WINDOW), Counter()
         )

@@ -2,11 +2,19 @@
 
 from collections.abc import Iterator
 
-from kvlink_proto.pairing import UNKNOWN_WEIGHTS, meant_to_pair, obstacle, same_weights
+from kvlink_proto.pairing import (
+    UNKNOWN_WEIGHTS,
+    meant_to_pair,
+    obstacle,
+    same_weights,
+    shares_prefixes,
+)
 from kvlink_proto.v1.admin_pb2 import EngineState, Finding, LinkInfo
 from kvlink_proto.v1.engine_pb2 import LINK_CAUSE_PROFILE
+from kvlink_proto.v1.record_pb2 import ROLE_KV_PRODUCER, ROLE_REPLICA
 from kvlink_sidecar.core.directory import Engine
 from kvlink_sidecar.core.node import Node
+from kvlink_sidecar.doctor import prefixes
 from kvlink_sidecar.doctor.findings import advice, fault, pair_of
 from kvlink_sidecar.doctor.links import of_links
 
@@ -20,11 +28,12 @@ def of_local_engines(node: Node) -> Iterator[Finding]:
         if entry.incarnation in directory.retired:
             cause = f"engine {entry.engine_id!r} lacks a rank: a worker has exited, or it is asleep"
             yield fault("ranks", cause, "wake it, or restart the whole engine")
-    sources = (reader for reader in node.planner.readers.values() if reader.profile.serves)
+    workers = node.planner.readers.values()
+    sources = (each for each in workers if each.profile.serves or each.profile.prefix_scheme)
     for engine_id, why in {r.engine_id: r.unprotected for r in sources if r.unprotected}.items():
         yield advice(
             "unprotected",
-            f"engine {engine_id!r} can crash if a decoder dies while it reads over TCP: {why}",
+            f"engine {engine_id!r} can crash if a peer dies while it reads over TCP: {why}",
             "use a tested build of NIXL with kvlink_patch_ucx on, or keep its links off TCP",
         )
     listed = {entry.engine_id for entry in node.agents.engines()}
@@ -63,9 +72,11 @@ def of_engine(engine: Engine) -> Iterator[Finding]:
             "start that sidecar; `kvlink nodes` shows which",
         )
     if entry.profile.weights == UNKNOWN_WEIGHTS:
-        yield fault(
+        replica = entry.profile.role == ROLE_REPLICA  # It serves as well as it would alone.
+        loss = "shares no prefixes" if replica else "pairs with no other"
+        yield (advice if replica else fault)(
             "weights",
-            f"engine {entry.engine_id!r} pairs with no other, as its weights are unknown: "
+            f"engine {entry.engine_id!r} {loss}, as its weights are unknown: "
             f"{entry.profile.weights_error or 'its log has the cause'}",
             "mend that, and reload the weights or restart the engine; or name the weights, by "
             "POST /update_weight_version or kvlink_weights_id",
@@ -78,10 +89,20 @@ def of_engine(engine: Engine) -> Iterator[Finding]:
         )
 
 
+def only_for_prefixes(reader: Engine, holder: Engine) -> bool:
+    """Not a prefiller and a decoder, which are more likely to be named in the wrong order."""
+    roles = {reader.entry.profile.role, holder.entry.profile.role}
+    return reader is not holder and (ROLE_REPLICA in roles or roles == {ROLE_KV_PRODUCER})
+
+
 def of_pairing(decoder: Engine, prefiller: Engine) -> Iterator[Finding]:
     reader, source = decoder.entry, prefiller.entry
     pair = pair_of(reader.engine_id, source.engine_id)
-    if decoder is prefiller or not (reader.profile.reads and source.profile.serves):
+    if only_for_prefixes(decoder, prefiller):
+        if not shares_prefixes(reader.profile, source.profile):
+            cause = f"{pair} shares no prefixes: {prefixes.difference(reader, source)}"
+            yield fault(prefixes.CHECK, cause, prefixes.AGREE)
+    elif decoder is prefiller or not (reader.profile.reads and source.profile.serves):
         remedy = "name the decoder first and then the prefiller, and check each one's kv_role"
         yield fault("roles", f"{pair}: the first does not read from the second", remedy)
     elif reason := obstacle(reader.profile, source.profile):

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from kvlink_proto.v1.admin_pb2 import Finding, LinkInfo, Severity
 from kvlink_proto.v1.peer_pb2 import ExamineRequest
 from kvlink_sidecar.core.node import Node
-from kvlink_sidecar.doctor import engines, sidecar, usefulness
+from kvlink_sidecar.doctor import engines, prefixes, sidecar, usefulness
 from kvlink_sidecar.doctor.findings import advice, fault, once_each
 from kvlink_sidecar.doctor.links import of_fleet, of_links, of_transports
 from kvlink_sidecar.doctor.members import of_absent
@@ -30,7 +30,7 @@ WATCH_INTERVAL = 5.0
 _WATCHED_CHECKS = (
     *("seeds", "cluster", "tls", "shut_out", "unreachable", "nodes", "stopped"),
     *("ranks", "weights", "hung", "unpaired", "bypassed", "feed", "serving"),
-    *("transport", "stalled", "nixl", "fetch", "load"),
+    *("transport", "stalled", "nixl", "fetch", "load", "incompatible", prefixes.CHECK),
 )
 
 
@@ -83,6 +83,7 @@ class Doctor(Collector):
             *dialled,
             *self._unmetered(),
             *engines.of_local_pairs(node),
+            *prefixes.of_engines(node),
             *sidecar.of_settings(self.warnings),
             *sidecar.of_certificates(self.credentials, expiry_days),
             *sidecar.of_refusals(self.refusals, apart_from={finding.check for finding in dialled}),
@@ -132,6 +133,8 @@ class Doctor(Collector):
             found.append(fault("silent", cause, "run `kvlink doctor` there"))
         if not links and not silent and decoder.vouched_for and prefiller.vouched_for:
             cause = "the pair is not linked ahead, so its first request will wait for a link"
+            if engines.only_for_prefixes(decoder, prefiller):
+                cause = "the two have no link, so no prefix crosses"
             found.append(advice("unlinked", cause, "raise --max-links, unless one is draining"))
         return found
 
@@ -171,3 +174,4 @@ class Doctor(Collector):
         yield from engines.of_local_engines(node)
         yield from usefulness.of_engines(node, now, self._excused)
         yield from usefulness.of_feeds(node, now)
+        yield from prefixes.of_fetches(node, now)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from kvlink_proto.transports import EFA, NO_CUDA_IPC, RDMA, TCP, UNKNOWN
 from kvlink_proto.v1.admin_pb2 import Finding, LinkInfo
 from kvlink_proto.v1.engine_pb2 import IpcObstacle, LinkCause, LinkState
+from kvlink_sidecar.doctor import prefixes
 from kvlink_sidecar.doctor.findings import advice, fault, pair_of
 from kvlink_sidecar.observe.listings import ready, typical_rates
 from kvlink_sidecar.text import rate
@@ -15,7 +16,7 @@ _RDMA = (
     "give both workers the RDMA device and unlimited locked memory, "
     "check UCX_TLS and UCX_NET_DEVICES"
 )
-_TO_RDMA = f"{_RDMA}; if TCP is meant, name it in the decoder's kvlink_transports"
+_TO_RDMA = f"{_RDMA}; if TCP is meant, name it in the reader's kvlink_transports"
 _LAYOUT = "vLLM does not support this pair's sizes or layouts; see the decoder's log"
 _NETWORK = "open the network between the workers, and check UCX_NET_DEVICES and UCX_TLS on both"
 _HANGS = f"see whether the prefiller hangs, and restart it if so; else {_NETWORK}"
@@ -29,6 +30,15 @@ _BY_CAUSE = {
     LinkCause.LINK_CAUSE_NIXL: ("nixl", ": the sidecars talk but NIXL does not", _NETWORK),
     LinkCause.LINK_CAUSE_FETCH: ("fetch", " has no payloads", _FETCH),
 }
+# For a link that carries only prefixes: how much it matters, and the remedy. An engine's settings
+# may rule out a link that nobody asked for.
+_FOR_PREFIXES = {
+    LinkCause.LINK_CAUSE_PROFILE: (advice, prefixes.AGREE),
+    LinkCause.LINK_CAUSE_TRANSPORT: (advice, f"widen kvlink_transports, or {_RDMA}"),
+    LinkCause.LINK_CAUSE_LAYOUT: (advice, "to share prefixes, give both the same parallelism"),
+    LinkCause.LINK_CAUSE_FETCH: (fault, "run `kvlink doctor` on the second engine's node"),
+}
+_HOLDER_HANGS = f"see whether the second engine hangs, and restart it if so; else {_NETWORK}"
 
 
 def of_links(links: Iterable[LinkInfo], apart_from: Collection[str] = ()) -> Iterator[Finding]:
@@ -43,8 +53,12 @@ def of_links(links: Iterable[LinkInfo], apart_from: Collection[str] = ()) -> Ite
         else:  # The next release may name a new cause.
             check = "incompatible" if link.state == LinkState.LINK_STATE_INCOMPATIBLE else "load"
             detail, remedy = "", "act on that reason; the decoder's log has more"
+        judge = fault
+        if link.for_prefixes:
+            check, detail = prefixes.CHECK, " shares no prefixes"
+            judge, remedy = _FOR_PREFIXES.get(link.cause, (fault, _HOLDER_HANGS))
         pair = pair_of(link.decoder, link.prefiller)
-        yield _about(link, fault(check, f"{pair}{detail}: {link.reason}", remedy))
+        yield _about(link, judge(check, f"{pair}{detail}: {link.reason}", remedy))
 
 
 def of_transports(

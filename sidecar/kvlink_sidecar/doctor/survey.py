@@ -91,9 +91,10 @@ class Survey:
         """The whole cluster's, or some nodes'. With an engine id, only those from or to it."""
         directory = self._node.directory
         subjects = directory.named(engine_id)
-        everyone = not engine_id or any(engine.entry.profile.serves for engine in subjects)
-        engines = directory.engines.values() if everyone else subjects
-        nodes = {node for e in engines if e.entry.profile.reads for node in e.homes.values()}
+        is_read = any(e.entry.profile.serves or e.entry.profile.prefix_scheme for e in subjects)
+        engines = directory.engines.values() if is_read or not engine_id else subjects
+        readers = (e for e in engines if e.entry.profile.reads or e.entry.profile.fetches)
+        nodes = {node for engine in readers for node in engine.homes.values()}
         asked = random.sample(sorted(nodes), min(len(nodes), most_nodes or len(nodes)))
         answers, silent = await self.ask(asked, InspectRequest(engine_id=engine_id))
         rows = (row for answer in answers.values() for row in answer.links)

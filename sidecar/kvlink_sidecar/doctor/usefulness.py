@@ -8,11 +8,12 @@ from kvlink_proto.pairing import meant_to_pair, obstacle
 from kvlink_proto.v1.admin_pb2 import EngineState, Finding
 from kvlink_proto.v1.record_pb2 import EngineEntry, Profile, Role
 from kvlink_proto.v1.serving_pb2 import FeedReport
+from kvlink_sidecar.core.feeds import missing_roles
 from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.core.pulses import HUNG_AFTER
 from kvlink_sidecar.core.totals import WINDOW
 from kvlink_sidecar.doctor.findings import advice, fault, some_of
-from kvlink_sidecar.feeds.serving.terms import DECODE, PREFILL
+from kvlink_sidecar.feeds.serving.terms import DECODE, PREFILL, REPLICA
 
 # An engine shows only once its model is loaded, so its mate may be this much later.
 STARTING_FOR = 600.0
@@ -43,6 +44,8 @@ def of_engines(node: Node, now: float, excused: Collection[str] = ()) -> Iterato
         if engine.state == EngineState.ENGINE_STATE_DRAINING:
             remedy = "stop it, or put it back with `kvlink drain --undo`"
             yield advice("draining", f"{name} is draining", remedy)
+            continue
+        if entry.profile.role == Role.ROLE_REPLICA:  # It needs no mate, and gets no params.
             continue
         reads = node.totals.of_session(session, READS.name)
         if not entry.stock_peers:
@@ -120,13 +123,13 @@ def of_feeds(node: Node, now: float) -> Iterator[Finding]:
 
 
 def _nothing_offered(report: FeedReport) -> Iterator[Finding]:
-    roles = {standing.role for standing in report.engines.values() if not standing.reason}
-    words = {PREFILL: "prefiller", DECODE: "decoder"}
-    if report.decided and (missing := [word for role, word in words.items() if role not in roles]):
+    words = {PREFILL: "prefiller", DECODE: "decoder", REPLICA: "replica"}
+    if missing := [words[role] for role in missing_roles(report)]:
+        what = " and no ".join(missing) if report.engines else "engine"
         left_out = [f"{at} ({s.reason})" for at, s in report.engines.items() if s.reason]
         yield fault(
             "serving",
-            f"the feed for {report.router} offers no {' and no '.join(missing)}"
+            f"the feed for {report.router} offers no {what}"
             + f". It leaves out {some_of(left_out)}" * bool(left_out),
             "start one, wait for it to load, or undo its drain; `kvlink engines` shows each",
         )

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kvlink_proto.address import Address
 from kvlink_sidecar.feeds.router import Router, RouterError, Turn
+from kvlink_sidecar.feeds.serving.terms import REPLICA
 
 RELOAD_ALLOWANCE = 1.0
 
@@ -37,7 +38,7 @@ class LlmD(Router):
                 "name": f"{self._ips[address]}-{parsed.port}",
                 "address": self._ips[address],
                 "port": str(parsed.port),
-                "labels": {"llm-d.ai/role": turn.verdicts[address].role},
+                "labels": _labels(turn.verdicts[address].role),
             }
             for address, parsed in offered.items()
             if self._ips[address]
@@ -63,6 +64,11 @@ class LlmD(Router):
         draft = self._path.with_name(f".{self._path.name}.{os.getpid()}")
         draft.write_bytes(content)
         draft.replace(self._path)
+
+
+def _labels(role: str) -> dict[str, str]:
+    """In llm-d, a server that does both has no role."""
+    return {} if role == REPLICA else {"llm-d.ai/role": role}
 
 
 async def _ipv4(host: str) -> str:

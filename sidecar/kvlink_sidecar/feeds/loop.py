@@ -17,7 +17,7 @@ from kvlink_sidecar.feeds.health import HealthWatch
 from kvlink_sidecar.feeds.router import Router, RouterError, Turn
 from kvlink_sidecar.feeds.serving.choice import ServingSet
 from kvlink_sidecar.feeds.serving.scope import Scope
-from kvlink_sidecar.feeds.serving.terms import Alarm, Exclusion, Health, Verdict
+from kvlink_sidecar.feeds.serving.terms import REPLICA, Alarm, Exclusion, Health, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Feed:
         self._socket = socket
         self._router = router
         self._scope = scope
-        self._set = ServingSet(router.knows_groups, router.schemes)
+        self._set = ServingSet(router.knows_groups, router.schemes, router.unusable_roles)
         self._report = FeedReport(id=secrets.token_hex(6), router=router.name)
         self._revision = 0
         self._verdicts: Mapping[str, Verdict] = {}
@@ -144,7 +144,8 @@ class Feed:
     def _log_changes(self, verdicts: Mapping[str, Verdict]) -> None:
         for address in sorted(a for a, v in verdicts.items() if v != self._verdicts.get(a)):
             verdict = verdicts[address]
-            state = "not offered:" if verdict.exclusion else "offered to"
+            offered = "offered as a" if verdict.role == REPLICA else "offered to"
+            state = "not offered:" if verdict.exclusion else offered
             detail = verdict.reason if verdict.exclusion else " and ".join(verdict.roles)
             log.info("%s at %s is %s %s", verdict.name, address, state, detail)
         for alarm in self._set.alarms.keys() - self._alarms.keys():

@@ -29,6 +29,7 @@ class Router(ABC):
     forgets = False  # It drops the engines of which it is not told again and again.
     schemes: tuple[str, ...] = ("http", "https")
     health_paths: tuple[str, ...] = ("/health",)
+    unusable_roles: Mapping[str, str] | None = None  # With the reasons.
 
     def strays(self) -> Mapping[str, str]:
         """By address, the scheme of each further API whose health it must know."""

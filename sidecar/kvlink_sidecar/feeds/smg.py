@@ -5,27 +5,27 @@ it and its /health fails.
 """
 
 import asyncio
-import errno
 import functools
 import re
 import time
 from collections.abc import Awaitable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
-import aiohttp
 import msgspec
 
 from kvlink_sidecar.feeds.router import Router, RouterError, Turn
-from kvlink_sidecar.feeds.serving.terms import PREFILL
+from kvlink_sidecar.feeds.serving.terms import PREFILL, REPLICA
+from kvlink_sidecar.feeds.worker_api import NothingListens, WorkerApi, plain
 
-TIMEOUT = aiohttp.ClientTimeout(2)
 ASK_AGAIN_AFTER = 2.0
 CALLS_A_TURN = 100
 WORKERS_LISTED_A_SECOND = 1000  # While the feed has no news. A long list is costly for both sides.
 NAMES_SHOWN = 5
 MARK = "kvlink_feed"  # A label on the workers that feeds have added.
 NO_MODEL = "unknown"  # What SMG files a worker under, if it cannot read its /v1/models.
+REGULAR = "regular"  # Its word for a replica.
+# By method, the statuses that mean that another feed was first, or that a PUT is not supported.
+_HARMLESS = {"POST": (409,), "PUT": (400, 404), "DELETE": (404,)}
 
 _Spec = dict[str, Any]
 
@@ -40,28 +40,20 @@ class _Worker(msgspec.Struct):
     labels: dict[str, str] = {}
 
 
-class _Listing(msgspec.Struct):
-    workers: list[_Worker]
-
-
 class Smg(Router):
     knows_groups = True
     schemes = "http", "https", "grpc"
 
-    def __init__(
-        self, url: str, admin_key: str, engine_key: str, session: aiohttp.ClientSession
-    ) -> None:
-        self.name = f"SMG at {url}"
-        self._url = f"{url}/workers"
-        self._headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
+    def __init__(self, api: WorkerApi, engine_key: str) -> None:
+        self.name = f"SMG at {api.url}"
+        self._api = api
         self._engine_key = engine_key
-        self._session = session
         self._listed: set[str] | None = None  # Addresses, as are the keys of the next.
         self._strays: dict[str, str] = {}
         self._asked: dict[tuple[str, str], float] = {}  # When, by method and URL or id.
         self._added: set[str] = set()  # The URLs that SMG has got since the feed last wanted them.
         self._unusable: dict[str, tuple[str, float]] = {}  # By URL: why, and since when.
-        self._grpc_check = 0.0, False  # When it is next due, and its result.
+        self._pages: dict[str, tuple[float, str]] = {}  # When each is next due, and its text.
         self._resting: tuple[Turn, float] | None = None  # A turn that was all told, and until when.
 
     def strays(self) -> Mapping[str, str]:
@@ -73,7 +65,11 @@ class Smg(Router):
     async def tell(self, turn: Turn) -> None:
         resting, now = self._resting, time.monotonic()
         if not (resting and now < resting[1] and resting[0].verdicts == turn.verdicts):
-            await self._reconcile(turn, now)
+            try:
+                await self._reconcile(turn, now)
+            except NothingListens:  # It will start empty.
+                self._listed, self._asked, self._unusable = set(), {}, {}
+                raise
         late = {u: why for u, (why, at) in self._unusable.items() if now - at > 2 * ASK_AGAIN_AFTER}
         if why := min(late.values(), default=""):
             alike = sorted(url for url in late if late[url] == why)
@@ -81,9 +77,9 @@ class Smg(Router):
 
     async def _reconcile(self, turn: Turn, now: float) -> None:
         self._resting, wanted = None, dict(self._specs(turn))
-        workers = await self._list()
+        workers = await self._api.workers(_Worker)
         self._asked = {key: at for key, at in self._asked.items() if now - at < ASK_AGAIN_AFTER}
-        listed = {_plain(worker.url): worker for worker in workers}
+        listed = {plain(worker.url): worker for worker in workers}
         for url in listed:  # That order is done, so a next one need not wait.
             self._asked.pop(("POST", url), None)
         calls = [*self._corrections(workers, wanted, turn)]
@@ -107,6 +103,11 @@ class Smg(Router):
             faults |= dict.fromkeys(
                 over_grpc, "it does not route to {}: start it with --enable-igw"
             )
+        replicas = [u for u in present if not faults[u] and listed[u].worker_type == REGULAR]
+        if replicas and await self._lacks_pairs():
+            faults |= dict.fromkeys(
+                replicas, "it does not route to {}: start it without --pd-disaggregation"
+            )
         self._unusable = {
             url: (why, self._unusable.get(url, ("", now))[1]) for url, why in faults.items() if why
         }
@@ -120,13 +121,13 @@ class Smg(Router):
                 place = address if role == verdict.role else ":0".join(address.rsplit(":", 1))
                 spec = {
                     "url": (url := f"{verdict.scheme}://{place}"),
-                    "worker_type": role,
+                    "worker_type": REGULAR if role == REPLICA else role,
                     "runtime_type": "vllm",
-                    "kv_connector": "NixlConnector",
-                    "pairing_protocol": verdict.group,
                     "labels": {MARK: turn.scope},
                     "health": {"drain_settle_secs": 0},  # `kvlink drain` does the waiting.
                 }
+                if role != REPLICA:
+                    spec |= {"kv_connector": "NixlConnector", "pairing_protocol": verdict.group}
                 yield url, spec | {"api_key": self._engine_key} if self._engine_key else spec
 
     def _corrections(
@@ -135,10 +136,10 @@ class Smg(Router):
         """An outdated feed acts only on what it sees for itself: an API that is not well."""
         self._strays = {}
         for worker in workers:
-            url, mark = _plain(worker.url), worker.labels.get(MARK)
+            url, mark = plain(worker.url), worker.labels.get(MARK)
             if spec := wanted.get(url):
                 stated = worker.worker_type, worker.pairing_protocol, mark or turn.scope
-                right = stated == (spec["worker_type"], spec["pairing_protocol"], turn.scope)
+                right = stated == (spec["worker_type"], spec.get("pairing_protocol"), turn.scope)
                 if not (turn.outdated or (right and worker.model_id != NO_MODEL)):
                     yield self._replace(worker, spec)
                 continue
@@ -151,13 +152,17 @@ class Smg(Router):
 
     async def _lacks_grpc(self) -> bool:
         """For when it lists a healthy gRPC prefiller. Its router for HTTP then still has none."""
-        if time.monotonic() >= self._grpc_check[0]:
-            url, code = self._url.removesuffix("workers") + "get_server_info", ""
-            with suppress(aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError):
-                async with self._session.get(url, headers=self._headers, timeout=TIMEOUT) as answer:
-                    code = (await answer.json())["error"]["code"]
-            self._grpc_check = time.monotonic() + ASK_AGAIN_AFTER, code == "no_prefill_servers"
-        return self._grpc_check[1]
+        return "no_prefill_servers" in await self._glance("get_server_info")
+
+    async def _lacks_pairs(self) -> bool:
+        """For when it lists a healthy replica, which it takes and does not use in P/D mode."""
+        return "insufficient healthy workers" in await self._glance("readiness")
+
+    async def _glance(self, page: str) -> str:
+        if time.monotonic() >= self._pages.get(page, (0.0, ""))[0]:
+            text = await self._api.page(page)
+            self._pages[page] = time.monotonic() + ASK_AGAIN_AFTER, text
+        return self._pages[page][1]
 
     async def _add(self, url: str, spec: _Spec) -> None:
         await self._ask("POST", url, spec)
@@ -168,45 +173,16 @@ class Smg(Router):
         if await self._ask("PUT", worker.id, spec) == 400:
             await self._ask("DELETE", worker.id)
 
-    async def _list(self) -> list[_Worker]:
-        _, content = await self._call("GET", self._url)
-        try:
-            return msgspec.json.decode(content, type=_Listing).workers
-        except msgspec.DecodeError as error:
-            raise RouterError(f"its answer is no list of workers: {error}") from None
-
     async def _ask(self, method: str, subject: str, body: Any = None) -> int | None:
         """Returns the status, or None if SMG has just been asked the same."""
         if (method, subject) in self._asked:
             return None
         self._asked[method, subject] = time.monotonic()
-        url = self._url if method == "POST" else f"{self._url}/{subject}"
         try:
-            return (await self._call(method, url, body))[0]
+            return await self._api.change(method, subject, body, _HARMLESS[method])
         except RouterError:
             self._asked.pop((method, subject), None)
             raise
-
-    async def _call(self, method: str, url: str, body: Any = None) -> tuple[int, bytes]:
-        try:
-            async with self._session.request(
-                method, url, json=body, headers=self._headers, timeout=TIMEOUT
-            ) as answer:
-                content = await answer.read()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            if getattr(error, "errno", None) == errno.ECONNREFUSED:  # It will start empty.
-                self._listed, self._asked, self._unusable = set(), {}, {}
-                raise RouterError("nothing listens there") from None
-            raise RouterError(str(error) or "it does not answer") from None
-        if answer.status in (401, 403):
-            raise RouterError(
-                f"it answers {answer.status}: set KVLINK_ROUTER_API_KEY to an admin's key"
-            )
-        done_by_another = (method, answer.status) in (("POST", 409), ("PUT", 404), ("DELETE", 404))
-        if not (answer.ok or done_by_another or (method, answer.status) == ("PUT", 400)):
-            detail = content[:200].decode(errors="replace")
-            raise RouterError(f"it answers {method} with {answer.status}: {detail}")
-        return answer.status, content
 
 
 def _fault(worker: _Worker | None) -> str:
@@ -216,11 +192,6 @@ def _fault(worker: _Worker | None) -> str:
     if worker.model_id == NO_MODEL:
         return "it cannot read the model of {}: set KVLINK_ENGINE_API_KEY to the engines' --api-key"
     return "" if worker.is_healthy else "it takes {} for unhealthy: see its log"
-
-
-def _plain(url: str) -> str:
-    """With --dp-aware, SMG makes a worker of each rank, with `@RANK` after the URL."""
-    return url.lower().partition("@")[0].rstrip("/")
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -1,4 +1,4 @@
-"""vllm-router's discovery port. It takes announcements, and nothing else.
+"""vllm-router's discovery port, for P/D mode. It takes announcements, and nothing else.
 
 An entry cannot be withdrawn. It ends as the fifth whole second after its last announcement begins,
 on the router's wall clock. The router pairs all that it has, so a group must begin just as the one
@@ -17,7 +17,7 @@ import zmq
 
 from kvlink_proto.address import Address
 from kvlink_sidecar.feeds.router import Router, RouterError, Turn
-from kvlink_sidecar.feeds.serving.terms import DECODE, PREFILL, Verdict
+from kvlink_sidecar.feeds.serving.terms import DECODE, PREFILL, REPLICA, Verdict
 
 ENTRY_LIFE = 5
 # A change of group that is due within this time is waited for, and not left to the next turn.
@@ -31,6 +31,9 @@ class VllmRouter(Router):
 
     def __init__(self, address: Address) -> None:
         self.name = f"vllm-router at {address}"
+        self.unusable_roles = {
+            REPLICA: "a discovery port takes no replicas: give a feed a plain router's http:// URL"
+        }
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         options = {
             zmq.IMMEDIATE: 1,  # Or a router that returns would get outdated news.

@@ -27,7 +27,8 @@ from prometheus_client.registry import Collector
 from kvlink_proto import transports
 from kvlink_proto.address import Address
 from kvlink_proto.metrics import BUCKETS, ENGINE_METRICS
-from kvlink_proto.v1.record_pb2 import ROLE_KV_CONSUMER
+from kvlink_proto.v1.record_pb2 import ROLE_KV_CONSUMER, ROLE_REPLICA
+from kvlink_sidecar.core.feeds import missing_roles
 from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.errors import cannot_listen
 from kvlink_sidecar.observe import listings
@@ -77,14 +78,13 @@ class NodeCollector(Collector):
                 yield counter
 
     def _offered_engines(self) -> Metric:
-        """A node with no feed has no series, so that 0 always means that nothing is offered."""
+        """A role that no feed here needs has no series, so that 0 always means a fault."""
         gauge = GaugeMetricFamily(
             "kvlink_offered_engines", "Engines that this node's feeds offer.", labels=["role"]
         )
-        if any(report.decided for report in self._node.feeds.reports()):
-            counts = Counter(offered(self._node).values())
-            for role in "prefill", "decode":
-                gauge.add_metric([role], counts[role])
+        counts = Counter(offered(self._node).values())
+        for role in sorted(set(counts).union(*map(missing_roles, self._node.feeds.reports()))):
+            gauge.add_metric([role], counts[role])
         return gauge
 
     def _held_kv(self) -> Metric:
@@ -96,7 +96,7 @@ class NodeCollector(Collector):
         shares, now = defaultdict(list), time.monotonic()
         for session, entry in self._node.agents.schedulers.items():
             activity = self._node.pulses.activity(session, now)
-            prefills = entry.profile.role != ROLE_KV_CONSUMER
+            prefills = entry.profile.role not in (ROLE_KV_CONSUMER, ROLE_REPLICA)
             if prefills and activity and activity.HasField("held_kv_share"):
                 shares[entry.profile.pool, entry.served_model].append(activity.held_kv_share)
         for labels, of_each in shares.items():

@@ -1,7 +1,7 @@
 """Turns the fleet's engines, their health and their links into a verdict on each API. Sans-IO.
 
 Certain evidence leaves out an API by itself. The rest form groups that can pair, and suspicion
-then leaves out a few of each group.
+then leaves out a few of each group. Replicas pair with nobody, so they are all one group.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -13,19 +13,37 @@ from kvlink_sidecar.feeds.serving.evidence import Evidence, Silence
 from kvlink_sidecar.feeds.serving.outliers import Outliers
 from kvlink_sidecar.feeds.serving.pairs import ByKinds, Group, Kinds
 from kvlink_sidecar.feeds.serving.roster import Roster
-from kvlink_sidecar.feeds.serving.terms import DECODE, PREFILL, Alarm, Exclusion, Health, Verdict
+from kvlink_sidecar.feeds.serving.terms import (
+    DECODE,
+    PREFILL,
+    REPLICA,
+    Alarm,
+    Exclusion,
+    Health,
+    Verdict,
+)
 
 GONE_SHOWN_FOR = 60.0
 LONGEST_REST = 1.0  # Between two decisions, while there is no news.
-NO_ROLE = "kv_both does not say whether it prefills or decodes: use kv_producer or kv_consumer"
+NO_ROLE = (
+    "kv_both does not say whether it prefills or decodes: "
+    "use kv_producer, kv_consumer or kvlink_replica"
+)
+TOO_MANY = "too many engines hang, are silent or have a broken link to leave them out"
 NOT_THE_SAME = "it has restarted while the feed's sidecar was away, and does not name the model"
 
 
 class ServingSet:
-    def __init__(self, router_knows_groups: bool, schemes: Collection[str] = ("http",)) -> None:
+    def __init__(
+        self,
+        router_knows_groups: bool,
+        schemes: Collection[str] = ("http",),
+        unusable_roles: Mapping[str, str] | None = None,
+    ) -> None:
         self.alarms: dict[Alarm, str] = {}
         self._many_groups = router_knows_groups
         self._schemes = schemes
+        self._unusable_roles = unusable_roles or {}
         self._roster = Roster()
         self._evidence = Evidence(self._roster)
         self._verdicts: dict[str, Verdict] = {}
@@ -53,7 +71,7 @@ class ServingSet:
         if self._evidence.inherited is None:
             engines = [engine for api in self._roster.apis.values() for engine in api]
             self._evidence.inherited = {engine.life for engine in engines}
-            self._may_do_without_prefillers = bool(engines)
+            self._may_do_without_prefillers = any(engine.role != REPLICA for engine in engines)
         self._due = 0.0
 
     def on_other_model(self) -> None:
@@ -92,10 +110,13 @@ class ServingSet:
             if reservation:
                 spare[address] = verdict
         roles = {verdict.role for verdict in verdicts.values() if not verdict.exclusion}
-        if DECODE not in roles:  # A late answer is better than none.
-            verdicts |= {address: v for address, v in spare.items() if v.role not in roles}
+        needed = ({REPLICA} if DECODE in roles else {REPLICA, PREFILL, DECODE}) - roles
+        # A late answer is better than none.
+        verdicts |= {address: v for address, v in spare.items() if v.role in needed}
         self._may_do_without_prefillers |= PREFILL in roles
-        verdicts |= self._together({a: v for a, v in verdicts.items() if not v.exclusion})
+        fit = {address: v for address, v in verdicts.items() if not v.exclusion}
+        verdicts |= self._together({a: v for a, v in fit.items() if v.role != REPLICA})
+        verdicts |= self._suspect_replicas({a: v for a, v in fit.items() if v.role == REPLICA})
         self._written_off = {
             address
             for address, verdict in verdicts.items()
@@ -104,7 +125,7 @@ class ServingSet:
         return verdicts
 
     def _alone(self, address: str, now: float) -> tuple[Verdict, Verdict | None]:
-        """The verdict by certain evidence, and one that holds unless no decoder would be left."""
+        """The verdict by certain evidence, and one that holds unless none would answer."""
         engines, health = self._roster.apis[address], self._evidence.health[address]
         name, first = ", ".join(engine.engine_id for engine in engines), engines[0]
         verdict = Verdict(name, first.role, first.scheme, any(e.draining for e in engines))
@@ -114,6 +135,8 @@ class ServingSet:
             return verdict.excluded("engines of different roles give this address"), None
         if not first.role:
             return verdict.excluded(NO_ROLE), None
+        if why := self._unusable_roles.get(first.role):
+            return verdict.excluded(why, Exclusion.OTHER_MODE), None
         if first.scheme not in self._schemes:
             return verdict.excluded(f"the router cannot use a {first.scheme}:// engine"), None
         if first.life in self._roster.restarted and health.dead:
@@ -148,6 +171,15 @@ class ServingSet:
         result = self._serve(groups, fit) if groups else {}
         return result | {a: _lonely(v, kinds[a], sides) for a, v in fit.items() if a not in result}
 
+    def _suspect_replicas(self, fit: Mapping[str, Verdict]) -> dict[str, Verdict]:
+        """They are judged as decoders with no prefiller, so their links do not count."""
+        if not fit:
+            return {}
+        outliers = Outliers(Group("", [], list(fit)), self._evidence.suspicions())
+        if not outliers.cured:
+            self.alarms[Alarm.TOO_MANY_SUSPECTS] = TOO_MANY
+        return {address: fit[address].excluded(why) for address, why in outliers.left_out.items()}
+
     def _serve(self, groups: list[Group], fit: Mapping[str, Verdict]) -> dict[str, Verdict]:
         suspicions, result = self._evidence.suspicions(), {}
         judged = [(group, Outliers(group, suspicions)) for group in groups]
@@ -159,9 +191,7 @@ class ServingSet:
             elif group is not best and not self._many_groups:
                 reason = "the router knows no groups, and it cannot pair with the one that serves"
             elif not outliers.cured:
-                self.alarms[Alarm.TOO_MANY_SUSPECTS] = (
-                    "too many engines hang, are silent or have a broken link to leave them out"
-                )
+                self.alarms[Alarm.TOO_MANY_SUSPECTS] = TOO_MANY
             for address in *group.prefillers, *group.decoders:
                 verdict = fit[address]._replace(group=group.name, prefills_too=not group.prefillers)
                 why = outliers.left_out.get(address, reason or None)

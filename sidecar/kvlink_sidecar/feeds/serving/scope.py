@@ -15,8 +15,8 @@ class Ambiguous(Exception):
 class Scope:
     """What the operator has left open is settled by the first engines that are seen.
 
-    The pool then stays. The model is the earliest that still has a decoder, so the feed follows a
-    replacement, and returns if its first model was only away.
+    The pool then stays. The model is the earliest that still has a decoder or a replica, so the
+    feed follows a replacement, and returns if its first model was only away.
     """
 
     def __init__(self, model: str, pool: str) -> None:
@@ -64,8 +64,8 @@ def _scope(entry: EngineEntry) -> tuple[str, str]:
 
 def _decodes(candidate: Candidate) -> bool:
     entry = candidate.entry
-    is_decoder = entry.profile.role == Role.ROLE_KV_CONSUMER
-    return is_decoder and candidate.vouched_for and not entry.draining
+    answers = entry.profile.role in (Role.ROLE_KV_CONSUMER, Role.ROLE_REPLICA)
+    return answers and candidate.vouched_for and not entry.draining
 
 
 def _flags(scopes: Iterable[tuple[str, str]]) -> str:

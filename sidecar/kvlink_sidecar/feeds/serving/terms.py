@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from kvlink_proto.v1.record_pb2 import EngineEntry, Halt, Role
 
-PREFILL, DECODE = "prefill", "decode"
-_ROLES = {Role.ROLE_KV_PRODUCER: PREFILL, Role.ROLE_KV_CONSUMER: DECODE}
+PREFILL, DECODE, REPLICA = "prefill", "decode", "replica"
+_ROLES = {Role.ROLE_KV_PRODUCER: PREFILL, Role.ROLE_KV_CONSUMER: DECODE, Role.ROLE_REPLICA: REPLICA}
 
 
 class RosterEngine(NamedTuple):
@@ -43,6 +43,7 @@ class Exclusion(Enum):
     DRAINING = auto()
     HALTED = auto()  # It is paused, or shutting down.
     ALONE = auto()  # No engine of the other role is up.
+    OTHER_MODE = auto()  # The router has no use for its role. Another router may.
     FAULT = auto()  # Anything else. Only this is reported to `kvlink doctor`.
 
 
