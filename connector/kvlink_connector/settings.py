@@ -32,6 +32,8 @@ class Keys(msgspec.Struct, frozen=True, rename=lambda name: PREFIX + name):
     ) = None
     http_address: str | None = None
     transports: frozenset[str] | None = None
+    replica: bool = False
+    share_prefixes: bool = True
     stock_peers: bool = False
     untested_vllm: bool = False
     patch_ucx: bool = True

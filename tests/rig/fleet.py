@@ -141,3 +141,7 @@ class Fleet:
 
     def decoder(self, sidecar, engine_id="D", **options):
         return self.engine(engine_id, "kv_consumer", sidecar, **options)
+
+    def replica(self, sidecar, engine_id="R", extra=None, **options):
+        extra = {"kvlink_replica": True, **(extra or {})}
+        return self.engine(engine_id, "kv_both", sidecar, extra=extra, **options)

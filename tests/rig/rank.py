@@ -135,6 +135,9 @@ class Rank(ReplacesWeights, WorkerBase):
     def list_loras(self):
         return set()
 
+    def execute_model(self, scheduler_output, work):
+        return self.step(scheduler_output, work)
+
     def step(self, scheduler_output, work):
         self.model.scratch += 1
         return self.runner.step(scheduler_output, [partial(self.forward, *job) for job in work])

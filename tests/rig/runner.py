@@ -25,6 +25,12 @@ def across_processes(message):
     return pickle.loads(pickle.dumps(message))
 
 
+def sent(scheduler_output):
+    copied = copy.copy(scheduler_output)
+    copied.kv_connector_metadata = across_processes(copied.kv_connector_metadata)
+    return copied
+
+
 def _for_the_scheduler(output):
     return across_processes(output.kv_connector_output or KVConnectorOutput())
 
@@ -44,11 +50,11 @@ class Runner:
         self._launched = deque()  # Kernels, in the stream's order.
         self._free_at = 0.0  # When the device will have run them.
         self.device_seconds = 0.0  # How long a forward pass takes, with the GIL free.
+        self.token_seconds = 0.0  # And how much longer for each of its tokens.
 
-    def step(self, scheduler_output, kernels):
+    def step(self, scheduled, kernels):
         """`kernels` are the forward pass. Returns a call that awaits the connector's output."""
-        driver, scheduled = self.driver, copy.copy(scheduler_output)
-        scheduled.kv_connector_metadata = across_processes(scheduled.kv_connector_metadata)
+        driver = self.driver
         if hasattr(driver, "handle_preemptions"):  # Before 0.36 `pre_forward` does this.
             driver.handle_preemptions(scheduled)
         if kernels:
@@ -65,7 +71,8 @@ class Runner:
         driver = self.driver
         driver.pre_forward(scheduled)
         self._launched += kernels
-        self._free_at = computed_at = max(self._free_at, time.monotonic()) + self.device_seconds
+        seconds = self.device_seconds + self.token_seconds * scheduled.total_num_scheduled_tokens
+        self._free_at = computed_at = max(self._free_at, time.monotonic()) + seconds
         driver.finish_forward()
         take_results = driver.transfer_results_taker() if POLLS else None
         results = driver.post_forward(scheduled.finished_req_ids)

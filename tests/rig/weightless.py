@@ -42,6 +42,7 @@ from rig.calls import use_kv_layouts
 from rig.checkpoints import ensure_weights
 from rig.connector_config import transfer_config
 from rig.rank import PAINT, Rank
+from rig.runner import sent
 
 IMAGE = PlaceholderRange(offset=1, length=8)
 FILLER = 1000  # The token that it samples.
@@ -162,7 +163,7 @@ class InProcessExecutor(Executor):
         fields = {"req_ids": request_ids, "sampled_token_ids": sampled}
         if "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters:  # Until 0.35.
             fields["req_id_to_index"] = {id_: index for index, id_ in enumerate(request_ids)}
-        steps = [rank.step(scheduler_output, work) for rank in self.ranks]
+        steps = [rank.execute_model(sent(scheduler_output), work) for rank in self.ranks]
 
         def output():
             outputs = [ModelRunnerOutput(**fields, kv_connector_output=step()) for step in steps]
@@ -315,6 +316,11 @@ class Engine:
         for rank in self.core.model_executor.ranks:
             rank.runner.device_seconds = step_seconds
 
+    def pace_prefill(self, seconds_per_token):
+        """From now on each token adds this much to a forward pass."""
+        for rank in self.core.model_executor.ranks:
+            rank.runner.token_seconds = seconds_per_token
+
     def lengthen_step(self, seconds):
         self.core.scheduler.connector.connector_scheduler._pulse._stepped -= seconds
 
@@ -356,6 +362,34 @@ class Engine:
 
     def wake_up(self):
         self.core.wake_up()
+
+    def reset_prefix_cache(self):
+        return self.core.reset_prefix_cache()
+
+    def unfinished(self):
+        return len(self.core.scheduler.requests)
+
+    def refill(self, prompt):
+        """Computes a cached prompt again, into the blocks that it has."""
+        pool = self.core.scheduler.kv_cache_manager.block_pool
+        blocks = [block for block in pool.blocks if block.block_hash]
+        blocks.sort(key=lambda block: block.block_hash_num_tokens)
+        pool.evict_blocks({block.block_id for block in blocks})
+        pool.touch(blocks)
+        pool.free_blocks(blocks)
+        self.submit("refill", prompt, None)
+        while self.has_work:
+            self.step()
+        assert all(block.block_hash for block in blocks)
+
+    def move_on(self, rank):
+        """As if that rank alone had begun a step that reuses every block."""
+        self.workers[rank]._tags.clear()
+        for values in self.core.model_executor.ranks[rank].values:
+            values[:] = PAINT
+
+    def has_heard_of_copies(self):
+        return any(worker._hold._taken for worker in self.workers)
 
     def free_blocks(self):
         return self.core.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()

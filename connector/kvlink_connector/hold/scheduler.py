@@ -60,7 +60,12 @@ class HoldScheduler:
         return keys_of(request.alias_of or request.id, request.params, content)
 
     def offer(
-        self, request: Request, params: dict[str, Any], incarnation: str, node: str
+        self,
+        request: Request,
+        params: dict[str, Any],
+        incarnation: str,
+        node: str,
+        origin: str = "",
     ) -> dict[str, Any]:
         """Holds the blocks that vLLM's `params` name as a lease, and adds the ticket."""
         grant = self._leases.grant_of(request.id)
@@ -72,4 +77,4 @@ class HoldScheduler:
         adapter = self._adapters.identity(request.adapter)
         content = request.content(params["remote_num_tokens"], adapter)
         content = self._absent.restore(request.id, content)
-        return kv_params.issue(params, content, grant, incarnation, node)
+        return kv_params.issue(params, content, grant, incarnation, node, origin)

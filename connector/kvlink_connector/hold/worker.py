@@ -18,11 +18,13 @@ from kvlink_connector.wire.messages import (
     StepReport,
     read_notification,
 )
+from kvlink_connector.wire.prefixes import Taken
 from kvlink_connector.wire.push import Asks, Leg
 
 DROP_NOTIFICATIONS_EVERY = 10.0
 # Notifications must be polled for: this often while a leg has only just come further unasked.
 SOONEST_LISTEN = 0.001
+SELDOM = 0.25
 NEVER_ASKED = 0.01  # Readers ask only the first of the ranks that they read from.
 
 Renewer = Callable[[Iterable[str]], None]  # Puts off the expiry of these requests' leases.
@@ -51,6 +53,7 @@ class HoldWorker:
         self._lock = threading.Lock()  # For the answers, and to keep notifications in order.
         self._inbox: deque[tuple[str, Done | Renew | bytes]] = deque()
         self.table = FenceTable(agent, slots)
+        self._taken: dict[int, None] = {}
         self._renew = renew
         self._agent = agent
         self._stock = stock
@@ -58,7 +61,7 @@ class HoldWorker:
         self._holds: dict[str, _Hold] = {}  # By request id.
         self._request_ids: dict[str, str] = {}  # By lease id.
         self._released: set[str] = set()
-        self._notifications_due = 0.0
+        self._notifications_due = self._listen_due = 0.0
 
     def follow(self, orders: StepOrders) -> None:
         for request_id in orders.revoked:  # First, since a new grant may reuse the slot.
@@ -96,6 +99,20 @@ class HoldWorker:
             soonest = SOONEST_LISTEN if self._answers.has_readers else NEVER_ASKED
             return now + min(max(soonest, (now - self._answers.last_news) / 8), SWEEP_EVERY)
 
+    def listen_seldom(self, now: float) -> float:
+        """For a rank that nobody asks. An idle one would never take its peers' notifications."""
+        if now >= self._listen_due:
+            self._listen_due = now + SELDOM
+            self.listen(now)
+        return self._listen_due
+
+    def take_taken(self) -> list[int]:
+        if not self._taken:
+            return []
+        with self._lock:
+            taken, self._taken = self._taken, {}
+        return [*taken]
+
     def take_released(self, awaited: Container[str], now: float) -> set[str]:
         """A release that vLLM does not await yet stays here: reporting it would kill the engine."""
         # NIXL's call blocks while a link is loading, so a rank with no lease makes it seldom.
@@ -121,7 +138,9 @@ class HoldWorker:
     def _take_notifications(self, now: float) -> None:
         for sender, messages in self._agent.get_new_notifs().items():
             for raw in messages:
-                if not isinstance(message := read_notification(raw), Asks):
+                if isinstance(message := read_notification(raw), Taken):
+                    self._taken |= {b: None for b in message.blocks if 0 < b < self.table.slots}
+                elif not isinstance(message, Asks):
                     self._inbox.append((sender, message or raw))
                 elif self._answers:
                     self._answers.on_asks(sender, message, now)

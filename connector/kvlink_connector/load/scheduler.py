@@ -162,7 +162,12 @@ class LoadScheduler:
         return self._claims.needs_steps or bool(paused and pushes)
 
     def take_orders(
-        self, reads: Mapping[str, bool], computing: bool, paused: bool, now: float
+        self,
+        reads: Mapping[str, bool],
+        computing: bool,
+        paused: bool,
+        now: float,
+        fetching: bool = False,
     ) -> StepOrders:
         """`reads` are those that vLLM has queued, each with whether it has anything to load."""
         for request_id, loads in reads.items():
@@ -174,7 +179,7 @@ class LoadScheduler:
         # With async scheduling the step before may still be running. Data-parallel engines step
         # together, so one that waits would hold up the rest.
         busy = computing or self._computed or self.data_parallel
-        orders.only_loading, self._computed = bool(self._claims) and not busy, computing
+        orders.only_loading, self._computed = bool(self._claims or fetching) and not busy, computing
         return orders
 
     def on_stall(self, leases: int, now: float) -> None:

@@ -88,6 +88,10 @@ class ReadThread:
         heard = self._worker.heard
         return [heard.popleft() for _ in range(len(heard))]
 
+    def take_drained(self) -> list[str]:
+        drained = self._worker.fetching.drained
+        return [drained.popleft() for _ in range(len(drained))]
+
     def after_step(self, engine_paused: bool) -> None:
         self._worker.engine_paused = engine_paused
         self.wake(in_any_case=self._must_begin)

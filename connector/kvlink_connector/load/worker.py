@@ -14,6 +14,7 @@ from typing import Protocol
 from kvlink_connector.links.bandwidth import Moved
 from kvlink_connector.links.table import Link, Wait
 from kvlink_connector.links.thread import Links
+from kvlink_connector.load import fetching
 from kvlink_connector.load.asks import Answer, Asks
 from kvlink_connector.load.notices import Notices
 from kvlink_connector.load.table import Load, On, State
@@ -23,6 +24,7 @@ from kvlink_connector.sidecar.client import Outlet
 from kvlink_connector.wire.fence import Check, FenceReader
 from kvlink_connector.wire.messages import Heard, StepOrders, Timing
 from kvlink_connector.wire.params import CHECKSUMS, answered_source
+from kvlink_connector.wire.prefixes import Fetched
 from kvlink_connector.wire.push import Asked, Part
 from kvlink_proto.loads import SLOW_SECONDS
 from kvlink_proto.metrics import REQUEST_WAIT
@@ -36,15 +38,13 @@ RENEW_IN_PAUSE = 1.0
 ABORTED = "its request was aborted"
 
 
-class Reader(Protocol):
+class Reader(fetching.Reader, Protocol):
     """What moves the data: vLLM's worker, as `seam/pull/transfers.py` has it."""
 
     def post_read(self, request_id: str) -> None: ...
     def post_part(self, request_id: str, key: str, part: Part) -> None: ...
     def reads_in_parts(self, key: str) -> bool: ...
     def poll_reads(self) -> tuple[set[str], set[str]]: ...
-    def take_bytes(self, request_id: str) -> int: ...
-    def end_read(self, request_id: str) -> None: ...
     def count_failed_notification(self) -> None: ...
 
 
@@ -58,6 +58,7 @@ class Verdict:
     link: Link | None = None  # Still pinned, as vLLM needs the prefiller's layout to finish.
     timing: Timing | None = None
     checksums: str = ""  # vLLM's own, where they came with an answer.
+    fetched: Fetched | None = None  # For a fetch, which may be given up with a READ in flight.
 
 
 class LoadWorker:
@@ -70,6 +71,7 @@ class LoadWorker:
         self.heard: deque[tuple[str, Heard]] = deque()  # For the scheduler, by request id.
         self.last_posted = 0.0  # A READ of KV or of a fence.
         self.engine_paused = False
+        self.fetching = fetching.Fetching(vllm, agent, links, self._on_fetched)
         self._vllm, self._agent, self._links, self._sidecar = vllm, agent, links, sidecar
         self._asks = asks
         self._notices = Notices(agent, links, sidecar, vllm.count_failed_notification)
@@ -84,6 +86,7 @@ class LoadWorker:
         self._warnings = RateLimitedWarnings()
 
     def follow(self, orders: StepOrders, now: float) -> None:
+        self.fetching.ordered |= orders.fetches
         for request_id, attempt in orders.asks.items():
             self._loads[request_id] = Load(request_id, attempt, ask=attempt)
             self._asks.ask(request_id, attempt, now)
@@ -109,6 +112,9 @@ class LoadWorker:
 
     def start(self, request_id: str, loads: bool, now: float) -> None:
         """vLLM has named the blocks. It `loads` nothing if the prompt was in the local cache."""
+        if request_id in self.fetching.ordered:
+            self.fetching.start(request_id, now)
+            return
         if loads:
             self._apply(self._loads[request_id], On.BLOCKS, now)
             return
@@ -122,10 +128,12 @@ class LoadWorker:
     def advance(self, now: float) -> float | None:
         """Returns when to call again. None means that nothing is under way."""
         self._send_batches()
-        if self._flying:
+        if self._flying or self.fetching.jobs:
             self._poll_reads(now)
             self._poll_fences(now)
             self._probe_slow_links(now)
+            self.fetching.advance(now)
+            self.last_posted = max(self.last_posted, self.fetching.last_posted)
         for answer in self._asks.advance(now):
             # It may have ended since, also by an earlier answer of this batch.
             if (load := self._loads.get(answer.request_id)) and load.ask:
@@ -140,6 +148,7 @@ class LoadWorker:
     def void_all(self, now: float) -> None:
         for load in [load for load in self._loads.values() if load.first_posted]:
             self._give_up(load, "this engine's weights were replaced meanwhile", now, "void")
+        self.fetching.void_all()
         for verdict in self.verdicts:
             verdict.failed = True
 
@@ -150,12 +159,13 @@ class LoadWorker:
 
     def abandon(self) -> None:
         self._asks.stop()
+        self.fetching.abandon()
         while self._checks:
             self._fence.abandon(self._checks.popitem()[1])
 
     def _due(self, now: float) -> float | None:
         times = [*self._asks.due()]
-        if self._flying:
+        if self._flying or self.fetching.jobs:
             times.append((self.last_posted, True))
         if self._waits or self._notices.giving_back or self._asks.polling:
             times.append((now + LAST_POLL, False))
@@ -276,6 +286,7 @@ class LoadWorker:
 
     def _poll_reads(self, now: float) -> None:
         landed, broken = self._vllm.poll_reads()
+        self.fetching.on_polled(landed, broken, now)
         looked, self._looked = self._looked, now
         for request_id in broken:
             self._apply(self._loads[request_id], On.BROKEN, now)
@@ -349,6 +360,9 @@ class LoadWorker:
         if load.ask:
             verdict.checksums = load.attempt.source.terms.get(CHECKSUMS, "")
         self.verdicts.append(verdict)
+
+    def _on_fetched(self, fetched: Fetched) -> None:
+        self.verdicts.append(Verdict(fetched.fetch_id, failed=False, fetched=fetched))
 
     def _count_wait(self, load: Load, now: float) -> None:
         self._sidecar.tally.observe(REQUEST_WAIT, now - (load.waiting_since or now))

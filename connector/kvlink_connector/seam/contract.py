@@ -32,7 +32,7 @@ TABLE = {
         bind_connector_metadata(connector_metadata)
         get_handshake_metadata() get_transfer_results(finished_req_ids)
         get_required_kvcache_layout(vllm_config) supports_checkpoint(vllm_config)@0.36
-        ~__init__ ~start_load_kv""",
+        has_unordered_loads@0.36 requires_kv_delivery ~__init__ ~start_load_kv""",
     NIXL_SCHEDULER: """__init__(vllm_config,engine_id,kv_cache_config) shutdown()
         set_xfer_handshake_metadata(metadata) on_new_request(request) has_pending_push_work()
         get_num_new_matched_tokens(request,num_computed_tokens)
@@ -57,6 +57,7 @@ TABLE = {
         pcp_dcp_sharded pcp_rank transfer_topo use_host_buffer xfer_handshake_metadata xfer_stats
         block_size _physical_blocks_per_logical_kv_block ~_apply_prefix_caching
         ~add_remote_agent ~_read_blocks ~_handle_failed_transfer ~_reap_expired_send_leases
+        _sync_device_after_direct_recv(done_recving) _groups_match(engine_id)@0.36
         ~_prep_descs ~_sync_block_size_with_kernel""",
     f"{_NIXL}.base_worker": "NixlWrapper zmq_ctx(socket_type,addr)",
     f"{_NIXL}.metadata": "compute_nixl_compatibility_hash(vllm_config,attn_backend_name)",
@@ -86,15 +87,27 @@ TABLE = {
         running waiting async_kv_waiting@0.34 deferred_waiting get_request_counts()
         _enqueue_waiting_request(request) _request_remaining_blocks(request)
         ~add_request ~finish_requests ~has_requests ~_admits_inflight_kv_load@0.34
-        requests get_num_unfinished_requests() ~schedule ~update_from_output ~_connector_finished
+        requests get_num_unfinished_requests() ~schedule ~_connector_finished
+        update_from_output(scheduler_output) failed_recving_kv_req_ids
         ~_handle_failed_recving ~_handle_invalid_blocks ~_update_waiting_for_remote_kv
         ~_update_from_kv_xfer_finished""",
     "vllm.v1.core.kv_cache_manager:KVCacheManager": """block_pool coordinator
-        evict_blocks(block_ids)
+        evict_blocks(block_ids) cache_blocks(request,num_computed_tokens)
         allocate_slots(request,num_new_tokens,num_new_computed_tokens,new_computed_blocks,
             num_lookahead_tokens,num_external_computed_tokens,delay_cache_blocks)
         get_block_ids_for_computed_tokens(request_id,num_computed_tokens)""",
-    "vllm.v1.core.kv_cache_utils": "get_kv_cache_capacity(vllm_config,kv_cache_config)",
+    "vllm.v1.core.block_pool:BlockPool": """blocks free_block_queue hash_block_size
+        cache_full_blocks(request,blocks,num_cached_blocks,num_full_blocks,block_size,
+            kv_cache_group_id)
+        _remove_cached_block_hashes(block) reset_prefix_cache() touch(blocks)
+        free_blocks(ordered_blocks) get_cached_block(block_hash,kv_cache_group_ids)
+        num_hash_lookahead_tokens@0.33 ~get_new_blocks ~move_block_hashes""",
+    "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager": """block_size
+        get_num_skipped_tokens(num_computed_tokens)""",
+    f"{_NIXL}.metadata:NixlConnectorMetadata": """add_new_req_to_recv(request_id,local_block_ids,
+        kv_transfer_params,local_num_computed_blocks,awaiting_kvs)""",
+    "vllm.v1.core.kv_cache_utils": """get_kv_cache_capacity(vllm_config,kv_cache_config)
+        ~get_request_block_hasher ~generate_block_hash_extra_keys""",
     "vllm.v1.kv_cache_interface:KVCacheConfig": """select_transfer_block_ids(block_ids)
         transfer_group_ids""",
     "vllm.v1.engine.core:EngineCore": """collective_rpc(method) set_weight_version(weight_version)
@@ -117,7 +130,7 @@ TABLE = {
     "vllm.lora.request": "_TensorLoRARequest@0.35",
     "vllm.lora.worker_manager:LRUCacheWorkerLoRAManager": "~add_adapter ~_load_adapter",
     "vllm.model_executor.parameter:SharedWeightParameter": "~__init__",
-    "vllm.v1.worker.worker_base:WorkerBase": "apply_model(fn)",
+    "vllm.v1.worker.worker_base:WorkerBase": "apply_model(fn) execute_model(scheduler_output)",
     "vllm.config.model:ModelConfig": """_apply_dict_overrides(config,overrides) _hf_config_revision
         hf_config hf_config_path hf_overrides hf_text_config hf_token is_moe model_weights
         checkpoint_prepare_on_startup@0.36""",

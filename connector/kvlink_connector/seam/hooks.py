@@ -104,11 +104,15 @@ def ignore_hits(connector: Any, applies: Callable[[Any], bool]) -> None:
 
 
 def guard_allocations(
-    cache: Any, may_compute: Callable[[Any, int], bool], on_full: Callable[[], None]
+    cache: Any,
+    may_compute: Callable[[Any, int], bool],
+    on_full: Callable[[], None],
+    starting: Method | None,
 ) -> None:
     """Keeps a request out of a step, unless it may be computed after that many newly found tokens.
 
     vLLM allocates once it has settled where a request starts, whatever the connector told it.
+    `starting` is called in place of an allocation for a request that is not running.
     """
 
     def around(allocate: Method, request: Any, *arguments: Any, **options: Any) -> Any:
@@ -118,7 +122,13 @@ def guard_allocations(
         loads = options.get("delay_cache_blocks")
         if not (loads or may_compute(request, found)):
             return None
-        if (blocks := allocate(request, *arguments, **options)) is None:
+        if starting and "new_computed_blocks" in options:
+            call = functools.partial(or_full, allocate, request, *arguments, **options)
+            return starting(call, request, **options)
+        return or_full(allocate, request, *arguments, **options)
+
+    def or_full(allocate: Method, *arguments: Any, **options: Any) -> Any:
+        if (blocks := allocate(*arguments, **options)) is None:
             on_full()
         return blocks
 
@@ -147,6 +157,21 @@ def answer_scheduler(worker: Any, **answers: Method) -> None:
 def ask_workers(core: Any, question: str, *arguments: object) -> list[Any]:
     """Calls the method that each worker has given to `answer_scheduler` under that name."""
     return list(core.model_executor.collective_rpc(_ASK, args=(question, *arguments)))
+
+
+def before_steps(worker: Any, listener: Callable[[Any], None]) -> None:
+    """It gets each connector's metadata. Before 0.36 vLLM zeroes blocks before it calls one."""
+
+    def tell(metadata: Any) -> None:
+        listener(metadata)
+        for child in getattr(metadata, "metadata", ()):  # A MultiConnector's.
+            tell(child)
+
+    def around(execute: Method, scheduler_output: Any, *arguments: Any, **options: Any) -> Any:
+        tell(getattr(scheduler_output, "kv_connector_metadata", None))
+        return execute(scheduler_output, *arguments, **options)
+
+    wrap(worker, "execute_model", around)
 
 
 def around_captures(worker: Any, guard: Callable[[], AbstractContextManager[None]]) -> None:

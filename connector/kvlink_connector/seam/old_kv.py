@@ -26,7 +26,7 @@ class OldKv:
                 hashes = request.block_hashes
                 hashes[:] = [secrets.token_bytes(len(each)) for each in hashes]
         if not (self._weights_changed or self._adapters):
-            for connector in self._others(self._scheduler.connector):
+            for connector in others(self._scheduler.connector, self._ours):
                 self._distrust(connector)
         self._weights_changed |= adapters is None
         self._adapters |= adapters or set()
@@ -42,12 +42,14 @@ class OldKv:
             "engine loads nothing from it for those that were replaced. Empty its store"
         )
 
-    def _others(self, connector: Any) -> Iterator[Any]:
-        if hasattr(connector, "_connectors"):
-            for child in connector._connectors:
-                yield from self._others(child)
-        elif getattr(connector, "connector_scheduler", None) is not self._ours:
-            yield connector
+
+def others(connector: Any, ours: object) -> Iterator[Any]:
+    """The connectors beside the one whose scheduler is `ours`."""
+    if hasattr(connector, "_connectors"):
+        for child in connector._connectors:
+            yield from others(child, ours)
+    elif getattr(connector, "connector_scheduler", None) is not ours:
+        yield connector
 
 
 def _adapter(request: Any) -> str | None:

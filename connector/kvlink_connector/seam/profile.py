@@ -12,6 +12,7 @@ from kvlink_connector.logs import log
 from kvlink_connector.seam import kv_settings
 from kvlink_connector.seam import model as model_seam
 from kvlink_connector.seam.contract import UnsupportedVllm
+from kvlink_connector.settings import Settings
 from kvlink_connector.wire import WIRE_VERSION
 from kvlink_proto.v1.engine_pb2 import AgentSettings
 from kvlink_proto.v1.record_pb2 import Profile, Role
@@ -58,7 +59,7 @@ def backends_of(vllm_config: Any) -> list[str]:
     return list(vllm_config.kv_transfer_config.get_from_extra_config("backends", ["UCX"]))
 
 
-def profile_of(vllm_config: Any, pool: str, backend: str) -> Profile:
+def profile_of(vllm_config: Any, settings: Settings, backend: str) -> Profile:
     """All of it but the weights, which can change. `weights_error` says what could not be read."""
     transfer, model = vllm_config.kv_transfer_config, vllm_config.model_config
     both_ways = bool(transfer.get_from_extra_config("bidirectional_kv_xfer", False))
@@ -75,7 +76,7 @@ def profile_of(vllm_config: Any, pool: str, backend: str) -> Profile:
         traits["block_size"] = str(vllm_config.cache_config.block_size)
         layout_hash += f"/{traits['block_size']}"
     profile = Profile(
-        pool=pool,
+        pool=settings.pool,
         role=Role.Value(f"ROLE_{transfer.kv_role.upper()}"),
         reads=transfer.is_kv_consumer or both_ways,
         serves=transfer.is_kv_producer or both_ways,
@@ -87,6 +88,8 @@ def profile_of(vllm_config: Any, pool: str, backend: str) -> Profile:
         wire_version=WIRE_VERSION,
         quantization=model.quantization or "",
     )
+    if settings.replica:
+        profile.role, profile.reads, profile.serves = Role.ROLE_REPLICA, False, False
     try:
         profile.settings.update(kv_settings.of_engine(vllm_config))
         profile.config.update(kv_settings.of_model(model))

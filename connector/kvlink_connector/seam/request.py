@@ -28,7 +28,7 @@ def read_request(request: Any, takes_embeddings: bool = True) -> Request:
         params={key: value for key, value in params.items() if key not in _MARKS},
         adapter=read_adapter(request.lora_request),
         cache_salt=request.cache_salt,
-        media=tuple(_read_media(item, takes_embeddings) for item in request.mm_features),
+        media=tuple(read_media(item, takes_embeddings) for item in request.mm_features),
         embeddings=None if rows is None else rows.cpu().contiguous().view(torch.uint8).numpy(),
         is_token_id=request.prompt_is_token_ids or (),
         position_delta=getattr(request, "mrope_position_delta", None) or 0,
@@ -38,7 +38,7 @@ def read_request(request: Any, takes_embeddings: bool = True) -> Request:
     )
 
 
-def _read_media(item: Any, takes_embeddings: bool) -> Media:
+def read_media(item: Any, takes_embeddings: bool) -> Media:
     fields, form = [*(item.data or ())], Form.RAW
     hidden = takes_embeddings and "monotonic_id" in fields  # It is in the workers' shared memory.
     if any(name.endswith("_embeds") for name in fields):

@@ -5,6 +5,7 @@ queue meanwhile. A full queue drops its oldest, and the whole state is then sent
 notices can be lost; NIXL's notification or the lease's expiry stands in for those.
 """
 
+import math
 import secrets
 import threading
 import time
@@ -68,7 +69,7 @@ class SidecarClient:
         self._queue: deque[Event | Deferred] = deque(maxlen=MAX_QUEUED)
         self._changed = threading.Condition()
         self._resend_state = self._urgent = False
-        self._attempt = 0
+        self._attempt, self._send_due = 0, math.inf
         self._closing = threading.Event()
         self._answered = threading.Event()  # With a welcome, or with a refusal.
         self._refusal = ""
@@ -98,6 +99,12 @@ class SidecarClient:
     def defer(self, build: Deferred) -> None:
         """For good news. It is built on the sender's thread, and leaves with the next message."""
         self._append(build, urgent=len(self._queue) > MAX_QUEUED // 4)
+
+    def send_by(self, build: Deferred, due: float) -> None:
+        with self._changed:
+            self._append(build, urgent=False)
+            self._send_due = min(self._send_due, due)
+            self._changed.notify_all()
 
     def resend_state(self) -> None:
         with self._changed:
@@ -174,14 +181,19 @@ class SidecarClient:
         batch_due, closing = 0.0, False
         while not closing:
             with self._changed:
-                if not (self._urgent or self._resend_state or self._closing.is_set()):
-                    self._changed.wait(max(LOOK_INTERVAL, batch_due - time.monotonic()))
+                look = max(time.monotonic() + LOOK_INTERVAL, batch_due)
+                while not (self._urgent or self._resend_state or self._closing.is_set()):
+                    left = min(look, self._send_due) - time.monotonic()
+                    if left <= 0 or attempt != self._attempt:
+                        break
+                    self._changed.wait(left)
                 if attempt != self._attempt:
                     return
                 queued, closing = list(self._queue), self._closing.is_set()
                 resend_state, self._resend_state = self._resend_state, False
                 urgent, self._urgent = self._urgent, False
                 self._queue.clear()
+                self._send_due = math.inf
             built = (event if isinstance(event, Event) else event() for event in queued)
             events = [event for event in built if event is not None]
             if resend_state:

@@ -43,6 +43,8 @@ class RemoteTable:
     memory: str = "DRAM"
     device: int = 0
     rings: int = 0  # Their address, if the rank answers asks.
+    tags: int = 0  # Their address, if it offers its cached blocks.
+    may_unmap: bool = False  # It has sleep mode, in which its KV memory can go away.
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from kvlink_connector.wire.fence import Grant, RemoteTable
+from kvlink_connector.wire.prefixes import Fetch, Fetched, TagChanges, Taken
 from kvlink_connector.wire.push import Asks, Leg
 from kvlink_connector.wire.region import GpuExport, Mark, Region, RemoteCache
 from kvlink_connector.wire.source import Attempt, Peer
@@ -32,6 +33,8 @@ class StepOrders:
     # The engine has nothing to do but wait for loads, so a worker may wait for them in the step.
     only_loading: bool = False
     traced: list[str] = field(default_factory=list)  # These get a Timing even if they go well.
+    tags: TagChanges = field(default_factory=dict)
+    fetches: dict[str, Fetch] = field(default_factory=dict)  # By ids of their own.
     # The rest is for push mode.
     legs: dict[str, Leg] = field(default_factory=dict)
     asks: dict[str, Attempt] = field(default_factory=dict)
@@ -41,7 +44,7 @@ class StepOrders:
 
     @property
     def for_loads(self) -> bool:
-        pulls = self.attempts, self.needed, self.renewals, self.given_back
+        pulls = self.attempts, self.needed, self.renewals, self.given_back, self.fetches
         return any((*pulls, self.asks, self.refused, self.unwanted, self.traced, self.paused))
 
     def __bool__(self) -> bool:
@@ -89,6 +92,9 @@ class StepReport:
     given_up: set[tuple[str, Claimant]] = field(default_factory=set)
     timings: set[Timing] = field(default_factory=set)
     heard: list[tuple[str, Heard]] = field(default_factory=list)
+    fetched: list[Fetched] = field(default_factory=list)
+    drained: list[str] = field(default_factory=list)  # Fetches that were given up in flight.
+    taken: list[int] = field(default_factory=list)  # Blocks that a peer has a copy of.
     unlisted: bool = False  # A rank has a payload that the scheduler has not taken.
 
     def __bool__(self) -> bool:
@@ -130,6 +136,8 @@ class Payload(msgspec.Struct, frozen=True):
     mark: Mark | None = None
     machine: str = ""
     rings: int = 0
+    tags: int = 0
+    may_unmap: bool = False
     gpu: GpuExport | None = None  # None for KV in host memory.
     # The rest is for stock prefillers: where `fence_address` lies, and their clock minus ours.
     memory: str = "DRAM"
@@ -138,7 +146,7 @@ class Payload(msgspec.Struct, frozen=True):
 
     def table(self, agent: str) -> RemoteTable:
         fence = self.fence_address, self.fence_slots, self.memory, self.device
-        return RemoteTable(agent, *fence, self.rings)
+        return RemoteTable(agent, *fence, self.rings, self.tags, self.may_unmap)
 
     def cache(self, agent: str, own_machine: str) -> RemoteCache | None:
         same = self.machine == own_machine if self.machine and own_machine else None
@@ -168,12 +176,12 @@ class Renew(msgspec.Struct, frozen=True, tag="renew", array_like=True):
             yield notice
 
 
-_NOTIFICATIONS = msgspec.msgpack.Decoder(Done | Renew | Asks)
+_NOTIFICATIONS = msgspec.msgpack.Decoder(Done | Renew | Asks | Taken)
 
 
-def read_notification(raw: bytes) -> Done | Renew | Asks | None:
+def read_notification(raw: bytes) -> Done | Renew | Asks | Taken | None:
     try:
-        notification: Done | Renew | Asks = _NOTIFICATIONS.decode(raw)
+        notification: Done | Renew | Asks | Taken = _NOTIFICATIONS.decode(raw)
     except (msgspec.DecodeError, UnicodeError):
         return None
     return notification

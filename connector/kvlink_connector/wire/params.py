@@ -71,6 +71,8 @@ class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
     # Where the last of the media ends, in tokens. Every wire version must keep this key, as a
     # decoder that refuses the ticket learns from it that the prompt has placeholders.
     media_end: Digits = "0"
+    # Of the KV, if the prefiller vouches for it. A decoder of that origin offers it in its turn.
+    origin: Hex16 = ""
     # The params of a list's other prompts as JSON, by their positions in the list.
     others: Annotated[dict[str, str], msgspec.Meta(max_length=MAX_PROMPTS)] = {}
 
@@ -86,7 +88,8 @@ class Ticketed(Source):
         if ticket.wire != str(WIRE_VERSION):
             raise Refused("wire", f"they have wire version {ticket.wire}, and not {WIRE_VERSION}")
         stated = replace(content, media_digest=ticket.media_digest, media_end=int(ticket.media_end))
-        if digest(stated, offer, ticket.incarnation, ticket.lease, ticket.slot) != ticket.digest:
+        place = ticket.incarnation, ticket.lease, ticket.slot, ticket.origin
+        if digest(stated, offer, *place) != ticket.digest:
             raise Refused("digest", "they were altered, or made for another prompt or adapter")
         if content.media_end and content.media_digest != ticket.media_digest:
             raise Refused("media", "they were made for another prompt, with other media")
@@ -111,15 +114,26 @@ def without_load(params: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in params.items() if key not in LOAD_KEYS}
 
 
+def without_transfer(params: object) -> dict[str, Any] | None:
+    """What is left may be for another connector."""
+    rest = without_load(params) if isinstance(params, dict) else {}
+    return {key: value for key, value in rest.items() if key not in _DIRECTIONS} or None
+
+
 def issue(
-    params: dict[str, Any], content: Content, grant: Grant, incarnation: str, node: str
+    params: dict[str, Any],
+    content: Content,
+    grant: Grant,
+    incarnation: str,
+    node: str,
+    origin: str = "",
 ) -> dict[str, Any]:
     """The prefiller's params, with a ticket added."""
     offer = Offer(**{name: params[name] for name in Offer.__struct_fields__})
-    hashed = digest(content, offer, incarnation, grant.lease_id, str(grant.slot))
+    hashed = digest(content, offer, incarnation, grant.lease_id, str(grant.slot), origin)
     ticket = Ticket(
         *(incarnation, node, grant.lease_id, str(grant.slot), hashed, seal(grant.token, hashed)),
-        *(str(WIRE_VERSION), content.media_digest, str(content.media_end)),
+        *(str(WIRE_VERSION), content.media_digest, str(content.media_end), origin),
     )
     return {**params, KEY: msgspec.to_builtins(ticket)}
 
@@ -173,6 +187,7 @@ def read_ticket(params: Mapping[str, Any]) -> Ticketed:
         node=ticket.node,
         proof=Proof(int(ticket.slot), ticket.digest, ticket.seal),
         media_end=int(ticket.media_end),
+        origin=ticket.origin,
     )
 
 

@@ -49,6 +49,7 @@ class Source(ABC):
     proof: Proof | None = None  # With none, no fence can show that a read was in time.
     media_end: int | None = None  # None where the params cannot say.
     media_digest: str = ""
+    origin: str = ""
     tokens: int | None = None  # How many to load. None leaves the count to vLLM.
     terms: Mapping[str, Any] = field(default_factory=dict)  # More params for vLLM.
 

@@ -19,6 +19,7 @@ from kvlink_sidecar.core.planner import CONNECTING, READY, Fetch, Order, Planner
 from kvlink_sidecar.core.publisher import Publisher
 from kvlink_sidecar.core.pulses import Pulses
 from kvlink_sidecar.core.state_log import StateLog
+from kvlink_sidecar.core.summaries import SummaryLogs
 from kvlink_sidecar.core.totals import TotalsBook
 
 # The planner's shortest timer is a second, and a plan visits every link.
@@ -80,13 +81,17 @@ class Node:
         self.loads = LoadBook(self.name)
         self.feeds = FeedBook()
         self.pulses = Pulses()
+        self.summaries = SummaryLogs()
+        self.has_new_summaries = False  # Of its own engines.
+        # By a scheduler's session, the engines that it can fetch from. A change replaces it.
+        self.holders: dict[str, set[str]] = {}
         self.arrivals: dict[str, Arrival] = {}  # By session.
         # Changes with the records, and differs between two lives of a sidecar.
         self.revision = gossip.record.generation
         self._state_log = StateLog()
         self._actions: list[Action] = []
         self._beat = 0.0
-        self._replan = False
+        self._replan = self._links_changed = False
 
     @property
     def name(self) -> str:
@@ -101,6 +106,10 @@ class Node:
                     self.ledger.on_held(engine.incarnation, event.held, now)
                 case "freed" if engine := self.agents.schedulers.get(session):
                     self.ledger.on_freed(engine.incarnation, event.freed)
+                case "summary" if engine := self.agents.schedulers.get(session):
+                    if event.summary.incarnation == engine.incarnation:
+                        self.summaries.add(event.summary)
+                        self.has_new_summaries = True
                 case "used":
                     self.planner.on_used(session, event.used, now)
                 case "totals":
@@ -115,6 +124,7 @@ class Node:
                     self.pulses.on_heard(session)
                 case "link":
                     self.planner.on_report(session, event.link, now)
+                    self._links_changed = True
                     # A plan visits every link, so none is made for a link that is only opening.
                     self._replan |= event.link.state not in (CONNECTING, READY)
                 case "measured":
@@ -165,6 +175,9 @@ class Node:
         if self._replan:
             self._replan, self.planner.fed = False, bool(self.feeds.hosts)
             actions += self.planner.plan(now)
+            self._links_changed = True
+        if self._links_changed:
+            self._follow_links()
         releases, renewed = self.ledger.take_due(now), self.ledger.take_renewed()
         if releases or renewed:
             sessions = {e.incarnation: session for session, e in self.agents.schedulers.items()}
@@ -208,6 +221,14 @@ class Node:
     def address_of(self, node: str) -> str | None:
         member = self.gossip.members.by_name.get(node)
         return member.record.address if member else None
+
+    def _follow_links(self) -> None:
+        self._links_changed, engines = False, self.agents.schedulers
+        fetchers = ((session, e.incarnation) for session, e in engines.items() if e.profile.fetches)
+        holders = {session: self.planner.holders(incarnation) for session, incarnation in fetchers}
+        if holders != self.holders:
+            self.holders = holders
+        self.summaries.keep_only({e.incarnation for e in engines.values()}.union(*holders.values()))
 
     def _faults(self, now: float) -> list[Trouble]:
         hung = {

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from kvlink_proto.pairing import meant_to_pair, obstacle
+from kvlink_proto.pairing import meant_to_pair, obstacle, origin
 from kvlink_proto.v1 import engine_pb2 as api
 from kvlink_proto.v1.admin_pb2 import EngineState
 from kvlink_proto.v1.engine_pb2 import AttachResponse, LinkCause, LinkReport, LinkState, RankPayload
@@ -115,9 +115,11 @@ class Reader:
     lookups: dict[str, float] = field(default_factory=dict)
     incompatible: dict[str, PlannedLink] = field(default_factory=dict)
     # The engines to link ahead, each with its place in the queue, and the same best first.
-    places: dict[str, tuple[bool, int]] = field(default_factory=dict)
+    places: dict[str, tuple[int, int]] = field(default_factory=dict)
     candidates: list[str] = field(default_factory=list)
     own: str | None = None  # Its engine's incarnation, once the scheduler has listed it.
+    origin: str = ""  # Set if its engine fetches prefixes.
+    sharing: set[str] = field(default_factory=set)  # The engines that it can fetch from.
     on_request_only: bool = False
     unprotected: str = ""
 
@@ -128,23 +130,22 @@ class Planner:
         self._directory = directory
         self.fed = False  # Whether the cluster has a feed.
         self.readers: dict[str, Reader] = {}
-        self._linking_ahead: dict[str, Reader] = {}  # Those whose engines read KV.
+        self._origins: dict[str, str] = {}  # By incarnation.
 
     def on_reader(self, reader: Reader, links: Iterable[LinkReport], now: float) -> None:
         self.readers[reader.session] = reader
         for report in links:
             self.on_report(reader.session, report, now)
-        if reader.profile.reads:
-            self._linking_ahead[reader.session] = reader
-            self._choose_candidates(reader, ())
+        self._choose_candidates(reader, ())
 
     def on_exit(self, session: str) -> None:
         self.readers.pop(session, None)
-        self._linking_ahead.pop(session, None)
 
     def on_engines(self, changed: Collection[str]) -> None:
         """Takes the incarnations that have changed in the directory."""
-        for reader in self._linking_ahead.values():
+        for incarnation in changed:
+            self._origins.pop(incarnation, None)
+        for reader in self.readers.values():
             self._choose_candidates(reader, changed)
 
     def on_report(self, session: str, report: LinkReport, now: float) -> None:
@@ -158,6 +159,8 @@ class Planner:
         )
         if link.state == CLOSING:
             return  # The report crossed the order to close, or answers it.
+        if engine := self._directory.engines.get(report.incarnation):
+            link.for_prefixes = _is_for_prefixes(reader, engine)
         link.probe_seconds, link.awaits_request = report.probe_seconds, report.awaits_request
         link.path.CopyFrom(report.path)
         if not link.state == report.state == READY:  # A repeated `ready` only brings new figures.
@@ -241,18 +244,40 @@ class Planner:
                 reason=reason[:MAX_REASON_LENGTH],
                 incompatible=link.state == INCOMPATIBLE,
             )
-            for reader in self._linking_ahead.values()
+            for reader in self.readers.values()
             for target, link in reader.links.items()
-            if reader.own and (reason := link.fault(now))
+            if reader.own
+            and reader.profile.reads
+            and not link.for_prefixes
+            and (reason := link.fault(now))
         }
         return list(found.values())
+
+    def holders(self, incarnation: str) -> set[str]:
+        """The engines whose prefixes all that engine's workers here are ready to fetch."""
+        ready = [
+            {target for target, link in reader.links.items() if link.state == READY}
+            & reader.sharing
+            for reader in self.readers.values()
+            if reader.own == incarnation
+        ]
+        return set.intersection(*ready) if ready else set()
+
+    def _origin(self, engine: Engine) -> str:
+        if (incarnation := engine.entry.incarnation) not in self._origins:
+            self._origins[incarnation] = origin(engine.entry.profile)
+        return self._origins[incarnation]
 
     def _choose_candidates(self, reader: Reader, changed: Collection[str]) -> None:
         owner = self._directory.owners.get(reader.payload_hash)
         own = owner.entry.incarnation if owner else None
         if own != reader.own:
             reader.own, reader.places, reader.incompatible = own, {}, {}
-            changed = self._directory.engines
+            reader.origin = self._origin(owner) if owner and owner.entry.profile.fetches else ""
+            reader.sharing, changed = set(), self._directory.engines
+        if not (reader.profile.reads or reader.origin):
+            reader.candidates = []
+            return
         # A worker that its scheduler has not listed may be capturing CUDA graphs, which a load on
         # another thread would break.
         for incarnation in changed if own else ():
@@ -262,17 +287,26 @@ class Planner:
     def _consider(self, reader: Reader, incarnation: str) -> None:
         reader.places.pop(incarnation, None)
         reader.incompatible.pop(incarnation, None)
+        reader.sharing.discard(incarnation)
         engine = self._directory.engines.get(incarnation)
-        if engine is None or engine.state != EngineState.ENGINE_STATE_READY:
+        if engine is None or incarnation == reader.own:
             return
-        if incarnation == reader.own or not meant_to_pair(reader.profile, engine.entry.profile):
+        if reader.origin and reader.origin == self._origin(engine):
+            reader.sharing.add(
+                incarnation
+            )  # Also while it drains, as its prefixes are wanted then.
+        if engine.state != EngineState.ENGINE_STATE_READY:
+            return
+        # All ranks of a reader choose alike, on any node, and different readers spread out.
+        draw = hash64(f"{reader.engine_id}/{engine.entry.engine_id}")
+        if not meant_to_pair(reader.profile, engine.entry.profile):
+            if incarnation in reader.sharing:
+                reader.places[incarnation] = 2, draw
             return
         if reason := obstacle(reader.profile, engine.entry.profile):
             link = PlannedLink(engine.entry.engine_id, INCOMPATIBLE, reason, api.LINK_CAUSE_PROFILE)
             reader.incompatible[incarnation] = link
         else:
-            # All ranks of a decoder choose alike, on any node, and different decoders spread out.
-            draw = hash64(f"{reader.engine_id}/{engine.entry.engine_id}")
             reader.places[incarnation] = not _is_producer(engine), draw
 
     def _tend(self, reader: Reader, now: float) -> Iterator[Order]:
@@ -329,7 +363,7 @@ class Planner:
             yield _close(reader, target, "idle, and over --max-links")
         engines = self._directory.engines
         waiting = next((target for target in reader.candidates if target not in reader.links), None)
-        if excess == 0 and waiting and _is_producer(engines[waiting]):
+        if excess == 0 and waiting and reader.profile.reads and _is_producer(engines[waiting]):
             lesser = [t for t in idle if t in engines and not _is_producer(engines[t])]
             for target in lesser[:1]:
                 yield _close(reader, target, "idle, and a kv_producer needs its place")
@@ -363,10 +397,16 @@ def _is_producer(engine: Engine) -> bool:
     return engine.entry.profile.role == Role.ROLE_KV_PRODUCER
 
 
+def _is_for_prefixes(reader: Reader, engine: Engine) -> bool:
+    pairs = reader.profile.reads and engine.entry.profile.serves
+    return not pairs and engine.entry.incarnation in reader.sharing
+
+
 def _connect(reader: Reader, engine: Engine, now: float, on_request: bool) -> Fetch:
     link = reader.links.setdefault(engine.entry.incarnation, PlannedLink(engine.entry.engine_id))
     link.state, link.reason, link.cause = CONNECTING, "", NO_CAUSE
     link.fetching_since, link.on_request, link.last_used = now, on_request, now
+    link.for_prefixes = _is_for_prefixes(reader, engine)
     return Fetch(engine)
 
 

@@ -1,6 +1,6 @@
 """The calls of PeerService, on one channel. Each raises Unreachable, whatever went wrong."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from kvlink_proto.v1.admin_pb2 import (
     MeasureRequest,
     MeasureResponse,
 )
+from kvlink_proto.v1.engine_pb2 import Summary
 from kvlink_sidecar.core.limits import MAX_PEER_MESSAGE_BYTES
 from kvlink_sidecar.errors import RefusalError
 from kvlink_sidecar.observe.refusals import Refusals
@@ -77,6 +78,16 @@ class PeerClient:
                 reply = decode(peer.FetchPayloadsResponse.FromString, data, MAX_PEER_MESSAGE_BYTES)
                 payloads.append(reply.payload)
         return payloads
+
+    async def watch_summaries(
+        self, incarnations: Iterable[str]
+    ) -> AsyncIterator[Sequence[Summary]]:
+        request = peer.WatchSummariesRequest(incarnations=incarnations).SerializeToString()
+        with self._failing():
+            send = self._channel.unary_stream(f"{_SERVICE}/WatchSummaries")
+            async for data in send(request, metadata=self._metadata):
+                parse = peer.WatchSummariesResponse.FromString
+                yield decode(parse, data, MAX_PEER_MESSAGE_BYTES).summaries
 
     async def notify(self, request: peer.NotifyRequest, timeout: float) -> None:
         await self._call("Notify", request, peer.NotifyResponse, timeout)

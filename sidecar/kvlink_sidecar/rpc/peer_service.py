@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
 
 import grpc
 
@@ -54,6 +55,14 @@ class PeerService(PeerServiceServicer):
             if (payload := self._node.agents.payload(wanted)) is None:
                 await context.abort(grpc.StatusCode.NOT_FOUND, "no worker has that payload")
             yield peer.FetchPayloadsResponse(payload=payload)
+
+    async def WatchSummaries(
+        self, request: peer.WatchSummariesRequest, context: Context
+    ) -> AsyncIterator[peer.WatchSummariesResponse]:
+        self._admit(context)
+        async with aclosing(self._runtime.summaries.serve(set(request.incarnations))) as pages:
+            async for summaries in pages:
+                yield peer.WatchSummariesResponse(summaries=summaries)
 
     async def Notify(self, request: peer.NotifyRequest, context: Context) -> peer.NotifyResponse:
         self._admit(context)

@@ -22,6 +22,7 @@ from kvlink_sidecar.rpc.payloads import Payloads
 from kvlink_sidecar.rpc.peer_client import Unreachable
 from kvlink_sidecar.rpc.peers import Peers, resolve
 from kvlink_sidecar.rpc.sessions import Session
+from kvlink_sidecar.rpc.summaries import SummaryRelay
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class Runtime:
         self.node = node
         self.streams = GossipStreams(node.gossip, peers, self.wake)
         self.sessions: dict[str, Session] = {}
+        self.summaries = SummaryRelay(node, peers, self.sessions)
         self._peers = peers
         self._seeds = seeds
         self._payloads = Payloads(node, peers)
@@ -89,7 +91,7 @@ class Runtime:
     async def run_until(self, stop: asyncio.Event, *beside: Coroutine[Any, Any, None]) -> None:
         """A bug in any task ends the process, which is safe, rather than leave it half alive."""
         own = self._advance(), self._tick(), self._keep_house(), self._resolve_seeds()
-        for loop in *own, self._peers.follow_certificates(), *beside:
+        for loop in *own, self.summaries.run(), self._peers.follow_certificates(), *beside:
             self._spawn(loop)
         stopping: asyncio.Future[Any] = asyncio.create_task(stop.wait())
         await asyncio.wait([stopping, self._crash], return_when=asyncio.FIRST_COMPLETED)
@@ -137,6 +139,7 @@ class Runtime:
             self._woken.clear()
             for action in self.node.advance(time.monotonic()):
                 self._carry_out(action)
+            self.summaries.follow()
             for met, condition in self._waiters.items():
                 if not met.done() and condition():
                     met.set_result(None)

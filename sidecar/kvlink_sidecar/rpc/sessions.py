@@ -25,6 +25,9 @@ class Session:
             self._orders.move_to_end(subject)
             self._changed.set()
 
+    def has_waiting(self, kind: str) -> bool:
+        return (kind, "") in self._orders
+
     def call_roll(self) -> int:
         """Once `answered` has reached the result, the process has sent all its events up to now."""
         self._called += 1

@@ -25,7 +25,7 @@ class NixlConnector(NixlPullConnector):  # type: ignore[misc]
         _refuse_unsupported(vllm_config)
         config = self.kv_transfer_config
         push_class = config.kv_connector == "NixlPushConnector"
-        settings = read_settings(config.kv_connector_extra_config, push_class)
+        self._settings = settings = read_settings(config.kv_connector_extra_config, push_class)
         arguments = vllm_config, self.engine_id, kv_cache_config, settings
         if role == KVConnectorRole.SCHEDULER:
             self.connector_scheduler = Scheduler(*arguments)
@@ -37,6 +37,15 @@ class NixlConnector(NixlPullConnector):  # type: ignore[misc]
         if layout.should_pack(vllm_config):
             return layout.PACKED
         return super().get_required_kvcache_layout(vllm_config)
+
+    @property
+    def has_unordered_loads(self) -> bool:
+        """From 0.36 a step then returns only when its drafter has written its KV too."""
+        return self._settings.share_prefixes or bool(super().has_unordered_loads)
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return not self._settings.replica and bool(super().requires_kv_delivery)
 
     @classmethod
     def supports_checkpoint(cls, vllm_config: Any) -> bool:

@@ -22,12 +22,13 @@ from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.load.claims import Claims
 from kvlink_connector.load.scheduler import LoadScheduler
-from kvlink_connector.seam import contract, hooks, model, profile
+from kvlink_connector.seam import contract, hooks, model, profile, sharing
 from kvlink_connector.seam.api import Api
 from kvlink_connector.seam.failures import Failures
-from kvlink_connector.seam.old_kv import OldKv
+from kvlink_connector.seam.old_kv import OldKv, others
 from kvlink_connector.seam.parking import Parking
 from kvlink_connector.seam.placeholders import placeholders
+from kvlink_connector.seam.prefixes import Prefixes
 from kvlink_connector.seam.push import PushPrefiller, final_block_sizes, room_of
 from kvlink_connector.seam.request import apply, read_adapter, read_request
 from kvlink_connector.seam.rest import Rest
@@ -39,9 +40,9 @@ from kvlink_connector.sidecar.engine import ByRanks, EngineListing
 from kvlink_connector.sidecar.pulse import Pulse
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.messages import Published, StepReport
-from kvlink_connector.wire.params import MAX_PROMPTS
+from kvlink_connector.wire.params import MAX_PROMPTS, without_transfer
 from kvlink_proto.v1.engine_pb2 import Activity, AttachResponse, Event
-from kvlink_proto.v1.record_pb2 import Halt
+from kvlink_proto.v1.record_pb2 import Halt, Profile
 
 
 class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
@@ -62,15 +63,17 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._old_kv = OldKv(self._scheduler, self, self._warn)
         self._steps_write = profile.steps_move_weights(vllm_config)
         self._cache_full = False  # vLLM has failed to allocate blocks in this step.
-        self._push = settings.push
+        self._push, self._settings = settings.push, settings
+        self._prefixes: Prefixes | None = None
+        self._sharing = Profile()
         self._postings: PushPrefiller | None = None
         self._pulse = Pulse()
         self._traces = Traces(vllm_config)
         self._stock = Stock(settings.stock_peers)
         self._adapters = Adapters(model.adapter_settings(vllm_config), model.adapter_folder)
-        loads = vllm_config.kv_transfer_config.is_kv_consumer
+        loads = vllm_config.kv_transfer_config.is_kv_consumer and not settings.replica
         loads |= bool(self.is_bidirectional_kv_xfer_enabled)
-        if loads and vllm_config.max_concurrent_batches > 1:
+        if (loads or settings.share_prefixes) and vllm_config.max_concurrent_batches > 1:
             # Or a step in flight may overwrite a load. Before 0.36 vLLM leaves out prefillers.
             self._scheduler.defer_block_free = True
         self._absent = AbsentMedia(placeholders(vllm_config.model_config) if loads else [])
@@ -107,7 +110,13 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             self._load.block_sizes = final_block_sizes(self, cache)
             if self.vllm_config.kv_transfer_config.is_kv_producer:
                 self._postings = PushPrefiller(self, self._scheduler, cache)
-        hooks.guard_allocations(cache, self._failures.may_compute, self._on_cache_full)
+        if self._settings.share_prefixes:
+            self._sharing = sharing.traits_of(self, cache)
+        if self._sharing.prefix_scheme:
+            parts = self._client, self._adapters, self._parking, self._failures
+            self._prefixes = Prefixes(self._scheduler, cache, *parts)
+        starting = self._prefixes.allocating if self._prefixes else None
+        hooks.guard_allocations(cache, self._failures.may_compute, self._on_cache_full, starting)
 
     def set_xfer_handshake_metadata(self, metadata: ByRanks) -> None:
         """Publishes the engine where stock vLLM opens its ZMQ port."""
@@ -127,6 +136,9 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             guards = {"collective_rpc": self._calling_ranks, "add_lora": self._adding_adapter}
             hooks.around_core_calls(self._core, guards)
             self._listing.watch_halts(self._halt)
+            if self._prefixes and self._sharing.fetches:
+                connector = self._scheduler.connector
+                self._prefixes.compete(connector, [*others(connector, self)])
         self._begin_incarnation(metadata)
         self._listing.attach()
 
@@ -135,7 +147,12 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         if request.lora_request:
             self._drop_replaced_adapters()
         with self._failures.confined_to(request.request_id):
-            self._admit(request)
+            if self._settings.replica:  # As on a plain server, no client can make it hold blocks.
+                request.kv_transfer_params = without_transfer(request.kv_transfer_params)
+            else:
+                self._admit(request)
+            if self._prefixes:
+                self._prefixes.on_arrival(request.request_id)
             super().on_new_request(request)
         if request.request_id in self._failures.broken:
             request.kv_transfer_params = None  # They may not have been checked.
@@ -148,6 +165,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         request_id, count = request.request_id, None
         if request_id in self._failures.broken:
             return 0, False
+        if self._prefixes and (plan := self._prefixes.fetches.plan):
+            return plan.end - plan.start, True
         with self._failures.confined_to(request_id):
             if params := self._load.take_params_to_load(request_id):
                 request.kv_transfer_params = (request.kv_transfer_params or {}) | params
@@ -158,6 +177,9 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         return count, bool(count)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        if self._prefixes and self._prefixes.fetches.plan and num_external_tokens:
+            self._prefixes.begin_fetch(blocks)
+            num_external_tokens = 0
         super().update_state_after_alloc(request, blocks, num_external_tokens)
         if (request_id := request.request_id) in self._reqs_need_recv:
             self._claims.commit(request_id)
@@ -177,7 +199,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         if stalled:
             self._load.on_stall(self._leases.count, now)
         reads = {request_id: read.awaiting_kvs for request_id, read in meta.reqs_to_recv.items()}
-        orders = self._load.take_orders(reads, computing, paused, now)
+        fetching = bool(self._prefixes and self._prefixes.fetches.flying)
+        orders = self._load.take_orders(reads, computing, paused, now, fetching)
         orders.traced = [request_id for request_id in reads if request_id in self._traces.followed]
         # A pause is not complete while there are leases, so they stall that too.
         orders.renewed = self._sequences.on_step(now, full, stalled or paused)
@@ -185,6 +208,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._leases.fill(orders, meta.reqs_in_batch, stalled)
         if self._postings:
             orders.legs = self._postings.in_step(scheduler_output.num_scheduled_tokens)
+        if self._prefixes:
+            self._prefixes.fill(scheduler_output, meta, orders)
         self._resume_parked()
         if orders:
             meta.kvlink = orders
@@ -193,16 +218,24 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
     def has_pending_push_work(self) -> bool:
         """vLLM's one way for a connector to keep an idle engine stepping."""
         paused = self._push and self._paused and not self._core.model_executor.is_sleeping
+        if self._prefixes and self._prefixes.needs_step and not self._paused:
+            return True
         return self._load.needs_step(paused) or bool(self._postings and self._postings.has_news)
 
     def update_connector_output(self, connector_output: Any) -> None:
         super().update_connector_output(connector_output)
         if (from_workers := connector_output.kv_connector_worker_meta) is not None:
             self._on_report(from_workers.report)
-        for request_id in connector_output.finished_recving or ():
+        finished = connector_output.finished_recving or set()
+        fetches = self._prefixes.fetches.flying.keys() if self._prefixes else set()
+        for request_id in finished - fetches:
             with self._failures.confined_to(request_id):
+                if self._prefixes and (attempt := self._claims.attempt_of(request_id)):
+                    self._prefixes.on_lease_loaded(request_id, attempt.source.origin)
                 self._load.on_loaded(request_id, request_id in connector_output.failed_recving)
             self._traces.forget(request_id)
+        if self._prefixes and finished:
+            self._prefixes.on_loaded(finished)
         for request_id in connector_output.finished_sending or ():
             self._leases.on_freed(request_id)
             if self._postings:
@@ -230,6 +263,9 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
                 may_differ = held and (request.lora_request or held != request.num_prompt_tokens)
                 keys = self._hold.push_keys(read_request(request), held) if may_differ else None
                 params = self._postings.on_finished(request_id, params, keys)
+        if self._prefixes:
+            with self._failures.confined_to(request_id):
+                self._prefixes.on_finished(request)
         self._absent.forget(request_id)
         self._failures.broken.discard(request_id)
         if request_id not in self._claims:  # Or its read has yet to be reported.
@@ -271,6 +307,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             self._sequences.on_arrival(given.id, given.place)
 
     def _on_report(self, report: StepReport) -> None:
+        if self._prefixes:
+            self._prefixes.on_report(report)
         self._leases.on_report(report)
         self._leases.on_given_up(report.given_up, self._listing.entry.incarnation)
         for request_id, heard in report.heard:
@@ -326,12 +364,14 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             params["transfer_mode"] = "push"
         self._stock.stamp(params)
         incarnation, node = self._listing.entry.incarnation, self._client.node
-        return self._hold.offer(read_request(request), params, incarnation, node)
+        origin = self._prefixes.origin_of(request_id) if self._prefixes else ""
+        return self._hold.offer(read_request(request), params, incarnation, node, origin)
 
     # What the sidecar's client calls, on its own threads.
 
     def whole_state(self) -> list[Event]:
-        return [self._listing.state(self._leases.held())]
+        summaries = [self._prefixes.summary.whole()] if self._prefixes else []
+        return [self._listing.state(self._leases.held()), *summaries]
 
     def reminders(self) -> list[Event]:
         heard = self._leases.take_claims(self._listing.entry.incarnation)
@@ -340,6 +380,10 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
     def on_order(self, order: AttachResponse) -> None:
         if order.HasField("release"):
             self._leases.on_release(order.release)
+        elif order.HasField("summaries"):
+            assert self._prefixes is not None
+            for summary in order.summaries.summaries:
+                self._prefixes.fetches.holders.on_summary(summary)
         elif order.renew:
             self._leases.on_renewal(order.renew)
         elif order.pulse or order.roll_call:
@@ -395,6 +439,9 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._adapters.on_handed([rank.adapters for rank in by_ranks.values()])
         self._drop_replaced_adapters()
         own = entry.profile
+        own.MergeFrom(self._sharing)
+        if self._prefixes:
+            self._prefixes.on_incarnation(entry)
         hooks.ask_workers(self._core, "listed", own.weights, own.weights_name, own.weights_error)
         self._listing.entry, self._claims.decoder = entry, entry.incarnation
         self._leases.void()

@@ -3,7 +3,7 @@
 import copy
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -161,6 +161,20 @@ class Transfers(NixlPullConnectorWorker):  # type: ignore[misc]
                     super()._read_blocks_for_req(request_id, read)
             finally:  # At the end vLLM converts, or gives up, all of the request's blocks.
                 whole.local_block_ids, whole.local_physical_block_ids = local, physical
+
+    def can_fetch(self, key: str) -> bool:
+        groups_match = getattr(self, "_groups_match", None)  # Only from 0.36 can they differ.
+        return self.reads_in_parts(key) and (groups_match is None or groups_match(key))
+
+    def post_fetch(self, fetch_id: str, blocks: Sequence[list[int]], tokens: int) -> None:
+        """The peer's `blocks` go to the first of the fetch's own, in each group."""
+        read, spans = self._unposted[fetch_id], [range(len(group)) for group in blocks]
+        local, physical = read.local_block_ids, read.local_physical_block_ids
+        with self._posting(fetch_id):
+            read.remote.block_ids, read.remote.num_tokens = tuple(blocks), tokens
+            read.local_block_ids = tuple(map(_cut, local, local, spans))
+            read.local_physical_block_ids = tuple(map(_cut, physical, local, spans))
+            super()._read_blocks_for_req(fetch_id, read)
 
     @contextmanager
     def _posting(self, request_id: str) -> Iterator[None]:

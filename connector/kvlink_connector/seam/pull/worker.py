@@ -2,8 +2,8 @@
 
 A worker has these threads. Each alone changes what is named beside it.
 
-- The step: vLLM's books of requests and leases, the fence's table and the report to the scheduler.
-- `kvlink-reads`: the loads, their asks and their READs. It also answers other engines' asks.
+- The step: vLLM's books of requests and leases, the fence's table, the tags, and its report.
+- `kvlink-reads`: the loads and fetches, and their READs. It also answers other engines' asks.
 - `kvlink-links`: vLLM's tables of remote agents, which a pinned link keeps as they are for reads.
 - The sidecar client's: they only pass on orders, to the link table or to `kvlink-reads`.
 
@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -25,6 +26,7 @@ from vllm.distributed import nixl_utils
 from vllm.v1.worker.worker_base import WorkerBase
 
 from kvlink_connector.hold.answers import Answers
+from kvlink_connector.hold.tags import TagTable
 from kvlink_connector.hold.worker import HoldWorker
 from kvlink_connector.identity.weights import Identity
 from kvlink_connector.links import watchdog
@@ -73,6 +75,7 @@ class Worker(Transfers):
         self._running = True
         self._idle = False  # Whether this step has nothing to do but wait for loads.
         self._verdicts: list[Verdict] = []  # Those that vLLM is taking up.
+        self._fetched: set[str] = set()
         try:
             self._build(vllm_config, engine_id, kv_cache_config)
         except BaseException:
@@ -104,6 +107,9 @@ class Worker(Transfers):
         self._rings = Rings(agent) if is_asked else None
         answers = Answers(self._rings) if self._rings else None
         self._hold = HoldWorker(self.renew_own, agent, slots, self._stock, self._report, answers)
+        self._tags = TagTable(agent, slots) if self._settings.share_prefixes else None
+        if self._tags:
+            hooks.before_steps(worker, self._change_tags)
         scratch = agent.register_tensor(self.allocate_like_kv(SCRATCH_BYTES))
         sleep_mode = vllm_config.model_config.enable_sleep_mode
         transport = Transport(self, agent, lambda: self._profile, scratch, sleep_mode)
@@ -122,7 +128,8 @@ class Worker(Transfers):
         settings, client = self._settings, self._listing.client
         asks = Asks(agent, self._links, settings.leg_timeout, settings.lookup_timeout)
         loads = LoadWorker(self, agent, self._links, client, asks)
-        self._reads = ReadThread(loads, self.use_device, self._hold.listen if is_asked else None)
+        seldom = self._hold.listen_seldom if self._tags else None
+        self._reads = ReadThread(loads, self.use_device, self._hold.listen if is_asked else seldom)
         self._listing.on_unfit = lambda peer, reason: self._reads.call(
             lambda _, now: asks.on_unfit(peer, reason, now)
         )
@@ -138,7 +145,7 @@ class Worker(Transfers):
     def register_kv_caches(self, kv_caches: Any) -> None:
         super().register_kv_caches(kv_caches)
         if not self._registrations:  # Later, the files may be another model's, or gone.
-            self._profile = profile_of(self.vllm_config, self._settings.pool, self.backend_name)
+            self._profile = profile_of(self.vllm_config, self._settings, self.backend_name)
             self._config_error = self._profile.weights_error
             self._refuse_unidentified()
         if not self._is_replica:
@@ -165,9 +172,18 @@ class Worker(Transfers):
 
     def before_forward(self, metadata: Any) -> None:
         """Decoders read what the last step has computed while this one runs."""
+        self._change_tags(metadata)  # For a runner that is not called through its worker.
         legs = getattr(metadata, "kvlink", _NO_ORDERS).legs
         if legs and self._hold.on_legs(legs, time.monotonic()):
             self._reads.wake(in_any_case=True)
+
+    def _change_tags(self, metadata: Any) -> None:
+        if changes := (orders := getattr(metadata, "kvlink", _NO_ORDERS)).tags:
+            assert self._tags is not None
+            orders.tags = {}
+            self._follow_weights()
+            if self._listed:  # Otherwise all are cleared, and these may be for other weights.
+                self._tags.change(changes)
 
     def start_load_kv(self, metadata: Any) -> None:
         self._links.pacing.on_step()
@@ -192,6 +208,10 @@ class Worker(Transfers):
         results = super().get_transfer_results()
         if results.finished_sending:
             self._hold.on_freed(results.finished_sending)
+        if self._fetched:  # vLLM has nothing to convert for these, and no failure to hear of.
+            self._sync_device_after_direct_recv(self._fetched)
+            results.finished_recving |= self._fetched
+            self._fetched = set()
         while self._verdicts:
             if (verdict := self._verdicts.pop()).link:
                 self._links.unpin(verdict.link)
@@ -205,12 +225,17 @@ class Worker(Transfers):
     def take_report(self) -> WorkerMetadata | None:
         if self._settings.push:
             self._report.heard = self._reads.take_heard()
+        if self._tags:
+            self._report.drained = self._reads.take_drained()
+            self._report.taken = self._hold.take_taken()
         self._report.unlisted = not self._listed and bool(self._state.payload)
         return WorkerMetadata(self._report.take()) if self._report else None
 
     def shutdown(self) -> None:
         if getattr(self, "_running", False):  # vLLM calls this again from __del__.
             self._mark.clear()
+            if self._tags:
+                self._tags.clear()
             self._stop_threads()
             super().shutdown()
             self.nixl_wrapper.close()
@@ -229,6 +254,12 @@ class Worker(Transfers):
         verdicts, self._idle = self._reads.take_verdicts(self._idle), False
         if not verdicts:
             return set(), set()
+        for verdict in verdicts:
+            if fetched := verdict.fetched:
+                del self._recving_metadata[fetched.fetch_id]
+                self._fetched.add(fetched.fetch_id)
+                self._report.fetched.append(replace(fetched, end=0) if verdict.failed else fetched)
+        verdicts = [each for each in verdicts if not each.fetched]
         self._report.stale.update(each.request_id for each in verdicts if each.stale)
         self._report.timings.update(each.timing for each in verdicts if each.timing)
         self._verdicts += verdicts
@@ -308,6 +339,8 @@ class Worker(Transfers):
     def _withdraw(self) -> None:
         self._listed = False
         self._hold.void_all()
+        if self._tags:
+            self._tags.clear()
         with self._reads.paused() as loads:
             loads.void_all(time.monotonic())
             self._links.sleep()
@@ -335,6 +368,8 @@ class Worker(Transfers):
             mark=self._mark.set(),
             machine=self._machine,
             rings=self._rings.address if self._rings else 0,
+            tags=self._tags.address if self._tags else 0,
+            may_unmap=self.vllm_config.model_config.enable_sleep_mode,
             gpu=self._ipc.export(self.registered()),
         )
         encoded, ranks = msgspec.msgpack.encode(payload), (self._state.pp_rank, self._state.tp_rank)
