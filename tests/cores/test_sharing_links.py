@@ -1,0 +1,174 @@
+"""Which engines share prefixes, and the links that a sidecar plans for that."""
+
+import pytest
+
+from kvlink_proto.pairing import UNKNOWN_WEIGHTS, origin, shares_prefixes
+from kvlink_proto.v1.engine_pb2 import (
+    LINK_STATE_CLOSED,
+    LINK_STATE_READY,
+    LINK_STATE_STALLED,
+    LinkReport,
+)
+from kvlink_sidecar.core.directory import Directory
+from kvlink_sidecar.core.planner import IDLE_AFTER, Fetch, Planner, Reader
+from rig import records
+from rig.records import REPLICA, node_with, profile
+
+OFFERS = {"prefix_scheme": REPLICA["prefix_scheme"]}
+DECODER = records.CONSUMER | OFFERS
+PREFILLER, BOTH = (role | OFFERS | {"fetches": True} for role in (records.PRODUCER, records.BOTH))
+
+
+@pytest.mark.parametrize(
+    "difference",
+    [
+        {"pool": "another"},
+        {"weights": "hash:another"},
+        {"quantization": "fp8"},
+        {"layout_hash": "another"},
+        {"settings": {"stated by": "one side"}},
+        {"config": {"rope_theta": "1"}},
+        {"prefix_scheme": "another"},
+    ],
+    ids=lambda difference: next(iter(difference)),
+)
+def test_engines_that_differ_share_nothing_however_lenient(difference):
+    one, other = profile(REPLICA, lenient=True), profile(REPLICA, lenient=True, **difference)
+    assert origin(one) != origin(other) != ""
+    assert (shares_prefixes(one, other), shares_prefixes(other, one)) == (False, False)
+
+
+@pytest.mark.parametrize(
+    "lack", [{"prefix_scheme": ""}, {"weights": ""}, {"weights": UNKNOWN_WEIGHTS}]
+)
+def test_an_engine_without_a_scheme_or_known_weights_does_not_share_even_with_its_like(lack):
+    one = profile(REPLICA, **lack)
+    assert (origin(one), shares_prefixes(one, one)) == ("", False)
+
+
+def test_the_role_and_the_model_s_name_do_not_matter_but_a_decoder_only_offers():
+    settings = dict.fromkeys("abcdefgh", "1")
+    prefiller = profile(PREFILLER, weights="hash:w", settings=settings)
+    settings = dict(reversed(settings.items()))
+    decoder = profile(DECODER, weights="hash:w", settings=settings, model="renamed")
+    assert shares_prefixes(prefiller, decoder)
+    assert not shares_prefixes(decoder, prefiller)
+
+
+class Engine:
+    """The engine "E", and the planner of its workers' sidecar."""
+
+    def __init__(self, role, *others, ranks=1, max_links=64):
+        self.directory, self.ranks = Directory(), [f"E{rank}" for rank in range(ranks)]
+        self.planner, hashes = Planner(max_links, self.directory), [*map(str.encode, self.ranks)]
+        for rank in self.ranks:
+            self.planner.on_reader(Reader(rank, "E", rank.encode(), profile(role)), (), 0)
+        workers = [records.worker(each, "E") for each in hashes]
+        self.sees(records.node("E", workers, [records.engine("E", hashes, role)]), *others)
+
+    def sees(self, *members):
+        self.planner.on_engines(self.directory.update({m.record.node: m for m in members}))
+
+    def plan(self, now=0):
+        """The engines that it connects to, and those whose links it closes."""
+        actions = self.planner.plan(now)
+        connects = [a.engine.entry.incarnation for a in actions if isinstance(a, Fetch)]
+        orders = [action.message for action in actions if not isinstance(action, Fetch)]
+        return connects, [order.close for order in orders if order.close]
+
+    def reports(self, target, state, ranks=None):
+        for rank in ranks or self.ranks:
+            report = LinkReport(engine_id=target, incarnation=target, state=state)
+            self.planner.on_report(rank, report, 0)
+
+    def link_all(self):
+        for target in (targets := set(self.plan()[0])):
+            self.reports(target, LINK_STATE_READY)
+        return targets
+
+    def holders(self):
+        return self.planner.holders("E")
+
+
+@pytest.mark.parametrize(
+    ("role", "linked", "holders"),
+    [
+        (REPLICA, {"R", "P", "D"}, {"R", "P", "D"}),
+        (PREFILLER, {"R", "P", "D"}, {"R", "P", "D"}),
+        (BOTH, {"R", "P", "D", "unshared"}, {"R", "P", "D"}),
+        (DECODER, {"P", "unshared"}, set()),
+        (REPLICA | {"fetches": False}, set(), set()),
+        (REPLICA | {"weights": UNKNOWN_WEIGHTS}, set(), set()),
+    ],
+)
+def test_an_engine_that_fetches_links_to_all_of_its_origin(role, linked, holders):
+    peers = {"R": REPLICA, "P": PREFILLER, "D": DECODER, "unshared": records.PRODUCER}
+    peers |= {"fp8": REPLICA | {"quantization": "fp8"}}
+    peers |= {"unknown": REPLICA | {"weights": UNKNOWN_WEIGHTS}}
+    engine = Engine(role, *(node_with(*peer) for peer in peers.items()))
+    assert (engine.link_all(), engine.holders()) == (linked, holders)
+
+
+def test_a_peer_is_a_holder_only_while_every_rank_s_link_to_it_is_ready():
+    engine = Engine(REPLICA, node_with("R", REPLICA), ranks=2)
+    assert engine.plan() == (["R", "R"], [])
+    engine.reports("R", LINK_STATE_READY, ["E0"])
+    assert engine.holders() == set()
+    engine.reports("R", LINK_STATE_READY, ["E1"])
+    assert (engine.holders(), engine.planner.holders("R")) == ({"R"}, set())
+    engine.reports("R", LINK_STATE_STALLED, ["E0"])
+    assert engine.holders() == set()
+
+
+def test_a_draining_peer_stays_a_holder_until_it_exits_but_gets_no_new_link():
+    engine = Engine(REPLICA, node_with("R", REPLICA))
+    engine.link_all()
+    engine.sees(node_with("R", REPLICA, draining=True), node_with("S", REPLICA, draining=True))
+    assert (engine.plan(), engine.holders()) == (([], []), {"R"})
+    engine.sees(node_with("R", REPLICA, retired=True))
+    assert (engine.plan(), engine.holders()) == (([], ["R"]), set())
+
+
+def test_a_peer_whose_profile_changes_is_judged_again():
+    engine = Engine(REPLICA, node_with("R", REPLICA))
+    assert engine.link_all() == engine.holders() == {"R"}
+    engine.sees(node_with("R", REPLICA | {"weights": UNKNOWN_WEIGHTS}))
+    assert engine.holders() == set()
+
+
+def test_a_broken_link_for_prefixes_is_not_held_against_a_pair():
+    engine = Engine(BOTH, node_with("P", PREFILLER), node_with("D", DECODER))
+    for target in engine.link_all():
+        report = LinkReport(incarnation=target, state=LINK_STATE_STALLED, reason="no answer")
+        engine.planner.on_report("E0", report, 0)
+    assert [trouble.prefiller for trouble in engine.planner.faults(0)] == ["P"]
+
+
+def test_under_the_cap_the_links_that_requests_depend_on_come_first():
+    decoders = (node_with(f"D{number}", DECODER) for number in range(8))
+    engine = Engine(BOTH, *decoders, node_with("B", BOTH), node_with("P", PREFILLER), max_links=2)
+    assert engine.link_all() == {"P", "B"}
+    assert engine.plan(2 * IDLE_AFTER) == ([], [])
+
+
+@pytest.mark.parametrize("role", [PREFILLER, BOTH])
+def test_a_link_that_requests_depend_on_takes_the_place_of_one_for_prefixes_at_once(role):
+    peers = node_with("P", PREFILLER), node_with("D1", DECODER), node_with("D2", DECODER)
+    engine = Engine(BOTH, *peers, max_links=3)
+    engine.link_all()
+    engine.sees(node_with("new", role))
+    connects, (closed,) = engine.plan()
+    assert (connects, closed in ("D1", "D2")) == (["new"], True)
+    assert engine.plan() == ([], [])
+    engine.reports(closed, LINK_STATE_CLOSED)
+    engine.reports("new", LINK_STATE_READY)
+    assert engine.plan(2 * IDLE_AFTER) == ([], [])
+    assert engine.holders() == {"P", "D1", "D2", "new"} - {closed}
+
+
+@pytest.mark.parametrize(("role", "new"), [(BOTH, DECODER), (PREFILLER, PREFILLER)])
+def test_one_link_for_prefixes_does_not_take_the_place_of_another(role, new):
+    engine = Engine(role, node_with("D", DECODER), max_links=1)
+    engine.link_all()
+    engine.sees(node_with("new", new))
+    assert engine.plan(2 * IDLE_AFTER) == ([], [])
