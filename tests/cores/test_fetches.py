@@ -226,6 +226,34 @@ def test_a_peer_must_have_more_than_another_connector_and_than_the_tokens_to_spa
     assert reader.asks("r", beyond=4 * STRIDE - UNIT, spare=UNIT) == 0
 
 
+def test_a_prompt_that_ends_with_a_block_loads_all_before_that_one():
+    tokens = prefix(tokens=STRIDE + 4 * UNIT)
+    fetches = Reader().measures("H", QUICK).hears("H", tokens).fetches
+    fetches.on_arrival("r")
+    assert fetches.choose("r", tokens, range(tokens.length - 1), 0, False, 0) == STRIDE + 3 * UNIT
+
+
+def test_only_what_a_peer_has_beyond_another_connector_counts_as_a_gain():
+    reader = Reader().measures("H", PREFILL / 2).hears("H", P)
+    assert (reader.asks("r", beyond=LONG - STRIDE), reader.asks("r", beyond=STRIDE) > 0) == (
+        0,
+        True,
+    )
+
+    tokens = prefix(tokens=int(8 * LONGEST / PREFILL) // UNIT * UNIT, geometry=HYBRID)
+    reader = Reader().measures("H", PREFILL / 2)
+    reader.hears("H", tokens, usable=[STRIDE, tokens.length])  # Only the first can come in time.
+    assert (reader.asks("r", tokens), reader.asks("r", tokens, beyond=2 * STRIDE)) == (STRIDE, 0)
+
+
+def test_a_read_that_breaks_at_once_does_not_make_its_link_seem_quick():
+    reader = Reader().hears("H", P)
+    reader.asks("r")
+    reader.fails(reader.begin(), seconds=1e-6)
+    reader.now += FIRST_REST
+    assert reader.asks("r") == STRIDE
+
+
 @pytest.mark.parametrize("how", ["slow", "broken"])
 def test_a_bad_link_rests_and_then_gets_a_new_trial(how):
     reader = Reader().hears("H", P)

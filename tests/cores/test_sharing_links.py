@@ -5,12 +5,13 @@ import pytest
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS, origin, shares_prefixes
 from kvlink_proto.v1.engine_pb2 import (
     LINK_STATE_CLOSED,
+    LINK_STATE_FAILED,
     LINK_STATE_READY,
     LINK_STATE_STALLED,
     LinkReport,
 )
 from kvlink_sidecar.core.directory import Directory
-from kvlink_sidecar.core.planner import IDLE_AFTER, Fetch, Planner, Reader
+from kvlink_sidecar.core.planner import FIRST_RETRY, IDLE_AFTER, Fetch, Planner, Reader
 from rig import records
 from rig.records import REPLICA, node_with, profile
 
@@ -172,3 +173,26 @@ def test_one_link_for_prefixes_does_not_take_the_place_of_another(role, new):
     engine.link_all()
     engine.sees(node_with("new", new))
     assert engine.plan(2 * IDLE_AFTER) == ([], [])
+
+
+def test_a_link_that_requests_depend_on_gets_its_place_back_after_a_failure():
+    engine = Engine(BOTH, node_with("P", PREFILLER), node_with("D", DECODER), max_links=1)
+    assert engine.link_all() == {"P"}
+    engine.reports("P", LINK_STATE_FAILED)
+    assert engine.link_all() == {"D"}
+    assert engine.plan(FIRST_RETRY) == (["P"], ["D"])
+
+
+def test_over_the_cap_a_link_for_prefixes_closes_first():
+    engine = Engine(BOTH, node_with("P", PREFILLER), node_with("D", DECODER), max_links=2)
+    engine.link_all()
+    engine.planner.on_used("E0", "D", 2 * IDLE_AFTER)
+    engine.reports("asked for", LINK_STATE_READY)
+    assert engine.plan(2 * IDLE_AFTER) == ([], ["D"])
+
+
+def test_a_link_that_is_reported_before_its_peer_is_known_is_still_one_for_prefixes():
+    engine = Engine(BOTH)
+    engine.reports("D", LINK_STATE_STALLED)
+    engine.sees(node_with("D", DECODER))
+    assert engine.planner.readers["E0"].links["D"].for_prefixes

@@ -158,6 +158,15 @@ def test_a_reader_of_many_large_caches_gets_them_all_in_pages():
     assert PAGE_BYTES + MAX_LOG_BYTES < MAX_PEER_MESSAGE_BYTES
 
 
+def test_a_busy_engine_does_not_starve_the_others():
+    logs, places, heard = SummaryLogs(), {}, []
+    for _ in range(4):
+        for name in "AB":
+            logs.add(Summary(incarnation=name, whole=True, added=LARGEST))
+        heard += [summary.incarnation for summary in logs.news(places, ["A", "B"])]
+    assert heard == [*"ABAB"]
+
+
 class Route:
     """Engines, their sidecar, the reader's sidecar and the reader."""
 

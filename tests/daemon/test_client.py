@@ -110,7 +110,7 @@ def test_an_order_from_a_newer_sidecar_does_not_break_the_stream(fleet):
         stream.attach(60)
         wait_equal(
             lambda: [order.WhichOneof("order") for order in orders],
-            [None, "warm", "close", None, "drain"],
+            ["welcome", None, "warm", "close", None, "drain"],
         )
     finally:
         stream.close()

@@ -83,7 +83,9 @@ def test_a_flood_of_summaries_holds_up_nothing_else_and_fills_no_sidecar(fleet):
         holder, frozen = Replica(stack, a, "holder"), Replica(stack, a, "frozen")
         reader = Replica(stack, b, "reader")
         for node, links in (a, 4), (b, 2):
-            wait_equal(lambda n=node: [link[2] for link in n.links()], ["ready"] * links)
+            wait_equal(
+                lambda n=node: [link[2] for link in n.links(for_prefixes=True)], ["ready"] * links
+            )
         before = memory()
         frozen.reading.clear()
         for replica in holder, reader:

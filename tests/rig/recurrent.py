@@ -20,6 +20,7 @@ class Blocks(NamedTuple):
     by_group: tuple[list[int], ...]
     drafts: int  # In this step.
     accepted: int  # In the step before.
+    checkpoint: tuple[int, int] | None  # From 0.36: after how many new tokens, and its block.
 
 
 class Rank(weightless.Rank):
@@ -75,6 +76,8 @@ class Rank(weightless.Rank):
             for index in range(blocks.drafts + 1):
                 self.write_state(slots[index], hashes[: cached + 1 + index])
             return
+        if blocks.checkpoint:
+            self.write_state(blocks.checkpoint[1], hashes[: cached + blocks.checkpoint[0]])
         # The last slot has the running state, and any before it a checkpoint at its block's end.
         for index in range(cached // size, (len(hashes) - 1) // size + 1):
             if slots[index] != NULL_BLOCK:
@@ -90,9 +93,15 @@ def state_after(hashes, number, width):
 
 
 class Executor(scripted.Executor):
+    def plan(self, scheduler_output):
+        by_group = getattr(scheduler_output, "mamba_prefill_checkpoints", None) or {}
+        self.checkpoints = next(iter(by_group.values()), {})
+        return super().plan(scheduler_output)
+
     def blocks_of(self, request_id, drafts):
         by_group = self.engine.core.scheduler.kv_cache_manager.get_block_ids(request_id)
-        return Blocks(by_group, drafts, self.engine.scripts[request_id].accepted)
+        accepted = self.engine.scripts[request_id].accepted
+        return Blocks(by_group, drafts, accepted, self.checkpoints.get(request_id))
 
 
 class Engine(scripted.Engine):

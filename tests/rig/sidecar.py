@@ -64,8 +64,10 @@ class Sidecar:
     def states(self, listing, key):
         return {row[key]: row["state"] for row in self.rows(listing)}
 
-    def links(self):
-        return [(row["decoder"], row["prefiller"], row["state"]) for row in self.rows("links")]
+    def links(self, for_prefixes=False):
+        """Those that requests depend on, or the others."""
+        rows = (row for row in self.rows("links") if row.get("for_prefixes", False) == for_prefixes)
+        return [(row["decoder"], row["prefiller"], row["state"]) for row in rows]
 
     def metric(self, name, **labels):
         return scrape(f"http://{self.metrics_address}/metrics", name, **labels)

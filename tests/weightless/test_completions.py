@@ -4,6 +4,7 @@ import time
 import pytest
 
 from kvlink_connector.sidecar.client import BATCH_INTERVAL
+from kvlink_proto.summaries import BEAT
 from rig import calls
 from rig.engines import assert_failed_load, assert_loaded
 from rig.model import prompt
@@ -28,9 +29,11 @@ def test_the_sidecar_route_alone_frees_the_blocks(weightless, nodes, decoder_tp)
     assert decoder.faults.struck("drop-notifications")
 
 
-def test_good_news_travels_in_batches_and_is_counted_exactly(weightless, nodes):
-    node_p, node_d = nodes
-    engines = prefiller, decoder = weightless.prefiller(node_p), weightless.decoder(node_d)
+@pytest.mark.parametrize("shares", [False, True])
+def test_good_news_travels_in_batches_and_is_counted_exactly(weightless, nodes, shares):
+    (node_p, node_d), extra = nodes, {"kvlink_share_prefixes": shares}
+    prefiller = weightless.prefiller(node_p, extra=extra)
+    engines = prefiller, (decoder := weightless.decoder(node_d, extra=extra))
     started = time.monotonic()
     for engine in engines:
         engine.host.call(calls.messages_to_the_sidecar)
@@ -40,8 +43,9 @@ def test_good_news_travels_in_batches_and_is_counted_exactly(weightless, nodes):
     wait_equal(lambda: node_d.metric("kvlink_reads_total", result="ok"), 40)
     wait_equal(lambda: (node_p.metric(RELEASES), node_p.rows("leases")), (40, []))
     sent = [engine.host.call(calls.messages_to_the_sidecar) for engine in engines]
-    batches = 2 + (time.monotonic() - started) / BATCH_INTERVAL
-    assert 0 < min(sent) <= max(sent) <= 2 * batches  # A scheduler's, and a worker's.
+    seconds = time.monotonic() - started
+    batches, summaries = 2 + seconds / BATCH_INTERVAL, shares * (2 + seconds / BEAT)
+    assert 0 < min(sent) <= max(sent) <= 2 * batches + summaries  # A scheduler's, and a worker's.
 
 
 def test_a_decoder_that_dies_after_one_step_has_claimed_over_nixl(weightless, nodes):

@@ -39,6 +39,7 @@ def test_the_link_is_ready_before_any_request_and_the_first_request_uses_it(
         "bytes_per_second": None,
         "bandwidth_is_firm": False,
         "ipc_obstacle": "",
+        "for_prefixes": False,
     }
     (agent,) = node_p.rows("agents")
     assert host.call(calls.loads) == [agent["name"].encode()]

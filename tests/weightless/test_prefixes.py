@@ -137,7 +137,7 @@ def test_nothing_crosses_between_other_engines_although_they_are_lenient(weightl
     ]
     holder, twin = lenient("holder"), lenient("twin")
     cache(holder, tokens := prompt(1, LENGTH), twin)
-    assert {(reader, source) for reader, source, _ in node.links()} == {
+    assert {(reader, source) for reader, source, _ in node.links(for_prefixes=True)} == {
         ("holder", "twin"),
         ("twin", "holder"),
     }
@@ -174,8 +174,8 @@ def test_a_stale_summary_costs_only_a_miss(weightless, node, start, mishap):
         holder.host.kill()
     if mishap in ("reload", "write"):  # The same prefix, from other weights.
         holder.run(tokens, None)
-    if mishap != "restart":
-        wait_for(lambda: mishap == "sleep" or offers(holder) is not None)
+    if mishap not in ("restart", "sleep"):
+        offers(holder)  # Until its ranks have set their tags.
     assert_computed(reader.run(tokens, None), tokens)
     node.process.signal(signal.SIGCONT)
     wait_equal(reader.used_blocks, 0)
@@ -426,3 +426,8 @@ def test_summaries_come_again_after_the_sidecars_restart(weightless, node, start
         sidecar.start()
         wait_known(holder, reader)
         assert_fetched(reader.run(tokens, None), tokens, WHOLE)
+
+    far.process.kill()
+    holder.host.kill()
+    far.start()
+    wait_equal(lambda: ask(reader, heard), set())

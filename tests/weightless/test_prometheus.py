@@ -24,7 +24,7 @@ def unexpected(alert):
 def test_the_rules_pass_their_unit_tests_and_the_sample_config_is_valid():
     need("promtool")
     assert "SUCCESS" in run("promtool", "test", "rules", FOLDER / "alerts_test.yml")
-    assert "17 rules found" in run("promtool", "check", "config", FOLDER / "prometheus.yml")
+    assert "18 rules found" in run("promtool", "check", "config", FOLDER / "prometheus.yml")
 
 
 @newest_only

@@ -53,12 +53,15 @@ class HeldPrefixes:
     def vouches_for(self, request_id: str) -> bool:
         return request_id not in self._foreign_loads and request_id not in self._foreign_hits
 
+    def knows(self, block: int) -> bool:
+        return block in self._keys or block in self._pending
+
     def on_start(self, request_id: str, hit: Iterable[int], loads: bool) -> None:
         """A load counts as foreign until `on_own_load`."""
         self.forget(request_id)
         if loads:
             self._foreign_loads.add(request_id)
-        if self._has_foreign_kv and not all(b in self._keys or b in self._pending for b in hit):
+        if self._has_foreign_kv and not all(map(self.knows, hit)):
             self._foreign_hits.add(request_id)
 
     def on_computing(self, request_id: str) -> None:
@@ -142,7 +145,7 @@ class HeldPrefixes:
             blocks = self._tagged(prefix, number, places)
             if not blocks:
                 return
-            needs += {blocks[0], blocks[-1]}
+            needs += {blocks[0], blocks[-1]}  # To lose one between them costs a reader a miss.
         self._needs[anchor] = needs
         for block in needs:
             self._resting_on.setdefault(block, []).append(anchor)

@@ -85,10 +85,11 @@ class Fetches:
         """
         request, unit, start = self._requests[request_id], prefix.geometry.unit, wanted.start
         limit, request.skipped = wanted.stop - wanted.stop % unit, 0
-        ends = self.holders.having(prefix, start, limit) if limit > beyond else {}
-        if not (
-            ends := {holder: end - spare for holder, end in ends.items() if end - spare > beyond}
-        ):
+        # An anchor on the prompt's last block speaks for those before it.
+        reach = prefix.length - prefix.length % unit if prefix.geometry.divisible else limit
+        had = self.holders.having(prefix, start, reach) if limit > beyond else {}
+        ends = {h: min(end - spare, limit) for h, end in had.items() if end - spare > beyond}
+        if not ends:
             return 0
         first = prefix.anchor(start + unit)
         if leader := next((plan for plan in self.flying.values() if plan.first == first), None):
@@ -99,7 +100,8 @@ class Fetches:
         random.shuffle(usable)  # So that readers spread over equal holders.
         plans = (self._plan(request_id, prefix, holder, start, ends[holder]) for holder in usable)
         plan = max(plans, key=_gain, default=None)
-        if plan is None or _gain(plan) <= wait or not self._cut(plan):
+        gain = _gain(plan) - (beyond - start) * plan.prefill if plan else 0
+        if plan is None or gain <= wait or not self._cut(plan, beyond):
             request.skipped = max(ends.values()) - start
             return 0
         self.plan, plan.first = plan, first
@@ -164,7 +166,7 @@ class Fetches:
             holder.way.pace = Pace()
         return plan
 
-    def _cut(self, plan: Plan) -> bool:
+    def _cut(self, plan: Plan, beyond: int) -> bool:
         """Shortens it to what the link carries in time. Returns whether anything is left."""
         geometry, pace = plan.prefix.geometry, plan.holder.way.pace.seconds_per_token
         if pace or geometry.divisible:
@@ -173,20 +175,18 @@ class Fetches:
             ends = plan.holder.ends(geometry, plan.prefix.anchor, plan.start, limit)
             plan.end = limit if geometry.divisible else next(ends, plan.start)
         plan.seconds = pace * (plan.end - plan.start)
-        return plan.end > plan.start
+        return plan.end > (plan.start if geometry.divisible else beyond)
 
     def _learn(self, plan: Plan, end: int, seconds: float, evicted: bool, now: float) -> None:
         way = plan.holder.way
         if evicted:  # Its summary is out of date, or the next request would try the same.
-            lost = range(
-                end + plan.prefix.geometry.unit, plan.offered + 1, plan.prefix.geometry.unit
-            )
-            known = (place for place in lost if place <= plan.prefix.length)
-            plan.holder.anchors.difference_update(map(plan.prefix.anchor, known))
+            prefix, unit = plan.prefix, plan.prefix.geometry.unit
+            lost = range(end + unit, prefix.length + 1, unit)
+            plan.holder.anchors.difference_update(map(prefix.anchor, lost))
         elif end < plan.end:
             way.on_bad(now)
             way.pace = Pace()
-            if seconds:
+            if seconds >= LONGEST:  # It was late. A READ that breaks at once measures nothing.
                 way.pace.add(plan.end - plan.start, seconds)
         else:
             way.pace.add(end - plan.start, seconds)

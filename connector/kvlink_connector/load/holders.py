@@ -38,6 +38,9 @@ class Holders:
     def __bool__(self) -> bool:
         return bool(self._holders)
 
+    def clear(self) -> None:
+        self._holders.clear()
+
     def on_summary(self, summary: Summary) -> None:
         if summary.whole and not summary.added:
             self._holders.pop(summary.incarnation, None)

@@ -99,6 +99,7 @@ TABLE = {
     "vllm.v1.core.block_pool:BlockPool": """blocks free_block_queue hash_block_size
         cache_full_blocks(request,blocks,num_cached_blocks,num_full_blocks,block_size,
             kv_cache_group_id)
+        cache_partial_block(request,block,num_tokens,kv_cache_group_id,block_size)
         _remove_cached_block_hashes(block) reset_prefix_cache() touch(blocks)
         free_blocks(ordered_blocks) get_cached_block(block_hash,kv_cache_group_ids)
         num_hash_lookahead_tokens@0.33 ~get_new_blocks ~move_block_hashes""",

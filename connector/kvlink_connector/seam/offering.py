@@ -19,6 +19,7 @@ class Offering(HeldPrefixes):
         super().__init__(summary, self._cached_block)
         self._pool, self._prefix_of = pool, prefix_of
         hooks.wrap(pool, "cache_full_blocks", self._hashing)
+        hooks.wrap(pool, "cache_partial_block", self._hashing_one)
         hooks.wrap(pool, "_remove_cached_block_hashes", self._evicting)
         hooks.wrap(pool, "reset_prefix_cache", self._resetting)
 
@@ -62,13 +63,37 @@ class Offering(HeldPrefixes):
     ) -> None:
         group, new = kv_cache_group_id, range(num_cached_blocks, num_full_blocks)
         cache(request, blocks, new.start, new.stop, block_size, group, *more, **options)
+        self._note(request, group, block_size, {at: blocks[at] for at in new})
+
+    def _hashing_one(
+        self,
+        cache: hooks.Method,
+        request: Any,
+        block: Any,
+        num_tokens: int,
+        kv_cache_group_id: int,
+        block_size: int,
+        **options: Any,
+    ) -> Any:
+        """From 0.36 a state's checkpoint comes this way, also where its block is whole."""
+        result = cache(request, block, num_tokens, kv_cache_group_id, block_size, **options)
+        if not (num_tokens % block_size or self.knows(block.block_id)):
+            self._note(
+                request, kv_cache_group_id, block_size, {num_tokens // block_size - 1: block}
+            )
+        return result
+
+    def _note(self, request: Any, group: int, size: int, by_index: dict[int, Any]) -> None:
         # vLLM leaves out the blocks of a window or a state that no hit could use.
-        whole = (at for at in new if blocks[at].block_hash_num_tokens == (at + 1) * block_size)
-        if not (indices := [*whole]):
+        hashed = {
+            at: block.block_id
+            for at, block in by_index.items()
+            if block.block_hash_num_tokens == (at + 1) * size
+        }
+        if not hashed:
             return
-        prefix, start = self._prefix_of(request), indices[0] * block_size
-        end, block_ids = (indices[-1] + 1) * block_size, (blocks[at].block_id for at in indices)
-        keys = dict(zip(block_ids, prefix.keys(group, indices), strict=True))
+        prefix, start, end = self._prefix_of(request), min(hashed) * size, (max(hashed) + 1) * size
+        keys = dict(zip(hashed.values(), prefix.keys(group, [*hashed]), strict=True))
         is_an_end = start < request.num_prompt_tokens
         computed = end <= request.num_computed_tokens - request.num_in_flight_tokens
         self.on_hashed(Hashed(request.request_id, prefix, keys, start, end, is_an_end, computed))

@@ -151,7 +151,6 @@ class SidecarClient:
             log.info("KVLink: attached to the sidecar of node %r", order.welcome)
             self.node, self._refusal = order.welcome, ""
             self._answered.set()
-            return
         try:
             self._party.on_order(order)
         except Exception:

@@ -9,6 +9,7 @@ own probe has failed, or when it is idle and over the cap. Silence only brings p
 import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from kvlink_proto.pairing import meant_to_pair, obstacle, origin
 from kvlink_proto.v1 import engine_pb2 as api
@@ -82,6 +83,9 @@ class PlannedLink:
     def is_overdue(self, now: float) -> bool:
         return self.state == FAILED and now >= self.retry_at + FORGET_AFTER
 
+    def is_due(self, now: float) -> bool:
+        return self.state == FAILED and now >= self.retry_at and not self.awaits_request
+
     def fault(self, now: float) -> str:
         if self.state in (STALLED, INCOMPATIBLE):
             return self.reason
@@ -109,9 +113,8 @@ class Reader:
     engine_id: str
     payload_hash: bytes
     profile: Profile
-    links: dict[str, PlannedLink] = field(
-        default_factory=dict
-    )  # By incarnation, as are the next two.
+    # These three are by incarnation.
+    links: dict[str, PlannedLink] = field(default_factory=dict)
     lookups: dict[str, float] = field(default_factory=dict)
     incompatible: dict[str, PlannedLink] = field(default_factory=dict)
     # The engines to link ahead, each with its place in the queue, and the same best first.
@@ -292,9 +295,9 @@ class Planner:
         if engine is None or incarnation == reader.own:
             return
         if reader.origin and reader.origin == self._origin(engine):
-            reader.sharing.add(
-                incarnation
-            )  # Also while it drains, as its prefixes are wanted then.
+            reader.sharing.add(incarnation)  # Its prefixes are wanted also while it drains.
+        if replayed := reader.links.get(incarnation):
+            replayed.for_prefixes = _is_for_prefixes(reader, engine)
         if engine.state != EngineState.ENGINE_STATE_READY:
             return
         # All ranks of a reader choose alike, on any node, and different readers spread out.
@@ -357,13 +360,15 @@ class Planner:
         excess = len(open_links) - self._max_links
         if excess < 0:
             return
-        idle = [target for target, link in open_links.items() if now - link.last_used >= IDLE_AFTER]
-        idle.sort(key=lambda target: open_links[target].last_used)
-        for target in idle[:excess]:
+        by_use = sorted(open_links, key=lambda target: open_links[target].last_used)
+        spare = [target for target in by_use if open_links[target].for_prefixes]
+        idle = [target for target in by_use if now - open_links[target].last_used >= IDLE_AFTER]
+        for target in [*dict.fromkeys(spare + idle)][:excess]:
             yield _close(reader, target, "idle, and over --max-links")
-        engines = self._directory.engines
-        waiting = next((target for target in reader.candidates if target not in reader.links), None)
-        if excess == 0 and waiting and reader.profile.reads and _is_producer(engines[waiting]):
+        engines, waiting = self._directory.engines, next(_lacking(reader, now), None)
+        if excess == 0 and waiting and spare and not _is_for_prefixes(reader, engines[waiting]):
+            yield _close(reader, spare[0], "a link that requests depend on needs its place")
+        elif excess == 0 and waiting and reader.profile.reads and _is_producer(engines[waiting]):
             lesser = [t for t in idle if t in engines and not _is_producer(engines[t])]
             for target in lesser[:1]:
                 yield _close(reader, target, "idle, and a kv_producer needs its place")
@@ -376,21 +381,20 @@ class Planner:
         closing = sum(link.state == CLOSING for link in reader.links.values())
         room = min(self._max_links, 2 * self._max_links - closing)
         room -= sum(link.open for link in reader.links.values())
-        for target in reader.candidates:
-            if room <= 0:
-                return
-            link = reader.links.get(target)
-            if link is None or (
-                link.state == FAILED and now >= link.retry_at and not link.awaits_request
-            ):
-                room -= 1
-                yield _connect(reader, self._directory.engines[target], now, on_request=False)
+        for target in islice(_lacking(reader, now), max(0, room)):
+            yield _connect(reader, self._directory.engines[target], now, on_request=False)
 
     def _fetching(self, incarnation: str) -> Iterator[tuple[Reader, PlannedLink, float]]:
         for reader in self.readers.values():
             link = reader.links.get(incarnation)
             if link is not None and link.fetching_since is not None:
                 yield reader, link, link.fetching_since
+
+
+def _lacking(reader: Reader, now: float) -> Iterator[str]:
+    """The engines that it would link to now, the best first."""
+    links = reader.links
+    return (each for each in reader.candidates if each not in links or links[each].is_due(now))
 
 
 def _is_producer(engine: Engine) -> bool:

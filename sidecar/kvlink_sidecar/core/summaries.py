@@ -5,6 +5,7 @@ a slow reader makes nothing grow. Engines keep their logs short, by sending a wh
 """
 
 from collections.abc import Collection
+from copy import copy
 from dataclasses import dataclass, field
 
 from kvlink_proto.summaries import ANCHOR_BYTES, MAX_ANCHORS
@@ -34,7 +35,7 @@ class SummaryLogs:
         if log := self._logs.get(summary.incarnation):
             log.size += _size(summary)
             if log.size <= MAX_LOG_BYTES:  # Otherwise it is out of date until the next whole one.
-                log.summaries.append(summary)
+                log.summaries.append(copy(summary))  # It would keep its whole message alive.
 
     def keep_only(self, incarnations: Collection[str]) -> None:
         self._logs = {key: log for key, log in self._logs.items() if key in incarnations}
@@ -45,11 +46,12 @@ class SummaryLogs:
         found, size = [Summary(incarnation=key, whole=True) for key in gone], 0
         for key in gone:
             del places[key]
-        for key in wanted:
+        for key in [*(key for key in wanted if key not in places), *places]:  # In turns.
             if (log := self._logs.get(key)) is None:
                 continue
             read, count = places.get(key, (log, 0))
             if unread := log.summaries[count if read is log else 0 :]:
+                places.pop(key, None)
                 places[key] = log, len(log.summaries)
                 found += unread
                 if (size := size + sum(map(_size, unread))) >= PAGE_BYTES:

@@ -71,7 +71,7 @@ class Guard(grpc.aio.ServerInterceptor):
             async with self._refusing(context):
                 return await handler.unary_unary(request(data), context)
 
-        async def streaming(given: Any, context: Context) -> AsyncIterator[Any]:
+        async def streaming(given: Any, context: Context) -> None:
             async with self._refusing(context):
                 if handler.request_streaming:
                     replies = handler.stream_stream((request(d) async for d in given), context)
@@ -79,7 +79,10 @@ class Guard(grpc.aio.ServerInterceptor):
                     replies = handler.unary_stream(request(given), context)
                 async with aclosing(replies):
                     async for reply in replies:
-                        yield reply
+                        try:
+                            await context.write(reply)
+                        except grpc.aio.InternalError:  # The caller has left in mid-reply.
+                            return
 
         return handler._replace(
             request_deserializer=None,

@@ -34,6 +34,11 @@ class SummaryRelay:
         local_news, self._node.has_new_summaries = self._node.has_new_summaries, False
         for stream in self._local_news if local_news else ():
             stream.set()
+        if self._wanted is not self._node.holders:
+            # Now, as the node has dropped their logs, and they may be wanted again in a moment.
+            wanted = set().union(*self._node.holders.values())
+            for ended in [watch for watch in self._watches if not watch[1] <= wanted]:
+                self._watches.pop(ended).cancel()
         if local_news or self._wanted is not self._node.holders:
             self._news.set()
 

@@ -384,6 +384,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             assert self._prefixes is not None
             for summary in order.summaries.summaries:
                 self._prefixes.fetches.holders.on_summary(summary)
+        elif order.HasField("welcome") and self._prefixes:
+            self._prefixes.fetches.holders.clear()  # It withdraws only those that it has named.
         elif order.renew:
             self._leases.on_renewal(order.renew)
         elif order.pulse or order.roll_call:
@@ -439,7 +441,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._adapters.on_handed([rank.adapters for rank in by_ranks.values()])
         self._drop_replaced_adapters()
         own = entry.profile
-        own.MergeFrom(self._sharing)
+        if not own.unshared:
+            own.MergeFrom(self._sharing)
         if self._prefixes:
             self._prefixes.on_incarnation(entry)
         hooks.ask_workers(self._core, "listed", own.weights, own.weights_name, own.weights_error)

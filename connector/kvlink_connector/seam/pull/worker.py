@@ -146,6 +146,8 @@ class Worker(Transfers):
         super().register_kv_caches(kv_caches)
         if not self._registrations:  # Later, the files may be another model's, or gone.
             self._profile = profile_of(self.vllm_config, self._settings, self.backend_name)
+            if self._tags and self.nixl_wrapper.on_libfabric:
+                self._profile.unshared = "on LIBFABRIC a silent peer would stop it for a minute"
             self._config_error = self._profile.weights_error
             self._refuse_unidentified()
         if not self._is_replica:
