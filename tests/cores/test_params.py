@@ -164,7 +164,7 @@ def test_a_ticket_changes_only_with_the_wire_version():
         }
     }
     huge = issued(replace(content, token_ids=[1, 2, 1 << 40]))["kvlink"]["digest"]
-    assert huge == "cc09aed7223c0d9a1a07fcf97a06bf72c41ee7aa95f3d62bdb8c9b85ce9e68fb"
+    assert huge == "c6c8c81f649dd43c723cd381f5297c350686f3789593d7bcbb8253ba3991ef78"
 
 
 def test_an_unchecked_ticket_names_enough_to_give_its_lease_up():

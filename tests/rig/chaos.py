@@ -42,6 +42,13 @@ class Chaos(Traffic):
         self._fleet, self._fence = fleet, fence
         self._homes = {}
         self._usual, self._other = (write_checkpoint(fleet.folder / n, seed=n) for n in "AB")
+        prefillers, decoders, replicas = self._cast()
+        super().__init__(prefillers, decoders, Random(seed), concurrency, replicas)
+        self._fault_random = Random(f"faults {seed}")
+        self._sidecars_out = self._engines_out = 0
+        self._overloaded, self._burst = False, min(OVERLOAD, 8 * concurrency)
+
+    def _cast(self):
         prefillers = [self._seat("P0", 0), self._seat("P1", 0, tp=2), self._seat("P2", 1)]
         decoders = [
             self._seat("D0", 2, "recompute"),
@@ -49,35 +56,32 @@ class Chaos(Traffic):
             self._seat("D2", 3, "recompute", tp=2),
             self._seat("D3", 1, "fail"),
         ]
-        super().__init__(prefillers, decoders, Random(seed), concurrency)
-        self._seats = [*prefillers, *decoders]
-        self._fault_random = Random(f"faults {seed}")
-        self._sidecars_out = self._engines_out = 0
-        self._overloaded, self._burst = False, min(OVERLOAD, 8 * concurrency)
+        return prefillers, decoders, []
 
     def _seat(self, name, node, policy="fail", **options):
         def start(engine_id=name, **more):
-            reads, host = name.startswith("D"), self._fleet.host()
-            if not self._fence:
-                host.call(calls.open_the_fence)
-            return (self._fleet.decoder if reads else self._fleet.prefiller)(
+            roles = {"P": self._fleet.prefiller, "D": self._fleet.decoder, "R": self._fleet.replica}
+            self._prepare(host := self._fleet.host())
+            return roles[name[0]](
                 self._homes[name],
                 engine_id,
                 host=host,
                 extra={"policy": policy, "kv_lease_duration": LEASE, **PUSH},
-                long_prefill_token_threshold=0 if reads else CHUNK,
-                faulty=reads,
-                num_gpu_blocks_override=BLOCKS,
+                long_prefill_token_threshold=0 if name[0] == "D" else CHUNK,
+                faulty=True,
                 model_dir=self._usual,
-                **options | more,
+                **{"num_gpu_blocks_override": BLOCKS} | options | more,
             )
 
         self._homes[name] = self.nodes[node]
         return Seat(name, start, policy)
 
-    def play(self, requests):
-        """Goes on past `requests` until each kind of fault has struck once."""
-        faults = [
+    def _prepare(self, host):
+        if not self._fence:
+            host.call(calls.open_the_fence)
+
+    def _faults(self):
+        return [
             *(partial(self.restart_engine, seats) for seats in (self.prefillers, self.decoders)),
             *(partial(self.freeze_engine, seats) for seats in (self.prefillers, self.decoders)),
             *(partial(self.change_weights, seats) for seats in (self.prefillers, self.decoders)),
@@ -88,9 +92,12 @@ class Chaos(Traffic):
             self.kill_engine_unseen,
             *(partial(self.overload, seats) for seats in (self.prefillers, self.decoders)),
         ]
+
+    def play(self, requests):
+        """Goes on past `requests` until each kind of fault has struck once."""
         while not self.counts["audits"] or self.counts["requests"] < requests:
             goal = min(self.counts["requests"] + AUDIT_EVERY, requests)
-            self.run(self._strike(faults, goal))
+            self.run(self._strike(self._faults(), goal))
             self.audit()
         return self.counts
 
@@ -113,7 +120,7 @@ class Chaos(Traffic):
         """With traffic stopped, every block comes free, and every pair is linked exactly once."""
         self.drain()
         for script in (
-            until(lambda: not any(s.engine.used_blocks() for s in self._seats), "free blocks"),
+            until(lambda: not any(s.engine.used_blocks() for s in self.seats), "free blocks"),
             until(lambda: not any(node.rows("leases") for node in self.nodes), "no leases"),
             until(self._all_linked, "all links"),
         ):
@@ -122,8 +129,9 @@ class Chaos(Traffic):
         self.counts["audits"] += 1
 
     def _all_linked(self):
-        states = [state for node in self.nodes for *_, state in node.links()]
-        return states == ["ready"] * len(self.prefillers) * len(self.decoders)
+        states = [row["state"] for node in self.nodes for row in node.rows("links")]
+        for_prefixes = (len(self.seats) - len(self.decoders)) * (len(self.seats) - 1)
+        return states == ["ready"] * (len(self.prefillers) * len(self.decoders) + for_prefixes)
 
     # What happens to single requests.
 
@@ -269,21 +277,21 @@ class Chaos(Traffic):
         self._overloaded = False
 
     def change_weights(self, seats):
-        """One engine runs another checkpoint for a while. Only a decoder drops its own old KV."""
+        """One engine runs another checkpoint for a while. A prefiller keeps its own old KV."""
         self._engines_out += 1
         seat = yield from self._take(seats)
         self.counts["fault: weights changed"] += 1
         for checkpoint in (self._other, self._usual):
-            seat.engine.reload(checkpoint, forget_own_kv=seats is self.decoders)
+            seat.engine.reload(checkpoint, forget_own_kv=seats is not self.prefillers)
             yield from lasting(self._fault_random.uniform(0.2, 2))
             yield from until(lambda: not self._sidecars_out)
         yield from until(self._all_linked, "links after a change of weights")
         seat.mark(False)
         self._engines_out -= 1
 
-    def break_nixl(self, fault):
-        harmless = fault == "drop-notifications"  # It excuses no request.
-        seat = self.pick(self.decoders) if harmless else (yield from self._take(self.decoders))
+    def break_nixl(self, fault, seats=None):
+        harmless, seats = fault == "drop-notifications", seats or self.decoders  # It excuses none.
+        seat = self.pick(seats) if harmless else (yield from self._take(seats))
         faults = seat.engine.faults
         faults.on(fault, self._fault_random.choice(["", "tp0"]))
         self.counts[f"fault: {fault}"] += 1
@@ -345,7 +353,7 @@ class Chaos(Traffic):
 
         def kill():
             self._engines_out += 1
-            victims.append(self._fault_random.choice([s for s in self._seats if not s.upset]))
+            victims.append(self._fault_random.choice([s for s in self.seats if not s.upset]))
             victims[0].kill()
 
         yield from self.lose_sidecars("SIGKILL", self.nodes, kill)

@@ -80,18 +80,22 @@ class Witness:
 
 
 class Traffic:
-    def __init__(self, prefillers, decoders, random, concurrency=8):
-        self.prefillers, self.decoders = prefillers, decoders
+    def __init__(self, prefillers, decoders, random, concurrency=8, replicas=()):
+        self.prefillers, self.decoders, self.replicas = prefillers, decoders, replicas
         self.random, self.concurrency = random, concurrency
         self.counts = Counter()
         self.requests = []
         self._numbers = itertools.count()
 
+    @property
+    def seats(self):
+        return [*self.prefillers, *self.decoders, *self.replicas]
+
     def turn(self, new_requests=True):
         while new_requests and len(self.requests) < self.concurrency and self._has_engines():
             self.requests.append(self.request())
         self.requests = [request for request in self.requests if advance(request)]
-        for seat in (*self.prefillers, *self.decoders):
+        for seat in self.seats:
             seat.exchange()
         time.sleep(0.002)  # Leaves the cores to the engines.
 

@@ -358,6 +358,10 @@ class Engine:
             rank.lends_kv_cache = True
 
     def sleep(self, level=1, **options):
+        if options.get("mode") == "keep":  # As a served engine does, it ends the step in flight.
+            self.core.pause_scheduler("keep", clear_cache=False)
+            while self.core.batch_queue:
+                self.step()
         self.core.sleep(level=level, **options)
 
     def wake_up(self):

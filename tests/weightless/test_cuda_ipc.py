@@ -67,7 +67,7 @@ def test_without_cuda_ipc_kv_still_moves_and_doctor_says_why(
     load(*pair, 1)
     assert pair[1].host.call(pretend_cuda.mapped) == []
     findings = json.loads(node.run_tool("doctor", "--json", check=False).stdout)
-    (finding,) = (each for each in findings if each["check"] == "transport")
+    (finding,) = (f for f in findings if (f["check"], f["decoder"]) == ("transport", "D"))
     assert (finding["severity"], finding["prefiller"]) == ("fault", "P")
     assert "is on tcp and not on CUDA IPC" in finding["cause"]
     assert cause in finding["cause"]

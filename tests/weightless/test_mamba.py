@@ -130,5 +130,6 @@ def test_states_of_one_size_and_two_types_do_not_pair(weightless, node):
     for dtype in ("float16", "bfloat16"):
         weightless.prefiller(node, dtype, mamba_ssm_cache_dtype=dtype, **shared)
     weightless.decoder(node, **shared)
-    reasons = {row["prefiller"]: row["reason"].split(":")[0] for row in node.rows("links")}
+    rows = (row for row in node.rows("links") if row["decoder"] == "D")
+    reasons = {row["prefiller"]: row["reason"].split(":")[0] for row in rows}
     assert reasons == {"float16": "mamba_ssm_cache_dtype differs", "bfloat16": ""}

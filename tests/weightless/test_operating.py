@@ -106,4 +106,5 @@ def test_the_grid_shows_the_whole_fleet_and_names_silent_nodes(weightless, nodes
 
     far.process.signal(signal.SIGSTOP)
     assert "no answer from node far" in node_p.run_tool("links", "--all").stdout
-    assert {row["decoder"] for row in node_p.tool("links", "--all")} == {"D"}
+    rows = (row for row in node_p.tool("links", "--all") if not row["for_prefixes"])
+    assert {row["decoder"] for row in rows} == {"D"}

@@ -59,7 +59,8 @@ def test_links_show_their_transport_and_one_on_tcp_among_others_is_a_fault(weigh
 def test_a_node_that_is_all_on_tcp_is_a_fault_unless_it_has_chosen_that(weightless, nodes):
     node_p, node_d = nodes
     prometheus = Prometheus(weightless, node_p)
-    weightless.prefiller(node_p, host=host_on(weightless, ONE_SIDED))
+    unshared = {"kvlink_share_prefixes": False}
+    weightless.prefiller(node_p, host=host_on(weightless, ONE_SIDED), extra=unshared)
     fallen = weightless.decoder(node_d, "fallen", host=host_on(weightless, TCP))
     assert node_d.faults() == {}
     weightless.decoder(node_p, "well", host=host_on(weightless, ONE_SIDED))
@@ -71,6 +72,9 @@ def test_a_node_that_is_all_on_tcp_is_a_fault_unless_it_has_chosen_that(weightle
     weightless.decoder(node_d, "content", host=host_on(weightless, TCP), extra=chosen)
     assert node_d.faults("--all") == {}
     wait_equal(lambda: prometheus.firing(node_d), set())
+
+    weightless.replica(node_p, "R", host=host_on(weightless, ONE_SIDED))
+    wait_for(lambda: "'R' <- 'content' is on TCP" in node_p.faults().get("transport", ""))
 
 
 @newest_only

@@ -1,6 +1,7 @@
 """The life of this node's agents and engines: created, published, draining, retired. Sans-IO."""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass
 
 from kvlink_proto import payload_hash
@@ -64,7 +65,8 @@ class Agents:
         if state.draining:
             entry.state = AgentState.AGENT_STATE_DRAINING
         size = self._check_room(session, entry, entry)
-        settings = state.settings if state.HasField("settings") else self._settings
+        # A copy, or a retired agent would keep the whole message, with its payload.
+        settings = copy(state.settings) if state.HasField("settings") else self._settings
         known = self._agents.get(session)
         if known is not None and known.payload not in (b"", state.payload):
             self.on_exit(session, now)  # It has gone to sleep, and that payload is void.
