@@ -17,7 +17,7 @@ PROTOC = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 unexport PYTHONDONTWRITEBYTECODE
 
 .SECONDARY: $(RELEASES)
-.PHONY: demo releases test test-rest test-all test-built test-fast vllm-diff mutants test-gpu-quick test-gpu test-kubernetes test-rdma test-libfabric lint bench bench-gpu proto check-proto
+.PHONY: demo releases test test-rest test-all test-built test-fast vllm-diff mutants test-gpu-quick test-gpu test-kubernetes test-rdma test-libfabric lint bench bench-gpu bench-prefixes proto check-proto
 
 demo: $(DEMO_ENV)/.done
 	@exec $(DEMO_ENV)/bin/python scripts/demo.py
@@ -87,6 +87,9 @@ lint: .venv/.done
 bench: .venv/.done $(RELEASES)
 	PYTHONPATH=tests:benchmarks $(BIN)/python -m versus $(ARGS)
 
+bench-prefixes: .venv/.done .venv/releases/$(NEWEST)/.done .venv-lmcache/.done
+	PYTHONPATH=tests:benchmarks $(BIN)/python -m prefixes $(ARGS)
+
 # bench-idle runs benchmarks/idle.py, and so on.
 bench-%: .venv/.done $(RELEASES)
 	PYTHONPATH=tests $(BIN)/python benchmarks/$*.py $(ARGS)
@@ -136,6 +139,12 @@ check-proto: .venv-protoc/.done
 	@micromamba create -y -q -p $(CURDIR)/$(@D) -c conda-forge libfabric=2.6 libhwloc \
 		cuda-cudart=13 cuda-driver-dev=13
 	@ln -sf stubs/libcuda.so $(@D)/lib/libcuda.so.1
+	@touch $@
+
+# Only what .venv lacks for LMCache's P2P. Its own list would bring CUDA, and other versions.
+.venv-lmcache/.done: | .venv/.done
+	@$(BIN)/pip install -qq --no-compile --no-deps --upgrade --target $(@D) lmcache==0.5.7.post1 \
+		aiofile aiofiles caio nvtx opentelemetry-exporter-prometheus redis
 	@touch $@
 
 .venv-kubernetes/.done:

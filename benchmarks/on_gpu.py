@@ -11,6 +11,7 @@ from pathlib import Path
 
 import click
 
+from prefixes.replicas import SETTLE, computed_tokens
 from rig import gpu, model
 from rig.fleet import Fleet
 from rig.waiting import wait_equal, wait_for
@@ -75,7 +76,9 @@ def start(fleet, sizes):
     pairs |= {SECOND: (second, decoder), CACHED: (second, cached)}
     for engine in engines_of(pairs):
         engine.wait_healthy()
-    wait_equal(lambda: [state for *_, state in node.links()], ["ready"] * 4)
+    wanted = {(reader, source, "ready") for reader in ("D", "D-cached") for source in ("P1", "P2")}
+    wait_equal(lambda: wanted - set(node.links()), set())
+    wait_equal(lambda: ("P2", "P1", "ready") in node.links(for_prefixes=True), True)
     return pairs
 
 
@@ -100,12 +103,17 @@ def scatter(engine, sizes):
     engine.complete(new_prompts(count, 8), max_tokens=length)
 
 
-def decoders_leg(decoder, tokens, params):
-    """Its time, and its first token's log-probability."""
-    loaded = decoder.loaded_tokens()
-    seconds, answer = timed(decoder.complete, tokens, params, max_tokens=1, logprobs=1)
-    wait_equal(decoder.loaded_tokens, loaded + len(tokens))
+def first_token(engine, tokens, params=None):
+    """Its time, and its log-probability."""
+    seconds, answer = timed(engine.complete, tokens, params, max_tokens=1, logprobs=1)
     return seconds, answer["choices"][0]["logprobs"]["token_logprobs"][0]
+
+
+def decoders_leg(decoder, tokens, params):
+    loaded = decoder.loaded_tokens()
+    found = first_token(decoder, tokens, params)
+    wait_equal(decoder.loaded_tokens, loaded + len(tokens))
+    return found
 
 
 def scattered_reads(pairs, sizes, length, target):
@@ -118,6 +126,24 @@ def scattered_reads(pairs, sizes, length, target):
             times[arm].append(seconds)
         assert abs(logprobs[KVLINK] - logprobs[STOCK]) < SAME_LOGPROB, logprobs
     return beside_stock(f"The decoder's leg, {length:,} tokens", times, target, case="scattered")
+
+
+def fetches(pairs, sizes):
+    """A prompt that only the first prefiller has seen, on the second and on stock's."""
+    holder, reader, stock = (pairs[arm][0] for arm in (KVLINK, SECOND, STOCK))
+    times, before = defaultdict(list), computed_tokens(reader)
+    for tokens in (prompts := new_prompts(1 + sizes.rounds, sizes.long)):
+        holder.complete(tokens, max_tokens=1)
+        time.sleep(SETTLE)
+        logprobs = {}
+        for engine in reader, stock:
+            seconds, logprobs[engine] = first_token(engine, tokens)
+            times[engine].append(seconds)
+        assert abs(logprobs[reader] - logprobs[stock]) < SAME_LOGPROB, logprobs
+    assert computed_tokens(reader) - before < len(prompts) * sizes.long, "nothing was fetched"
+    measure = f"Time to first token of a peer's prefix, {sizes.long:,} tokens"
+    # The first fetch has the trial of the link.
+    return Row(measure, times[reader][1:], "stock, computing", times[stock][1:], within(0.5))
 
 
 def own_work(pairs, sizes):
@@ -184,6 +210,7 @@ def measure(sizes):
             list(pool.map(lambda engine: scatter(engine, sizes), engines_of(pairs)))
         yield scattered_reads(pairs, sizes, sizes.long, within(0.6))
         yield scattered_reads(pairs, sizes, sizes.medium, NO_MORE)
+        yield fetches(pairs, sizes)
         yield from own_work(pairs, sizes)
         yield from busy_reads(pairs, sizes)
 

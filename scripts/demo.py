@@ -1,4 +1,4 @@
-"""Sends a prompt across a small fleet on this machine, then stops a prefiller under load."""
+"""A small fleet on this machine moves KV, shares a prefix, and stops a prefiller under load."""
 
 import contextlib
 import itertools
@@ -27,6 +27,7 @@ from rich.console import Console
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # Its main branch can move.
 QUESTION = "What is the capital of France? Answer in one sentence."
+DOCUMENT_LINES = 32
 START_TIMEOUT = 1200.0
 CLIENTS = 2
 PORTS = range(8100, 10_000)
@@ -140,10 +141,20 @@ def metrics(address: str) -> dict[str, float]:
     }
 
 
-def chat(address: str, max_tokens: int, params: dict[str, Any] | None = None) -> Any:
+def prompt_tokens(address: str, source: str) -> float:
+    return sum(
+        count
+        for series, count in metrics(address).items()
+        if series.startswith("vllm:prompt_tokens_by_source_total") and f"source={source}" in series
+    )
+
+
+def chat(
+    address: str, max_tokens: int, params: dict[str, Any] | None = None, prompt: str = QUESTION
+) -> Any:
     body = {
         "model": MODEL,
-        "messages": [{"role": "user", "content": QUESTION}],
+        "messages": [{"role": "user", "content": prompt}],
         "temperature": 0,
         "max_tokens": max_tokens,
         "kv_transfer_params": params,
@@ -198,6 +209,9 @@ class Node:
         counts = metrics(self.api).items()
         return sum(count for name, count in counts if name.startswith("vllm:request_success_total"))
 
+    def computed(self) -> float:
+        return prompt_tokens(self.api, "local_compute")
+
 
 def run(programs: Programs) -> None:
     console.print(f"Serving {MODEL} on {'the CPU' if ON_CPU else 'the GPU'}", style="bold")
@@ -213,6 +227,7 @@ def run(programs: Programs) -> None:
     for node in prefiller, decoder, spare:
         node.wait_healthy()
     send_one_prompt(programs, prefiller, decoder)
+    share_a_prefix(prefiller, spare)
     router = start_router(programs, decoder, *addresses[9:])
     stop_under_load(programs, router, prefiller, spare)
 
@@ -233,13 +248,28 @@ def send_one_prompt(programs: Programs, prefiller: Node, decoder: Node) -> None:
         ),
     )
 
-    loaded = sum(v for k, v in metrics(decoder.api).items() if _counts_loaded_tokens(k))
+    loaded = prompt_tokens(decoder.api, "external_kv_transfer")
     console.print(
         f"\n{loaded:.0f} of {answer['usage']['prompt_tokens']} prompt tokens came by NIXL"
     )
     for name, value in metrics(decoder.metrics).items():
         if "handshake" in name and "_bucket" not in name and "_count" not in name:
             console.print(f"  {name:<56} {value:.4g}")
+
+
+def share_a_prefix(first: Node, second: Node) -> None:
+    lines = (f"Shelf {n} of the library holds {n * n} books." for n in range(DOCUMENT_LINES))
+    prompt = "\n".join([*lines, "How many books are on shelf 7?"])
+    console.print(f"\nA long prompt, to the {first.name} and then the {second.name}", style="bold")
+    for node in first, second:
+        time.sleep(0.5)  # Peers learn of a prefix in about 0.2 s.
+        before, started = node.computed(), time.monotonic()
+        tokens = chat(node.api, 1, prompt=prompt)["usage"]["prompt_tokens"]
+        seconds, computed = time.monotonic() - started, node.computed() - before
+        console.print(
+            f"  {node.name:<10} first token in {seconds:5.2f} s,"
+            f" computed {computed:.0f} of {tokens} prompt tokens"
+        )
 
 
 def start_router(programs: Programs, node: Node, api: str, discovery: str, its_metrics: str) -> str:
@@ -288,10 +318,6 @@ def stop_under_load(programs: Programs, router: str, leaving: Node, staying: Nod
     console.print(f"\n{results.count(False)} of {len(results)} requests failed", style="bold")
     if not all(results):
         raise DemoFailed("the drain lost requests")
-
-
-def _counts_loaded_tokens(series: str) -> bool:
-    return series.startswith("vllm:prompt_tokens_by_source_total") and "external_kv" in series
 
 
 def main() -> None:

@@ -21,12 +21,14 @@ def demo(fleet):
     demo.stop()
 
 
-def test_the_demo_sends_a_prompt_across_and_drains_under_load(demo):
+def test_the_demo_sends_a_prompt_across_shares_a_prefix_and_drains_under_load(demo):
     assert demo.popen.wait() == 0, demo.log
     assert re.search(r"decoder +prefiller +ready", demo.log)
     assert re.search(r"Answer: .*Paris", demo.log)
     assert re.search(r"\n([1-9]\d*) of \1 prompt tokens came by NIXL", demo.log)
     assert re.search(r"kvlink_handshakes_total result=ok trigger=preconnect +2\n", demo.log)
+    first, second = re.findall(r"first token in +[\d.]+ s, computed (\d+) of", demo.log)
+    assert int(second) < int(first) / 4
     assert re.search(r"prefiller is drained\n.*\n0 of [1-9]\d* requests failed", demo.log, re.S)
 
 

@@ -1,5 +1,6 @@
 """Real `vllm serve` in many shapes, all in one pool."""
 
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -113,6 +114,22 @@ def test_each_rank_of_a_data_parallel_decoder(job, rank):
     before = loaded_by_rank()
     check(job, "head", "dp", compare=compare)
     assert loaded_by_rank() == before + 540
+
+
+def test_data_parallel_ranks_load_each_others_prefixes(job):
+    def fetched():
+        """The second rank may not have heard of it yet."""
+        tokens = prompt(f"ranks {next(seeds)}", 1500)
+        first, second = (
+            job.engines["dp"].complete(tokens, headers={"X-data-parallel-rank": rank})["choices"]
+            for rank in "01"
+        )
+        assert first[0]["token_ids"] == second[0]["token_ids"]
+        return job.nodes["dp"].metric("kvlink_prefix_tokens_total", result="loaded") > before
+
+    seeds = itertools.count()
+    before = job.nodes["dp"].metric("kvlink_prefix_tokens_total", result="loaded")
+    wait_for(fetched)
 
 
 def test_several_clients_send_one_id_with_samples_to_two_api_servers(job, tiny_model):

@@ -1,0 +1,1 @@
+"""Replicas that share prefixes, beside those that do not: `make bench-prefixes`."""

@@ -1,0 +1,78 @@
+"""Replicas as an operator runs them: under `kvlink run`, behind a router with a feed."""
+
+import itertools
+import json
+import re
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from rig.connector_config import transfer_config
+from rig.model import prompt
+from rig.processes import TESTS, free_port
+from rig.routers import PlainVllmRouter
+from rig.waiting import wait_equal, wait_for
+
+
+def start_replica(fleet, node, name, model):
+    """Returns `kvlink run`, and the engine that has the config which that made."""
+    port, given = free_port(), transfer_config(name, None, "", policy=None)
+    parent = fleet.tool(
+        node,
+        *("run", "--role", "replica", "--", sys.executable, "-m", "rig.relay_vllm"),
+        *("serve", f"{name}.pid", "--port", port, "--kv-transfer-config", json.dumps(given)),
+        PYTHONPATH=str(TESTS),
+    )
+    said = wait_for(lambda: parent.check_running() or re.search(r"config: (.*)\n", parent.log))
+    engine = fleet.serve(name, model, json.loads(said[1]), port=port)
+    (fleet.folder / f"{name}.pid").write_text(str(engine.process.pid))
+    return parent, engine
+
+
+def test_two_replicas_share_a_prefix_and_one_stops_with_no_failed_request(fleet, tiny_model):
+    def ask(tokens):
+        return router.post("completions", prompt=tokens, max_tokens=8, ignore_eos=True)
+
+    def traffic():
+        for seed in itertools.takewhile(lambda _: not enough.is_set(), seeds):
+            answers.append(ask(prompt(seed)))
+
+    def more_answers():
+        wanted = len(answers) + 4
+        wait_for(lambda: len(answers) >= wanted or any(client.done() for client in clients))
+
+    here = fleet.sidecar("here")
+    there = fleet.sidecar("there", join=here)
+    parent, leaving = start_replica(fleet, there, "A", tiny_model)
+    _, staying = start_replica(fleet, here, "B", tiny_model)
+    router = PlainVllmRouter(fleet, flags=("--policy", "round_robin"))
+    router.feed(here)
+    for engine in leaving, staying:
+        engine.wait_healthy()
+    wait_equal(lambda: len(router.engines()), 2)
+    wait_equal(lambda: [row["state"] for row in here.tool("links", "--all")], ["ready"] * 2)
+
+    seeds, answers, enough = itertools.count(), [], threading.Event()
+
+    def fetched():
+        """Each engine gets the prompt in turn. The second may not have heard of it yet."""
+        tokens = prompt(next(seeds), 1500)
+        assert ask(tokens)["choices"][0]["text"] == ask(tokens)["choices"][0]["text"]
+        return any(node.tool("status")["prompt_tokens"]["peer"] for node in (here, there))
+
+    wait_for(fetched)
+    assert here.run_tool("doctor", "--all").stdout == "no fault\n"
+
+    with ThreadPoolExecutor() as pool:
+        clients = [pool.submit(traffic) for _ in range(2)]
+        try:
+            more_answers()
+            assert (parent.stop(), "A is drained\n" in parent.log) == (0, True), parent.log
+            leaving.process.popen.wait(60)
+            more_answers()
+        finally:
+            enough.set()
+        for client in clients:
+            client.result()
+    assert [*router.engines()] == [f"127.0.0.1:{staying.port}"]
+    wait_equal(here.faults, {})
