@@ -1,6 +1,7 @@
 """Fleets of real `vllm serve` replicas, with KVLink and with no connector."""
 
 import time
+from collections import Counter
 from contextlib import contextmanager
 
 from prefixes.workload import LONGEST
@@ -92,3 +93,8 @@ class Replicas:
         """By each engine."""
         with self.running():
             return [computed_tokens(engine) for engine in self.engines]
+
+    def offered_tokens(self):
+        """What has come of the tokens that peers had."""
+        with self.running():
+            return sum((Counter(node.status().prefix_tokens) for node in self._nodes), Counter())

@@ -70,7 +70,7 @@ def replay(bench, lines, policy, load, salt):
     requests, arms = workload.scaled(lines, bench.words, salt), bench.replicas
     routers = {arm: arm.router(policy) for arm in arms}
     before = {arm: arm.computed_tokens() for arm in arms}
-    runs = {arm.name: Run() for arm in arms}
+    offered, runs = arms[0].offered_tokens(), {arm.name: Run() for arm in arms}
     for turn, part in enumerate(np.array_split(range(len(requests)), bench.sizes.turns)):
         for arm in arms[:: -1 if turn % 2 else 1]:
             with arm.running():
@@ -81,6 +81,7 @@ def replay(bench, lines, policy, load, salt):
         routers[arm].process.kill()
         runs[arm.name].computed = np.subtract(arm.computed_tokens(), before[arm]).tolist()
     bench.notes[f"{salt}, tokens computed"] = {name: run.computed for name, run in runs.items()}
+    bench.notes[f"{salt}, tokens that peers had"] = dict(arms[0].offered_tokens() - offered)
     return runs
 
 

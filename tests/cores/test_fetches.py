@@ -5,7 +5,14 @@ from array import array
 
 import pytest
 
-from kvlink_connector.load.fetches import LONGEST, MOST_AT_ONCE, OVERHEAD, TRIAL, Fetches
+from kvlink_connector.load.fetches import (
+    LONGEST,
+    MOST_AT_ONCE,
+    OVERHEAD,
+    QUICK_MISS,
+    TRIAL,
+    Fetches,
+)
 from kvlink_connector.load.speed import (
     FIRST_REST,
     LONG_PREFILL,
@@ -260,13 +267,21 @@ def test_a_bad_link_rests_and_then_gets_a_new_trial(how):
     for rest in FIRST_REST, 2 * FIRST_REST:
         assert reader.asks("r") == STRIDE
         fetch_id = reader.begin()
-        reader.ends(fetch_id, 2 * PREFILL) if how == "slow" else reader.fails(fetch_id)
+        reader.ends(fetch_id, 1.1 * PREFILL) if how == "slow" else reader.fails(fetch_id)
         reader.now += rest / 2
         assert reader.asks("r") == 0
         reader.now += rest / 2
     reader.measures("H", QUICK).asks("r")
     reader.fails(reader.begin())
     reader.now += FIRST_REST
+    assert reader.asks("r") == STRIDE
+
+
+def test_the_trials_of_a_slow_link_take_a_hundredth_of_the_time():
+    reader = Reader().measures("H", 5 * PREFILL).hears("H", P)
+    reader.now += 99 * (lost := 4 * PREFILL * STRIDE)
+    assert reader.asks("r") == 0
+    reader.now += 2 * lost
     assert reader.asks("r") == STRIDE
 
 
@@ -283,7 +298,16 @@ def test_an_eviction_corrects_the_summary_and_does_not_rest_the_link():
     reader.asks("r")
     assert reader.fails(reader.begin(), 2 * STRIDE, evicted=True).end == 2 * STRIDE
     assert (reader.offers(P), reader.asks("other", Q)) == ({"H": 2 * STRIDE}, LONG)
-    assert not reader.fetches.may_fetch("r", 2 * STRIDE)
+
+
+@pytest.mark.parametrize(("seconds", "tries"), [(QUICK_MISS / 2, 2), (2 * QUICK_MISS, 1)])
+def test_after_a_quick_miss_a_request_tries_one_more_holder(seconds, tries):
+    reader, tried = Reader().hears("A", P).hears("B", P).hears("C", P), set()
+    reader.fetches.on_arrival("r")
+    while reader.asks_again("r"):
+        reader.now += seconds
+        tried.add(reader.fails(reader.begin(), evicted=True).plan.holder)
+    assert len(tried) == tries
 
 
 @pytest.mark.parametrize(

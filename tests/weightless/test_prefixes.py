@@ -1,5 +1,6 @@
 """An engine loads a prefix that another has cached. The policy is `fail` throughout."""
 
+import os
 import signal
 
 import pytest
@@ -334,6 +335,10 @@ def test_an_engine_whose_cache_cannot_be_shared_serves_and_says_so(node, start):
     assert "prefix caching is off" in node.run_tool("doctor").stdout
 
 
+def test_a_replica_on_a_cpu_keeps_its_cores(start):
+    assert os.sched_getaffinity(start("A").host.pid) == os.sched_getaffinity(0)
+
+
 def test_a_frozen_holder_fails_no_request(node, start):
     holder, reader = start("A"), start("B")
     reader.host.call(prefixes.limit_patience, 0.75)
@@ -399,7 +404,10 @@ def test_the_holder_evicts_first_what_a_peer_has_taken(start):
     older, taken = prompt(1, LENGTH), prompt(2, LENGTH)
     for tokens in older, taken:
         cache(holder, tokens, reader)
-    assert_fetched(reader.run(taken, None), taken, WHOLE)
+    assert_fetched(reader.run(taken[:600], None), taken[:600], 512)
+    wait_for(holder.has_heard_of_copies)
+    assert_fetched(holder.run(taken, None), taken, WHOLE)  # It is the newest again.
+    assert_fetched(reader.run(taken, None), taken, WHOLE)  # Its start was there already.
     wait_for(holder.has_heard_of_copies)
     holder.run(prompt(3, 1), None)  # A step takes that word to the scheduler.
     holder.run(prompt(4, 900), None)

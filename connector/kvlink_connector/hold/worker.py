@@ -24,7 +24,7 @@ from kvlink_connector.wire.push import Asks, Leg
 DROP_NOTIFICATIONS_EVERY = 10.0
 # Notifications must be polled for: this often while a leg has only just come further unasked.
 SOONEST_LISTEN = 0.001
-SELDOM = 0.25
+SELDOM = 0.05
 NEVER_ASKED = 0.01  # Readers ask only the first of the ranks that they read from.
 
 Renewer = Callable[[Iterable[str]], None]  # Puts off the expiry of these requests' leases.

@@ -17,7 +17,8 @@ from kvlink_proto.metrics import PREFIX_TOKENS, PROMPT_TOKENS
 
 LONGEST = 0.3  # Seconds of a link's time that may be in flight. Ranks give up after 0.75.
 MOST_AT_ONCE = 16
-OVERHEAD = 0.002  # Of a fetch on an idle engine. On a busy one it also takes two steps.
+OVERHEAD = 0.005  # Of a fetch on an idle engine. On a busy one it also takes two steps.
+QUICK_MISS = 0.1  # After one such, a request still has time for a fetch from another holder.
 # The first fetch over a link has as many tokens as take this long to compute.
 TRIAL = 0.05
 UNKNOWN_PREFILL = 0.0002  # Seconds for a token, until this engine or the holder has computed some.
@@ -34,6 +35,7 @@ class Plan:
     prefill: float  # Seconds for a token.
     seconds: float = 0.0  # Expected. 0 for a link that has not been measured.
     first: int = 0  # The anchor of its first unit, which all who wait for the same one have.
+    chosen_at: float = 0.0
     followers: dict[str, None] = field(default_factory=dict)
     reports: list[Fetched] = field(default_factory=list)
 
@@ -43,6 +45,7 @@ class _Request:
     floor: float = 0  # It fetches again only if it has this many tokens cached.
     loaded: int = 0
     skipped: int = 0
+    has_missed: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,7 @@ class Fetches:
         if plan is None or gain <= wait or not self._cut(plan, beyond):
             request.skipped = max(ends.values()) - start
             return 0
-        self.plan, plan.first = plan, first
+        self.plan, plan.first, plan.chosen_at = plan, first, now
         return plan.end - start
 
     def has_room(self) -> bool:
@@ -136,7 +139,9 @@ class Fetches:
             self._tally.blame("unfetched", plan.request_id, worst.holder_id, cause)
         if request := self._requests.get(plan.request_id):
             request.loaded += end - plan.start
-            request.floor = end if end == plan.end else math.inf
+            retries = worst.evicted and now - plan.chosen_at < QUICK_MISS and not request.has_missed
+            request.floor = end if end == plan.end or retries else math.inf
+            request.has_missed |= end < plan.end
         if end < plan.end and not worst.evicted:  # They have lost enough time.
             for follower in filter(None, map(self._requests.get, plan.followers)):
                 follower.floor = math.inf
@@ -191,7 +196,7 @@ class Fetches:
         else:
             way.pace.add(end - plan.start, seconds)
             if way.pace.seconds_per_token >= plan.prefill:
-                way.on_bad(now)
+                way.on_bad(now, lost=seconds - (end - plan.start) * plan.prefill)
             else:
                 way.on_good()
 

@@ -133,10 +133,15 @@ class Fetching:
             for tags, earlier in zip(ranks, before, strict=True):
                 end = min(end, _end_of(fetch, [tags[found] for found in blocks], earlier))
             if end == fetch.end and not job.reported:
-                with suppress(ConnectionError):  # A prefix is evicted from its end.
-                    taken = msgspec.msgpack.encode(Taken(read[::-1].tolist()))
-                    self._agent.notify(tables[0].agent, taken)
+                self._tell_taken(tables[0], ranks[0], fetch.earlier, read)
         self._end(job, end, EVICTED * (end < fetch.end))
+
+    def _tell_taken(self, table: RemoteTable, tags: _Tags, earlier: bytes, read: Any) -> None:
+        keys = np.frombuffer(earlier, np.uint8).reshape(-1, KEY_BYTES)
+        found = _find(tags[: table.slots], keys)
+        copied = np.concatenate([found[(tags[found, :KEY_BYTES] == keys).all(axis=1)], read])
+        with suppress(ConnectionError):  # A prefix is evicted from its end.
+            self._agent.notify(table.agent, msgspec.msgpack.encode(Taken(copied[::-1].tolist())))
 
     def _read_tags(
         self, job: _Job, tables: Sequence[RemoteTable], blocks: range

@@ -3,6 +3,7 @@
 LONG_PREFILL = 64  # Tokens in a step, beyond one for each request.
 STEPS_REMEMBERED = 16
 FIRST_REST, LONGEST_REST = 1.0, 60.0
+REST_FOR_LOSS = 100  # So the trials of a slow link take a hundredth of the time.
 
 
 class Pace:
@@ -51,7 +52,8 @@ class Way:
     def on_good(self) -> None:
         self._rest = 0.0
 
-    def on_bad(self, now: float) -> None:
+    def on_bad(self, now: float, lost: float = 0.0) -> None:
+        """`lost` is how much longer a fetch has taken than computing would."""
         if self.is_open(now):
-            self._rest = min(max(FIRST_REST, 2 * self._rest), LONGEST_REST)
+            self._rest = min(max(FIRST_REST, 2 * self._rest, REST_FOR_LOSS * lost), LONGEST_REST)
             self._rests_until = now + self._rest

@@ -5,6 +5,7 @@ failures does not apply. Ranks report a fetch under an id of its own, which outl
 """
 
 from collections import Counter
+from itertools import chain
 from time import monotonic
 from typing import Any
 
@@ -104,7 +105,9 @@ class Prefixes:
             targets.append([block.block_id for block in lacking.values()])
             self._blocks.setdefault(fetch_id, []).extend(lacking.values())
         unit = self._geometry.unit * self._geometry.divisible
-        fetch = Fetch(plan.holder.incarnation, plan.start, plan.end, keys, sizes, unit)
+        own = (plan.prefix.keys(n, range(plan.start // sizes[n])) for n in self._geometry.full)
+        earlier = b"".join(chain.from_iterable(own))
+        fetch = Fetch(plan.holder.incarnation, plan.start, plan.end, keys, sizes, unit, earlier)
         self._orders[fetch_id] = fetch, targets
 
     def fill(self, step: Any, meta: Any, orders: StepOrders) -> None:

@@ -84,6 +84,7 @@ class Fetch:
     keys: Sequence[bytes]  # For each group, those of its blocks to load, joined.
     block_sizes: Sequence[int]
     unit: int  # A multiple of this many tokens will do as well. With 0, only all of them will.
+    earlier: bytes = b""  # The keys of the blocks before those, which this engine has already.
 
 
 @dataclass(frozen=True)

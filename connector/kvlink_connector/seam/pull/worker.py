@@ -12,6 +12,7 @@ table's lock, and the client's. The others are never held while one more is take
 """
 
 import base64
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -93,11 +94,13 @@ class Worker(Transfers):
         vllm_config = with_defaults(vllm_config, assignment.settings)
         vllm_config.cache_config = layout.as_usual(vllm_config, worker)
         backends, kind = backends_of(vllm_config), Agent.over(nixl_utils.NixlWrapper)
-        patch_ucx = self._settings.patch_ucx
+        patch_ucx, cores = self._settings.patch_ucx, os.sched_getaffinity(0)
         super().__init__(
             *(vllm_config, engine_id, kv_cache_config),
             build_agent=lambda _, config: kind(name, config, delay, backends, patch_ucx),
         )
+        if self._settings.replica:  # On a CPU, vLLM's connector has pinned the step to one core.
+            os.sched_setaffinity(0, cores)
         agent: Agent = self.nixl_wrapper
         agent.require_backends(self.nixl_backends)
         tally = self._listing.client.tally
