@@ -105,7 +105,7 @@ def start_engines(fleet, arm, model_dir, shape):
         port = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
         engines.append(fleet.serve(name, model_dir, transfer, env=port | EXECUTORS[shape.executor]))
     for engine in engines:  # What an engine does once, whatever its connector, is not timed.
-        engine.wait_healthy().complete(model.prompt("warm-up", PROMPT_TOKENS))
+        engine.wait_healthy().complete(model.prompt(f"warm-up {engine.port}", PROMPT_TOKENS))
     return engines
 
 
