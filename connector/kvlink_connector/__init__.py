@@ -16,10 +16,12 @@ def __getattr__(name: str) -> object:
 
         refuse_untested_release()
         from kvlink_connector.seam.checkpoint import note_start
+        from kvlink_connector.seam.early import require_sidecar
         from kvlink_connector.seam.kv_settings import config_is_stale
         from kvlink_connector.seam.pull.connector import NixlConnector
 
         if vllm_config := config_being_built():
+            require_sidecar(vllm_config)
             note_start(vllm_config, config_is_stale)
         return NixlConnector
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

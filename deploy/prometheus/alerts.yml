@@ -76,6 +76,33 @@ groups:
           summary: An engine on this node is up, but no KV can cross to or from it.
           runbook: docs/runbook.md#kvlinkengineuseless
 
+      - alert: KVLinkEnginesCrashing
+        expr: sum by (instance) (kvlink_faults{check="crashes"}) > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: Engines on this node keep crashing.
+          runbook: docs/runbook.md#kvlinkenginescrashing
+
+      - alert: KVLinkEnginesDiffer
+        expr: sum by (instance) (kvlink_faults{check="differs"}) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: An engine on this node answers some requests differently from its peers.
+          runbook: docs/runbook.md#kvlinkenginesdiffer
+
+      - alert: KVLinkEngineSlow
+        expr: sum by (instance) (kvlink_faults{check="slow"}) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: An engine on this node is far slower than its peers on the same work.
+          runbook: docs/runbook.md#kvlinkengineslow
+
       - alert: KVLinkFeedFailing
         expr: kvlink_faults{check="feed"} > 0
         for: 2m
@@ -137,6 +164,7 @@ groups:
         expr: >-
           sum by (instance) (rate(kvlink_reads_total{result!="ok"}[5m]))
           / sum by (instance) (rate(kvlink_reads_total[5m])) > 0.05
+          and sum by (instance) (increase(kvlink_reads_total{result!="ok"}[10m])) > 2
         for: 5m
         labels:
           severity: critical
@@ -168,6 +196,7 @@ groups:
         expr: >-
           sum by (instance) (rate(kvlink_lease_releases_total{cause="expired"}[10m]))
           / sum by (instance) (rate(kvlink_lease_releases_total[10m])) > 0.02
+          and sum by (instance) (increase(kvlink_lease_releases_total{cause="expired"}[10m])) > 2
         for: 10m
         labels:
           severity: warning

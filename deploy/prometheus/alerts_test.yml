@@ -208,6 +208,51 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: 'kvlink_faults{job="kvlink", instance="a", check="crashes"}'
+        values: 1x20
+      - series: 'kvlink_faults{job="kvlink", instance="b", check="crashes"}'
+        values: 1 0x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkEnginesCrashing
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: Engines on this node keep crashing.
+              runbook: docs/runbook.md#kvlinkenginescrashing
+
+  - interval: 1m
+    input_series:
+      - series: 'kvlink_faults{job="kvlink", instance="a", check="differs"}'
+        values: 1x20
+      - series: 'kvlink_faults{job="kvlink", instance="b", check="differs"}'
+        values: 1 0x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkEnginesDiffer
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: An engine on this node answers some requests differently from its peers.
+              runbook: docs/runbook.md#kvlinkenginesdiffer
+
+  - interval: 1m
+    input_series:
+      - series: 'kvlink_faults{job="kvlink", instance="a", check="slow"}'
+        values: 1x20
+      - series: 'kvlink_faults{job="kvlink", instance="b", check="slow"}'
+        values: 1 0x20
+    alert_rule_test:
+      - eval_time: 19m
+        alertname: KVLinkEngineSlow
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: An engine on this node is far slower than its peers on the same work.
+              runbook: docs/runbook.md#kvlinkengineslow
+
+  - interval: 1m
+    input_series:
       - series: 'kvlink_faults{job="kvlink", instance="a", check="feed"}'
         values: 1x20
       - series: 'kvlink_faults{job="kvlink", instance="b", check="feed"}'
@@ -374,6 +419,8 @@ tests:
         values: 0+99x20
       - series: 'kvlink_lease_releases_total{job="kvlink", instance="b", cause="expired"}'
         values: 0+1x20
+      - series: 'kvlink_lease_releases_total{job="kvlink", instance="b2", cause="expired"}'
+        values: 0+0.1x20
     alert_rule_test:
       - eval_time: 19m
         alertname: KVLinkLeasesExpiring

@@ -7,6 +7,7 @@ import re
 from google.protobuf.descriptor import EnumDescriptor
 
 DEFAULT_SOCKET = "/run/kvlink/sidecar.sock"
+RUN_VARIABLE = "RUN_BY_KVLINK"  # It passes that name down to the engine's processes.
 
 
 def payload_hash(payload: bytes) -> bytes:
@@ -28,3 +29,8 @@ def word(enum: EnumDescriptor, value: int) -> str:
 def whole_id(engine_id: str) -> str:
     """Without the suffix that vLLM gives each data-parallel rank."""
     return re.sub(r"_dp[0-9]+\Z", "", engine_id)
+
+
+def run_of(session: str) -> str:
+    """The name of the `kvlink run` that has started this process, if one has."""
+    return session.rpartition(".")[0]

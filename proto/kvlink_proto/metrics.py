@@ -45,7 +45,7 @@ READS = Metric(
 LEASE_RELEASES = Metric(
     "kvlink_lease_releases_total",
     "Leases whose blocks the prefiller freed.",
-    {"cause": ("read", "read_failed", "aborted", "decoder_gone", "expired")},
+    {"cause": ("read", "read_failed", "aborted", "decoder_gone", "expired", "unused")},
 )
 UNFENCED_READS = Metric(
     "kvlink_unfenced_reads_total",

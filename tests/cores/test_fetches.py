@@ -108,19 +108,19 @@ def test_a_pace_follows_large_and_recent_samples():
     assert pace.seconds_per_token == pytest.approx(0.01, rel=0.01)
 
 
-def test_a_prefill_is_timed_without_the_cost_of_any_step_or_its_wait_for_the_last_one():
+def test_a_prefill_is_timed_without_the_cost_of_any_step():
     times = StepTimes()
-    times.on_step(0, 0, scheduled=0, now=5)
-    times.on_step(2 * LONG_PREFILL, 2 * LONG_PREFILL, scheduled=10, now=11)
+    times.on_step(0, 0, seconds=5)
+    times.on_step(2 * LONG_PREFILL, 2 * LONG_PREFILL, seconds=1)
     assert (times.short_step, times.prefill.seconds_per_token) == (1, 0)
-    times.on_step(LONG_PREFILL + 1, 1, scheduled=10.5, now=15)
+    times.on_step(LONG_PREFILL + 1, 1, seconds=4)
     assert times.prefill.seconds_per_token == pytest.approx(3 / (LONG_PREFILL + 1))
 
 
 def test_a_prefill_that_is_quicker_than_other_steps_still_takes_time():
     times = StepTimes()
-    times.on_step(1, 1, scheduled=0, now=10)
-    times.on_step(2 * LONG_PREFILL, 1, scheduled=10, now=11)
+    times.on_step(1, 1, seconds=10)
+    times.on_step(2 * LONG_PREFILL, 1, seconds=1)
     assert 0 < times.prefill.seconds_per_token <= 1 / (2 * LONG_PREFILL)
 
 
@@ -205,7 +205,7 @@ def test_with_states_a_fetch_ends_on_the_last_one_that_can_come_in_time():
 
 def test_a_prefix_is_computed_if_that_is_quicker_than_the_steps_that_a_fetch_waits_for():
     reader = Reader().measures("H", QUICK).hears("H", P)
-    reader.fetches.times.on_step(1, 1, scheduled=0, now=LONG * PREFILL)
+    reader.fetches.times.on_step(1, 1, seconds=LONG * PREFILL)
     assert (reader.asks("r", busy=True), reader.asks("r", busy=False)) == (0, LONG)
     assert Reader().hears("H", P, prefill=OVERHEAD / LONG / 2).asks("r") == 0
 

@@ -50,6 +50,7 @@ class Site(Host):
 
     def beat(self, now, fed=True, worker_answers=True):
         """Returns the sessions that are asked for their pulse."""
+        self.tell("P scheduler", now, activity=Activity())
         if fed:
             self.node.feeds.on_report(FeedReport(id="feed"), now)
             self.node.advance(now)
@@ -142,13 +143,15 @@ def test_a_long_step_is_no_hang_and_a_silent_worker_is():
     assert site.faults(now + 1) == []
 
 
-def test_only_workers_that_a_feed_can_offer_are_called():
+def test_only_workers_that_a_feed_can_offer_are_called_each_second():
     site = Site()
     site.node.tick(1)
     assert site.actions(CallRoll, 1) == []
     site.beat(2)
     site.node.tick(3)
-    assert site.actions(CallRoll, 3) == [CallRoll("D worker")]
+    assert site.actions(CallRoll, 3) == [CallRoll("P worker"), CallRoll("D worker")]
+    site.node.tick(4)
+    assert site.actions(CallRoll, 4) == [CallRoll("D worker")]
 
 
 def test_a_node_that_is_away_has_no_complaints():

@@ -7,8 +7,8 @@ import pytest
 
 from kvlink_connector.settings import read_settings
 from kvlink_proto.address import Address
+from kvlink_proto.command import LOCAL_RANKS, MULTI_PORT, BadCommand, read
 from kvlink_sidecar.run.address import api_address
-from kvlink_sidecar.run.command import LOCAL_RANKS, MULTI_PORT, BadCommand, read
 from kvlink_sidecar.run.transfer import Connector
 
 FLAG, EXTRA = "--kv-transfer-config", "kv_connector_extra_config"
@@ -173,18 +173,63 @@ def test_an_api_on_ipv4_cannot_serve_a_fleet_on_ipv6():
         address("", "[::1]:7410")
 
 
-def test_a_headless_node_needs_the_names_of_its_engine():
-    names = f"{FLAG}.engine_id=E {FLAG}.{EXTRA}.kvlink_http_address=head:8000"
-    assert Connector(serve(f"--headless {names}"), "decode").engine_id == "E"
-    for flags in names.split():
-        with pytest.raises(BadCommand, match="give all its nodes the same"):
-            Connector(serve(f"--headless {flags}"), "decode")
+def test_the_nodes_of_one_engine_get_one_id_and_only_data_parallel_ones_need_an_address():
+    def id_of(flags):
+        return Connector(serve(flags), "decode").engine_id
+
+    spanning, ranks = "--nnodes 2 --master-addr 10.0.0.1", "-dp 4 -dpa=10.0.0.1 -dpp 1"
+    assert (
+        id_of(spanning) == id_of(f"{spanning} --headless") != id_of(f"{spanning} --master-port 1")
+    )
+    api = f"{FLAG}.{EXTRA}.kvlink_http_address=head:8000"
+    assert id_of(ranks) == id_of(f"--headless {ranks} {api}") != id_of(f"{ranks} -dpp 2")
+    assert id_of(f"{spanning} --headless {FLAG}.engine_id=E") == "E"
+    with pytest.raises(BadCommand, match=r"give all nodes the same .*kvlink_http_address"):
+        id_of(f"--headless {ranks}")
 
 
-@pytest.mark.parametrize("line", ["", "vllm", "vllm chat", "sh -c 'vllm serve M'", "ray serve"])
-def test_a_command_without_vllm_serve_is_refused(line):
-    with pytest.raises(BadCommand, match="the two words `vllm serve`"):
-        read(shlex.split(line))
+@pytest.mark.parametrize(
+    ("line", "program"),
+    [
+        ("numactl -N 0 /opt/bin/vllm serve M", "/opt/bin/vllm"),
+        ("/opt/bin/python3.12 -u -m vllm.entrypoints.openai.api_server", "/opt/bin/python3.12"),
+        ("python vllm/entrypoints/openai/api_server.py --model serve", "python"),
+        ("python -m vllm.entrypoints.cli.main serve M", "python"),
+        *((other, "") for other in ("vllm chat", "sh -c 'vllm serve M'", "ray serve", "serve")),
+        ("python -m dynamo.vllm", ""),
+    ],
+)
+def test_the_server_s_program_is_found(line, program):
+    command = read(shlex.split(f"{line} --port 81"))
+    assert (command.program, command.flags) == (program, {"port": "81"})
+
+
+def beside(*stores, ours=OURS):
+    whole = {"kv_connector": "MultiConnector", "kv_load_failure_policy": "recompute"}
+    return whole | {"kv_role": "kv_consumer", EXTRA: {"connectors": [ours, *stores]}}
+
+
+def test_a_connector_that_stores_kv_stays_beside_kvlink():
+    store = {"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both", EXTRA: {"size": 1}}
+    flags = f"{given(**store, engine_id='E')} {FLAG}.{EXTRA}.kvlink_pool east"
+    assert transfer(flags) == beside(store, ours=OURS | {EXTRA: {"kvlink_pool": "east"}})
+    assert Connector(serve(flags), "decode").engine_id == "E"
+
+
+def test_the_flags_for_offloading_become_the_connector_that_vllm_would_make():
+    native = OTHER | {EXTRA: {"cpu_bytes_to_use": 1 << 29}}
+    for flags in "", given(kv_connector="NixlConnector"), multi():
+        assert transfer(f"--kv-offloading-size 0.5 {flags}") == beside(native)
+    lmcache = OTHER | {"kv_connector": "LMCacheMPConnector", EXTRA: {}}
+    assert transfer("--kv-offloading-size=1 --kv-offloading-backend lmcache") == beside(lmcache)
+    Connector(command := serve("--kv-offloading-size 1"), "decode")
+    assert command.words[-2:] == ["--kv-offloading-size", "None"]
+
+
+def test_in_dynamo_s_connector_kvlink_takes_the_place_of_nixl():
+    stock = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+    found = transfer(given(kv_connector="PdConnector", **{EXTRA: {"connectors": [OTHER, stock]}}))
+    assert (found["kv_connector"], found[EXTRA]) == ("PdConnector", {"connectors": [OTHER, OURS]})
 
 
 @pytest.mark.parametrize(
@@ -200,9 +245,9 @@ def test_a_command_without_vllm_serve_is_refused(line):
         ("-dpm -dp 4", "needs a number for --data-parallel-size-local"),
         ("--uds /s", "no router can dial"),
         ("--config /no/such.yaml", "cannot read --config /no/such.yaml"),
-        ("--kv-offloading-size 4", "in KVLink's place"),
+        ("--kv-offloading-size 4G", "is not a number of GiB"),
         (f"{FLAG}.kv_role kv_producer", "contradicts --role decode"),
-        (f"{FLAG}.kv_connector LMCacheConnectorV1", "'LMCacheConnectorV1'.*MultiConnector"),
+        (f"{FLAG}.kv_connector MooncakeConnector", "'MooncakeConnector'.*MultiConnector"),
         (f"{FLAG}.kv_connector_module_path mine", "is 'mine'"),
         (f"{FLAG}.{EXTRA} 1", f"{EXTRA} must be"),
         (f"{FLAG}.a 1 {FLAG}.a.b 2", "a is not an object"),

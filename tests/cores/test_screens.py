@@ -74,6 +74,7 @@ def test_the_status_of_a_crowded_node_fits_one_screen(monkeypatch):
 def engine(engine_id, nodes, **more):
     shared = {"served_model": "meta-llama/Llama-3.3-70B-Instruct", "weights": f"hash:{'0' * 32}"}
     own = {"engine_id": engine_id, "role": "kv_consumer", "state": "unreachable", "nodes": nodes}
+    own["http_address"] = "10.0.0.5:8000"
     return own | shared | {"pool": "default", "offered": True, "reason": ""} | more
 
 
@@ -89,9 +90,9 @@ def test_engines_fit_100_columns_and_the_names_that_people_copy_stay_whole():
     words = [line.split() for line in drawn]
     assert ["served_model", "meta-llama/Llama-3.3-70B-Instruct"] in words
     assert ["served_model", r"\x1b[2J"] in words
-    assert ["D", "kv_consumer", "unreachable", "a", "yes"] in words
-    assert ["[red]P", "kv_consumer", "unreachable", "b", "no", "(1)"] in words
-    assert [uuid, "kv_consumer", "unreachable"] in [line[:3] for line in words]
+    assert ["D", "decode", "unreachable", "a", "10.0.0.5:8000", "yes"] in words
+    assert ["[red]P", "decode", "unreachable", "b", "10.0.0.5:8000", "no", "(1)"] in words
+    assert [uuid, "decode", "unreachable"] in [line[:3] for line in words]
     assert drawn[-2:] == ["", "(1) no feed is running"]
 
 

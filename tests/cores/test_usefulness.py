@@ -2,11 +2,12 @@
 
 import pytest
 
-from kvlink_proto.metrics import READS, WITHOUT_PARAMS
+from kvlink_proto.metrics import LEASE_RELEASES, READS, WITHOUT_PARAMS
 from kvlink_proto.v1.admin_pb2 import SEVERITY_FAULT
 from kvlink_proto.v1.engine_pb2 import Activity, Series, Totals
-from kvlink_proto.v1.serving_pb2 import FeedReport, Snag
+from kvlink_proto.v1.serving_pb2 import FeedReport, Snag, Standing
 from kvlink_sidecar.doctor import usefulness
+from kvlink_sidecar.feeds.serving.terms import NO_PREFILLER
 from rig.nodes import Host
 from rig.records import BOTH, CONSUMER, PRODUCER
 
@@ -122,16 +123,50 @@ def test_a_decoder_that_is_never_given_params():
 def test_a_hung_engine_shows_with_no_feed_and_a_long_step_does_not():
     host = fleet(CONSUMER, PRODUCER)
     asked = []
-    for now in range(1, 41):
+    for now in range(1, 13):
         assert faults(host, now) == []
         host.node.tick(now)
         asked += [(now, session) for session, _ in host.orders("pulse", now)]
         host.tell("E1 scheduler", now, activity=Activity())
-    assert asked == [(now, f"E{n} scheduler") for now in (10, 20, 30, 40) for n in (0, 1)]
-    assert said(host, 40) == [("hung", True, "engine 'E0' hangs: its scheduler does not answer")]
+        for name in "E0", "E1":
+            host.tell(f"{name} worker", now, roll_call=1)
+    assert asked == [(now, f"E{n} scheduler") for now in (3, 6, 9, 12) for n in (0, 1)]
+    assert said(host, 12) == [("hung", True, "engine 'E0' hangs: its scheduler does not answer")]
     for still, expected in (60, []), (61, ["hung"]):
         host.tell("E0 scheduler", 41, activity=Activity(still_seconds=still))
         assert faults(host, 41) == expected
+
+
+def test_a_frozen_worker_shows_within_fifteen_seconds_with_no_feed():
+    host = fleet(CONSUMER)
+    for now in range(15):
+        host.node.tick(now)
+        host.tell("E0 scheduler", now, activity=Activity())
+        host.node.advance(now)
+    assert said(host) == [("hung", True, "engine 'E0' hangs: one of its workers does not answer")]
+
+
+@pytest.mark.parametrize(
+    ("expired", "ended", "is_fault"), [(3, 303, False), (2, 2, False), (7, 303, True)]
+)
+def test_expired_leases_count_as_a_share(expired, ended, is_fault):
+    host = fleet(PRODUCER, CONSUMER)
+    for counts in {}, {"expired": expired, "read": ended - expired}:
+        series = [
+            Series(metric=LEASE_RELEASES.name, labels=[c], values=[n]) for c, n in counts.items()
+        ]
+        host.tell("E0 scheduler", totals=Totals(series=series))
+    assert faults(host) == ["leases"] * is_fault
+
+
+def test_the_loss_of_the_last_prefiller_is_one_fault():
+    (host := Host()).start("E0", CONSUMER, entry={"http_address": "api:1"})
+    report = FeedReport(router="smg", decided=True, engines={"api:1": Standing(role="decode")})
+    report.snags.add(cause=NO_PREFILLER, urgent=True)
+    host.node.feeds.on_report(report, 0)
+    count(host, bare=100)
+    cause = "the feed for smg offers no prefiller, so the decoders prefill too"
+    assert said(host, 700) == [("serving", True, cause)]
 
 
 def test_a_feeds_report_is_advice_and_then_a_fault_as_is_the_last_feeds_end():

@@ -100,7 +100,7 @@ def test_a_router_that_is_down_costs_one_line_and_is_tried_again(fleet, node, pa
     (router := kind(fleet)).process.kill()
     feed = router.feed(node)
     wait_for(lambda: "will keep trying" in feed.log)
-    wait_for(lambda: "it cannot tell the router" in node.run_tool("doctor").stdout)
+    wait_for(lambda: "it cannot tell the router" in node.faults().get("feed", ""))
     router.start()
     wait_equal(router.engines, pair)
     wait_for(lambda: "has been told" in feed.log)
@@ -230,7 +230,7 @@ def test_decoders_answer_while_the_last_prefiller_is_gone(fleet, node, kind):
         prefiller.status = 503
         wait_for(lambda: prefiller.address not in router.engines())
         wait_equal(lambda: answerer(router), decoder.address)
-        assert "the decoders prefill too" in node.faults()["feed"]
+        assert ["the decoders prefill too" in c for c in node.faults().values()].count(True) == 1
         if kind is Smg:  # vllm-router's entries end by themselves.
             prefiller.status = 200
             wait_equal(router.engines, both)

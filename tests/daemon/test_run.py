@@ -3,13 +3,17 @@
 import json
 import os
 import re
+import shlex
 import signal
+import subprocess
 import sys
 
 import psutil
 import pytest
 
+from kvlink_connector.settings import read_settings
 from rig.processes import BIN, TESTS, clean_environment
+from rig.routers import start_feed
 from rig.waiting import wait_equal, wait_for
 
 VLLM = sys.executable, "-m", "rig.pretend_vllm", "serve"
@@ -20,14 +24,14 @@ def node(fleet):
     return fleet.sidecar("node")
 
 
-def start(fleet, node, model="M", *options):
+def start(fleet, node, model="M", *options, flags=("--port", 8123)):
     """Returns `kvlink run`, and its child."""
     run = fleet.run(
-        "run",
+        f"run-{flags[1]}",
         [
             *("env", "--default-signal=INT"),  # A shell starts a background job with it ignored.
             *(BIN / "kvlink", "--socket", node.socket, "run", "--role", "decode", *options),
-            *("--", *VLLM, model, "--port", 8123),
+            *("--", *VLLM, model, *flags),
         ],
         clean_environment(PYTHONPATH=str(TESTS)),
     )
@@ -108,6 +112,54 @@ def test_it_dies_as_its_engine_does_and_leaves_no_process(fleet, node):
     engine.kill()
     assert run.popen.wait(60) == -signal.SIGKILL
     assert has_ended(leftover)
+
+
+def test_an_engine_that_ends_unasked_has_failed_and_any_node_lists_it(fleet, node):
+    far = fleet.sidecar("far", join=node)
+    run, engine = start(fleet, node)
+    engine.terminate()  # It exits with 0, and says no farewell.
+    assert run.popen.wait(60) == 1
+    (crash,) = wait_for(lambda: [e for e in far.tool("events") if e["event"] == "crashed"])
+    assert (crash["node"], "without a word" in crash["cause"]) == ("node", True)
+    assert f"starting {crash['subject']}," in run.log
+
+
+def test_of_two_engines_with_one_id_only_the_signalled_one_drains(fleet, node):
+    same = "--kv-transfer-config.engine_id=E"
+    (leaving, _), _ = (start(fleet, node, flags=("--port", port, same)) for port in (8123, 8124))
+    assert (leaving.stop(), "E is drained" in leaving.log) == (0, True)
+    wait_equal(
+        lambda: [(r["http_address"][-4:], r["state"]) for r in node.rows("engines")],
+        [("8124", "ready")],
+    )
+    assert [e["event"] for e in node.tool("events")][-2:] == ["draining", "stopped"]
+
+
+def test_an_engine_is_listed_while_it_loads_and_then_needs_no_sidecar_to_stop(fleet, node):
+    far = fleet.sidecar("far", join=node)
+    start_feed(fleet, far, "llm-d", fleet.folder / "endpoints")
+    wait_equal(lambda: [*far.faults()], ["serving"])
+    run, _ = start(fleet, node, "starting", "--pool", "east")
+    assert f"in pool east, with programs in {os.path.dirname(sys.executable)}\n" in run.log
+    wait_equal(
+        lambda: [(r["state"], r["nodes"]) for r in far.rows("engines")], [("starting", ["node"])]
+    )
+    assert (far.tool("doctor", "--all"), node.rows("agents")) == ([], [])
+    node.process.kill()
+    assert run.stop() == 0
+    assert run.log.endswith("is not running\nstopped by SIGTERM\n")
+
+
+def test_the_socket_can_follow_a_command(node):
+    done = subprocess.run([BIN / "kvlink", "nodes", "--socket", node.socket], capture_output=True)
+    assert (done.returncode, node.address in done.stdout.decode()) == (0, True)
+
+
+def test_a_script_gets_the_setting_to_use(node):
+    done = node.run_tool("run", "--role", "replica", "--", "sh", "start.sh", check=False)
+    setting = json.loads(shlex.split(done.stderr.rpartition("--kv-transfer-config")[2])[0])
+    settings = read_settings(setting["kv_connector_extra_config"])
+    assert (done.returncode, settings.replica, settings.socket) == (2, True, node.socket)
 
 
 def test_the_engine_stops_if_its_parent_is_killed(fleet, node):

@@ -26,8 +26,8 @@ class Host:
         state = {"agent_name": name, "payload": name.encode(), "profile": profile(role)} | fields
         self.tell(f"{name} worker", now, worker=WorkerState(engine_id=name, **state))
 
-    def attach_scheduler(self, name, role=PRODUCER, now=0, incarnation=None, **fields):
-        entry = engine(name, [payload_hash(name.encode())], role)
+    def attach_scheduler(self, name, role=PRODUCER, now=0, incarnation=None, entry=None, **fields):
+        entry = engine(name, [payload_hash(name.encode())], role, **entry or {})
         entry.incarnation = name if incarnation is None else incarnation
         self.tell(f"{name} scheduler", now, scheduler=SchedulerState(engine=entry, **fields))
 

@@ -1,5 +1,7 @@
 """What every deployment of real engines has to show."""
 
+import secrets
+
 from rig.model import prompt
 from rig.waiting import wait_equal
 
@@ -14,8 +16,8 @@ def same_tokens(decoder, tokens, params):
 
 
 def own(engine, tokens, **options):
-    """What an engine says alone. The salt keeps it from the KV that it has cached."""
-    return engine.complete(tokens, cache_salt="alone", **options)["choices"][0]
+    """What an engine says alone. A new salt keeps it from all KV that is cached."""
+    return engine.complete(tokens, cache_salt=secrets.token_hex(8), **options)["choices"][0]
 
 
 def check_pair(

@@ -57,7 +57,7 @@ class PretendEngine(ExitStack):
         worker = api.WorkerState(engine_id=name, payload=payload, profile=entry.profile)
         for at, state in (
             (worker_socket or socket, api.Event(worker=worker)),
-            (socket, api.Event(scheduler=api.SchedulerState(engine=entry))),
+            (socket, api.Event(scheduler=api.SchedulerState(engine=entry, says_farewell=True))),
         ):
             client = _Process(self, at, state).client
             client.attach(60)
@@ -98,6 +98,7 @@ def main():
     elif sys.argv[2] != "starting":
         role = records.PRODUCER if transfer["kv_role"] == "kv_producer" else records.CONSUMER
         _Served(settings.socket, transfer["engine_id"], role, settings.http_address)
+    print(f"in pool {settings.pool}, with programs in {os.get_exec_path()[0]}")
     print(f"serving with {json.dumps(sys.argv[1:-2])} as {os.getpid()}", flush=True)
     while True:
         time.sleep(0.1)

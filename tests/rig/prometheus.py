@@ -74,7 +74,7 @@ class Prometheus(PrometheusApi):
             rule["for"] = "2s"
         config = yaml.safe_load((FOLDER / "prometheus.yml").read_text())
         config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "1s"}
-        (job,) = config["scrape_configs"]
+        (job,) = config["scrape_configs"] = config["scrape_configs"][:1]
         urls = [f"http://{node.metrics_address}/targets" for node in nodes]
         job["http_sd_configs"] = [{"url": url, "refresh_interval": "1s"} for url in urls]
         job["static_configs"] = [{"targets": [each.metrics_address for each in listed]}]

@@ -157,4 +157,5 @@ def test_an_engine_with_no_sidecar_exits_and_names_the_socket(fleet, tiny_model)
     transfer = transfer_config("D", "kv_consumer", socket, kvlink_startup_timeout=1)
     process = fleet.serve("lonely", tiny_model, transfer).process
     assert process.popen.wait(400) != 0
-    assert f"no sidecar answered at {socket} within 1 s" in process.log
+    assert f"no sidecar answered at {socket} within 1 s" in process.log.splitlines()[-1]
+    assert "Initializing a V1 LLM engine" not in process.log

@@ -7,6 +7,8 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
+
 from rig.connector_config import transfer_config
 from rig.model import prompt
 from rig.processes import TESTS, free_port
@@ -27,6 +29,12 @@ def start_replica(fleet, node, name, model):
     engine = fleet.serve(name, model, json.loads(said[1]), port=port)
     (fleet.folder / f"{name}.pid").write_text(str(engine.process.pid))
     return parent, engine
+
+
+def ends(node):
+    engines = (row for row in node.tool("events", "--all") if row["subject"].startswith("engine"))
+    ended = (row for row in engines if row["event"] in ("stopped", "crashed"))
+    return {row["subject"]: (row["event"], row["cause"]) for row in ended}
 
 
 def test_two_replicas_share_a_prefix_and_one_stops_with_no_failed_request(fleet, tiny_model):
@@ -76,3 +84,18 @@ def test_two_replicas_share_a_prefix_and_one_stops_with_no_failed_request(fleet,
             client.result()
     assert [*router.engines()] == [f"127.0.0.1:{staying.port}"]
     wait_equal(here.faults, {})
+
+    assert ends(here) == {"engine A": ("stopped", "")}
+
+    flags = ("--max-model-len", 256, "--api-key", "a secret", "--chat-template", "{{ messages }}")
+    flags += ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
+    transfer = transfer_config("odd", "kv_both", there.socket, kvlink_replica=True)
+    odd = fleet.serve("odd", tiny_model, transfer, flags=flags).wait_healthy()
+    said = there.run_tool("doctor", "--json", check=False).stdout
+    named = {"max-model-len", "api-key", "chat-template", "tool-call-parser"}
+    assert (set(re.findall(r"'odd' has --(\S+)", said)), "secret" in said) == (named, False)
+
+    (core,) = (p for p in psutil.Process(odd.process.pid).children() if p.children())
+    max(core.children(), key=lambda process: process.num_threads()).kill()
+    event, cause = wait_for(lambda: ends(here).get("engine odd"))
+    assert (event, cause.startswith("its worker pp0-tp0 ended")) == ("crashed", True), cause

@@ -108,4 +108,13 @@ def test_leases_that_keep_expiring(weightless):
         assert node.faults() == {}
         prefiller.prefill(prompt(seed))
         wait_for(lambda n=seed + 1: node.metric("kvlink_lease_releases_total") == n)
-    assert node.faults() == {"leases": "3 leases expired unread in the last 10 minutes"}
+    assert node.faults() == {"leases": "3 of 3 leases expired unread in the last 10 minutes"}
+
+
+def test_a_prefiller_that_is_far_slower_than_its_peer_on_another_node(weightless, nodes):
+    for node, name, pace in zip(nodes, ("well", "slow"), (2e-5, 4e-4), strict=True):
+        (prefiller := weightless.prefiller(node, name)).pace_prefill(pace)
+        for seed in range(8):
+            prefiller.run(prompt(f"{name} {seed}", 500), None)
+    assert "engine 'slow' takes" in wait_for(lambda: nodes[0].faults("--all").get("slow"))
+    assert nodes[0].faults() == {}

@@ -200,7 +200,7 @@ def test_bad_params_are_refused_and_the_prompt_is_computed(weightless, nodes):
 
     wait_equal(lambda: node_d.metric(READS, result="refused"), len(bad))
     assert 1 <= weightless.engine_log.count("refused its kv_transfer_params") < len(bad)
-    assert "they were altered, or made for another prompt" in weightless.engine_log
+    assert "they were made for another prompt" in weightless.engine_log
     assert node_d.metric(READS) == len(bad)
     wait_equal(prefiller.used_blocks, 0)
 

@@ -24,7 +24,7 @@ def unexpected(alert):
 def test_the_rules_pass_their_unit_tests_and_the_sample_config_is_valid():
     need("promtool")
     assert "SUCCESS" in run("promtool", "test", "rules", FOLDER / "alerts_test.yml")
-    assert "18 rules found" in run("promtool", "check", "config", FOLDER / "prometheus.yml")
+    assert "21 rules found" in run("promtool", "check", "config", FOLDER / "prometheus.yml")
 
 
 @newest_only
@@ -59,7 +59,7 @@ def test_every_shipped_query_is_valid_and_finds_its_series(weightless):
             values(query)  # An invalid one is an HTTP error.
             assert selectors(query), query
             for selector in selectors(query):
-                if not re.match(r"\w+:", selector):
+                if not re.match(r"\w+:|smg_|vllm_router_", selector):
                     wait_for(lambda s=selector: values(s), f"a series that matches {selector}")
         assert [*filter(unexpected, api("alerts")["alerts"])] == []
     for node in node_p, node_d:

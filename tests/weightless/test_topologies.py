@@ -137,7 +137,18 @@ def test_a_later_turn_is_prefilled_from_the_decoders_blocks(weightless, nodes):
     # A client that has edited the conversation must not get the old one's KV.
     history, params = first_turn(2)
     assert_computed(prefiller.run(edited := [7, *history[1:]], params), edited)
-    wait_equal(lambda: [node_p.metric(READS, result=r) for r in ("ok", "refused")], [1, 1])
+    wait_equal(lambda: node_d.metric(FREED, cause="aborted"), 1)
+    assert [node_p.metric(READS, result=r) for r in ("ok", "refused")] == [1, 0]
+
+
+def test_chats_that_end_under_bidirectional_transfer_are_no_fault(weightless):
+    node, both_ways = weightless.sidecar("node"), {"bidirectional_kv_xfer": True}
+    prefiller = weightless.prefiller(node, extra=both_ways)
+    decoder = weightless.decoder(node, extra=both_ways | {"decoder_kv_blocks_ttl": 1})
+    for tokens in map(prompt, range(3)):
+        assert decoder.run(tokens, prefiller.prefill(tokens), max_tokens=40)["params"]
+    wait_equal(lambda: node.metric(FREED, cause="unused"), 3)
+    assert node.faults() == {}
 
 
 @newest_only

@@ -20,6 +20,7 @@ class _Held:
     blocks: Sequence[Sequence[int]]  # By cache group.
     cause: Cause.ValueType = Cause.CAUSE_UNSPECIFIED
     unfenced: bool = False
+    for_next_turn: bool = False  # Which does not come if the chat has ended.
     # Claimants that NIXL has reported. True if one has claimed again since the ledger was told.
     claimants: dict[Claimant, bool] = field(default_factory=dict)
 
@@ -57,6 +58,10 @@ class Leases:
         self._defer(
             lambda: Event(held=_lease(lease_id, request_id)) if lease_id in self._held else None
         )
+
+    def mark_for_next_turn(self, request_id: str) -> None:
+        for held in self._held_for([request_id]):
+            held.for_next_turn = True
 
     def revoke(self, request_id: str) -> None:
         """The request has ended, and holds no blocks."""
@@ -119,9 +124,9 @@ class Leases:
             held := self._held.pop(grant.lease_id, None)
         ):
             # With no release from the ledger, the decoder's NIXL notification has freed it.
-            self._tally.count(
-                LEASE_RELEASES, word(Cause.DESCRIPTOR, held.cause or Cause.CAUSE_READ)
-            )
+            cause = word(Cause.DESCRIPTOR, held.cause or Cause.CAUSE_READ)
+            unused = held.for_next_turn and held.cause == Cause.CAUSE_EXPIRED
+            self._tally.count(LEASE_RELEASES, "unused" if unused else cause)
             if held.unfenced:
                 self._tally.count(UNFENCED_READS, "prefiller")
             self._defer(lambda: Event(freed=grant.lease_id))

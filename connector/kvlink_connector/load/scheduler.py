@@ -87,7 +87,10 @@ class LoadScheduler:
         except Refused as refusal:
             if borrowed:
                 return self._without_params(request)
-            self._refuse(request, source, refusal)
+            if source and refusal.kind == "digest" and self._is_next_turn(request):
+                self._claims.decline(source, Outcome.OUTCOME_REJECTED)
+            else:
+                self._refuse(request, source, refusal)
             salt = self._absent.note(request, stated_end=(source and source.media_end) or 0)
             return Admission(local, salt, refusal=refusal)
         salt = ""
@@ -192,6 +195,10 @@ class LoadScheduler:
         for request_id in [] if self._claims.is_reading else [*self._claims.queued_with_leases()]:
             if not self._absent.end_of(request_id) or now >= self._stuck[1] + HOPELESS_AFTER:
                 self._claims.renounce(request_id, STUCK)
+
+    def _is_next_turn(self, request: Request) -> bool:
+        """Clients often edit a history, as when they drop the reasoning, and that is no fault."""
+        return self.bidirectional and bool(request.params.get("do_remote_decode"))
 
     def _siblings_load(self, request: Request) -> bool:
         return bool(request.place.parent) and not self.caches_loads

@@ -25,14 +25,12 @@ class Pace:
 class StepTimes:
     def __init__(self) -> None:
         self.prefill, self._short_steps = Pace(), Pace()
-        self._returned = 0.0
 
     @property
     def short_step(self) -> float:
         return self._short_steps.seconds_per_token
 
-    def on_step(self, tokens: int, requests: int, scheduled: float, now: float) -> None:
-        seconds, self._returned = now - max(scheduled, self._returned), now
+    def on_step(self, tokens: int, requests: int, seconds: float) -> None:
         if tokens - requests >= LONG_PREFILL:
             self.prefill.add(tokens, max(seconds - self.short_step, seconds / 4))
         elif tokens:

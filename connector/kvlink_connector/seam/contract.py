@@ -67,6 +67,8 @@ TABLE = {
         get_current_attn_backends(vllm_config,layer_names)""",
     "vllm.v1.attention.backends.utils": "~resolve_kv_cache_layout",
     "vllm.v1.attention.backend:AttentionBackend": "supported_kv_cache_layouts()",
+    "vllm.tokenizers.registry": "cached_tokenizer_from_config(model_config)",
+    "vllm.config.structured_outputs:StructuredOutputsConfig": "reasoning_parser",
     "vllm.config.cache:CacheConfig": "cache_dtype kv_cache_layout",
     "vllm.v1.request:Request": """abort_immediately all_token_ids arrival_time block_hashes
         cache_salt client_index kv_transfer_params lora_request max_tokens mm_features
@@ -125,7 +127,9 @@ TABLE = {
         ~get_num_new_matched_tokens ~update_state_after_alloc""",
     "vllm.config.vllm:VllmConfig": """__post_init__() instance_id max_concurrent_batches
         offload_config""",
-    "vllm.config.parallel:ParallelConfig": "data_parallel_index enable_eplb worker_extension_cls",
+    "vllm.config.parallel:ParallelConfig": """data_parallel_index enable_eplb worker_extension_cls
+        data_parallel_backend data_parallel_size_local""",
+    "vllm.engine.arg_utils": "EngineArgs",
     "vllm.config.offload:PrefetchOffloadConfig": "offload_group_size",
     "vllm.envs": "VLLM_CACHE_ROOT VLLM_KV_CACHE_LAYOUT VLLM_USE_MODELSCOPE",
     "vllm.lora.request": "_TensorLoRARequest@0.35",

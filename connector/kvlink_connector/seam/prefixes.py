@@ -47,8 +47,6 @@ class Prefixes:
         self._orders: dict[str, tuple[Fetch, list[list[int]]]] = {}  # By the fetch's id, as are
         self._blocks: dict[str, list[Any]] = {}  # the blocks that READs may write to,
         self._in_flight: Counter[str] = Counter()  # and the ranks that do so after its end.
-        self._scheduled: dict[int, float] = {}
-        hooks.wrap(scheduler, "update_from_output", self._after_step)
 
     def compete(self, connector: Any, others: list[Any]) -> None:
         """A MultiConnector takes the first answer, and the longest should win."""
@@ -116,7 +114,7 @@ class Prefixes:
             scheduled: int = step.num_scheduled_tokens.get(request_id, 0)
             return request.num_computed_tokens + scheduled if request else 0
 
-        self.fetches.plan, self._scheduled[id(step)] = None, monotonic()
+        self.fetches.plan = None
         orders.tags = self.held.on_scheduled(step, reach)
         self.summary.send_soon()  # Not sooner, or a reader could come before the tags.
         for fetch_id, (fetch, targets) in self._orders.items():
@@ -126,6 +124,11 @@ class Prefixes:
             meta.add_new_req_to_recv(fetch_id, tuple(targets), params | unknown, cached, True)
             orders.fetches[fetch_id] = fetch
         self._orders.clear()
+
+    def on_returned(self, step: Any, seconds: float) -> None:
+        self.held.on_returned(step)
+        counts = step.total_num_scheduled_tokens, len(step.num_scheduled_tokens)
+        self.fetches.times.on_step(*counts, seconds)
 
     def on_report(self, report: StepReport) -> None:
         for fetched in report.fetched:
@@ -203,13 +206,6 @@ class Prefixes:
             and not getattr(request, "skip_reading_external_kv", False)
             and request.request_id not in self._failures.broken
         )
-
-    def _after_step(self, update: hooks.Method, step: Any, *arguments: Any, **options: Any) -> Any:
-        self.held.on_returned(step)
-        if scheduled := self._scheduled.pop(id(step), None):
-            counts = step.total_num_scheduled_tokens, len(step.num_scheduled_tokens)
-            self.fetches.times.on_step(*counts, scheduled, monotonic())
-        return update(step, *arguments, **options)
 
     def _prefix_of(self, request: Any) -> Prefix:
         origin = self.origin

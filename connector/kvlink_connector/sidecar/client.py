@@ -6,7 +6,9 @@ notices can be lost; NIXL's notification or the lease's expiry stands in for tho
 """
 
 import math
+import os
 import secrets
+import sys
 import threading
 import time
 from collections import deque
@@ -17,7 +19,9 @@ import grpc
 
 from kvlink_connector.logs import log
 from kvlink_connector.tally import Tally
+from kvlink_proto import RUN_VARIABLE
 from kvlink_proto.channels import socket_channel
+from kvlink_proto.loads import clip
 from kvlink_proto.v1.engine_pb2 import AttachRequest, AttachResponse, Event
 from kvlink_proto.v1.engine_pb2_grpc import EngineServiceStub
 from kvlink_proto.versions import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION
@@ -36,6 +40,13 @@ Deferred = Callable[[], Event | None]  # None if it is no news any more.
 
 class SidecarUnavailable(RuntimeError):
     pass
+
+
+def no_answer(socket: str, timeout: float) -> str:
+    return (
+        f"no sidecar answered at {socket} within {timeout:g} s: start it with `systemctl start "
+        "kvlink-sidecar`, check that this user is in the socket's group, or set kvlink_socket"
+    )
 
 
 class Outlet(Protocol):
@@ -65,7 +76,7 @@ class SidecarClient:
         self.node = ""
         self.socket = socket
         self._party = party
-        self._session = secrets.token_hex(6)
+        self._session = ".".join(filter(None, (os.environ.get(RUN_VARIABLE), secrets.token_hex(6))))
         self._queue: deque[Event | Deferred] = deque(maxlen=MAX_QUEUED)
         self._changed = threading.Condition()
         self._resend_state = self._urgent = False
@@ -88,9 +99,7 @@ class SidecarClient:
             raise SidecarUnavailable(
                 f"the sidecar at {self.socket} refused this engine: {self._refusal}"
                 if self._refusal
-                else f"no sidecar answered at {self.socket} within {timeout:g} s: start it with "
-                "`systemctl start kvlink-sidecar`, check that this user is in the socket's group, "
-                "or set kvlink_socket"
+                else no_answer(self.socket, timeout)
             )
 
     def send(self, event: Event) -> None:
@@ -112,8 +121,10 @@ class SidecarClient:
             self._changed.notify_all()
 
     def close(self) -> None:
-        """Sends what is queued, and says goodbye by ending the stream."""
+        """Sends what is queued, and ends the stream. vLLM shuts down while it handles an error."""
+        error = sys.exception()
         with self._changed:
+            self._queue.append(Event(farewell=clip(repr(error)) * isinstance(error, Exception)))
             self._closing.set()
             self._changed.notify_all()
         if self._channel is not None:

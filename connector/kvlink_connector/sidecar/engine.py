@@ -27,6 +27,7 @@ class EngineListing:
         settings: Settings,
         *warnings: str,
         dp_rank: int,
+        api: Mapping[str, str],
     ) -> None:
         scheme, address = settings.api(dp_rank)
         self._names = self.entry = EngineEntry(
@@ -35,6 +36,7 @@ class EngineListing:
             scheme=scheme,
             served_model=model,
             stock_peers=settings.stock_peers,
+            api=api,
         )
         self.ranks: ByRanks = {}
         self._client = client
@@ -101,6 +103,7 @@ class EngineListing:
 
     def state(self, leases: list[Lease]) -> Event:
         state = SchedulerState(engine=self.entry, leases=leases, warnings=self._warnings)
+        state.says_farewell = True
         state.engine.draining, state.engine.halt = self._draining, self._halt
         if not self._started.is_set():
             state.warm_up_seconds = self._timeout

@@ -41,6 +41,10 @@ LOAD_KEYS = frozenset(
         *Offer.__struct_fields__,
     }
 )
+_ANOTHER_PROMPT = (
+    "they were made for another prompt or adapter: the two engines' tokenizers, chat templates "
+    "or adapters differ, or the request or the params were altered on the way"
+)
 
 _PACKER = msgspec.json.Encoder(enc_hook=str)  # Another connector may have added anything.
 _T = TypeVar("_T")
@@ -90,7 +94,7 @@ class Ticketed(Source):
         stated = replace(content, media_digest=ticket.media_digest, media_end=int(ticket.media_end))
         place = ticket.incarnation, ticket.lease, ticket.slot, ticket.origin
         if digest(stated, offer, *place) != ticket.digest:
-            raise Refused("digest", "they were altered, or made for another prompt or adapter")
+            raise Refused("digest", _ANOTHER_PROMPT)
         if content.media_end and content.media_digest != ticket.media_digest:
             raise Refused("media", "they were made for another prompt, with other media")
         peer = Peer(offer.remote_engine_id, ticket.incarnation)

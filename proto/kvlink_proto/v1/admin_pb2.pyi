@@ -972,6 +972,73 @@ class LoadInfo(google.protobuf.message.Message):
 global___LoadInfo = LoadInfo
 
 @typing.final
+class ListEventsRequest(google.protobuf.message.Message):
+    """Which events to list."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ALL_FIELD_NUMBER: builtins.int
+    all: builtins.bool
+    """Otherwise only this node's, and the crashes and deaths on others."""
+    def __init__(
+        self,
+        *,
+        all: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all", b"all"]) -> None: ...
+
+global___ListEventsRequest = ListEventsRequest
+
+@typing.final
+class ListEventsResponse(google.protobuf.message.Message):
+    """Oldest first."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: builtins.int
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EventInfo]: ...
+    def __init__(
+        self,
+        *,
+        events: collections.abc.Iterable[global___EventInfo] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["events", b"events"]) -> None: ...
+
+global___ListEventsResponse = ListEventsResponse
+
+@typing.final
+class EventInfo(google.protobuf.message.Message):
+    """One change, as this sidecar saw it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    SUBJECT_FIELD_NUMBER: builtins.int
+    EVENT_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    time: builtins.str
+    """In ISO 8601."""
+    node: builtins.str
+    subject: builtins.str
+    """`engine ID`, `node NAME` or `feed`."""
+    event: builtins.str
+    cause: builtins.str
+    def __init__(
+        self,
+        *,
+        time: builtins.str = ...,
+        node: builtins.str = ...,
+        subject: builtins.str = ...,
+        event: builtins.str = ...,
+        cause: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "event", b"event", "node", b"node", "subject", b"subject", "time", b"time"]) -> None: ...
+
+global___EventInfo = EventInfo
+
+@typing.final
 class DrainRequest(google.protobuf.message.Message):
     """Which engines to drain."""
 
@@ -981,6 +1048,7 @@ class DrainRequest(google.protobuf.message.Message):
     UNDO_FIELD_NUMBER: builtins.int
     ANYWHERE_FIELD_NUMBER: builtins.int
     PREVIEW_FIELD_NUMBER: builtins.int
+    RUN_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     """Empty for all that have a process on this node."""
     undo: builtins.bool
@@ -989,6 +1057,8 @@ class DrainRequest(google.protobuf.message.Message):
     """If the engine has no process on this node, ask the nodes that have."""
     preview: builtins.bool
     """Only fill in `last`."""
+    run: builtins.str
+    """The name of the `kvlink run` that asks. Processes under another one are left alone."""
     def __init__(
         self,
         *,
@@ -996,8 +1066,9 @@ class DrainRequest(google.protobuf.message.Message):
         undo: builtins.bool = ...,
         anywhere: builtins.bool = ...,
         preview: builtins.bool = ...,
+        run: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["anywhere", b"anywhere", "engine_id", b"engine_id", "preview", b"preview", "undo", b"undo"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["anywhere", b"anywhere", "engine_id", b"engine_id", "preview", b"preview", "run", b"run", "undo", b"undo"]) -> None: ...
 
 global___DrainRequest = DrainRequest
 

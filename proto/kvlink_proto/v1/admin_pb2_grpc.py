@@ -70,6 +70,11 @@ class AdminServiceStub(object):
                 request_serializer=kvlink__proto_dot_v1_dot_admin__pb2.ListLoadsRequest.SerializeToString,
                 response_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.ListLoadsResponse.FromString,
                 _registered_method=True)
+        self.ListEvents = channel.unary_unary(
+                '/kvlink_proto.v1.AdminService/ListEvents',
+                request_serializer=kvlink__proto_dot_v1_dot_admin__pb2.ListEventsRequest.SerializeToString,
+                response_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.ListEventsResponse.FromString,
+                _registered_method=True)
         self.Drain = channel.unary_unary(
                 '/kvlink_proto.v1.AdminService/Drain',
                 request_serializer=kvlink__proto_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
@@ -145,6 +150,13 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListEvents(self, request, context):
+        """What has lately happened to engines, nodes and feeds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Drain(self, request, context):
         """Marks engines as draining, and says how far they are. Repeatable.
         """
@@ -210,6 +222,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.ListLoads,
                     request_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.ListLoadsRequest.FromString,
                     response_serializer=kvlink__proto_dot_v1_dot_admin__pb2.ListLoadsResponse.SerializeToString,
+            ),
+            'ListEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListEvents,
+                    request_deserializer=kvlink__proto_dot_v1_dot_admin__pb2.ListEventsRequest.FromString,
+                    response_serializer=kvlink__proto_dot_v1_dot_admin__pb2.ListEventsResponse.SerializeToString,
             ),
             'Drain': grpc.unary_unary_rpc_method_handler(
                     servicer.Drain,
@@ -422,6 +439,33 @@ class AdminService(object):
             '/kvlink_proto.v1.AdminService/ListLoads',
             kvlink__proto_dot_v1_dot_admin__pb2.ListLoadsRequest.SerializeToString,
             kvlink__proto_dot_v1_dot_admin__pb2.ListLoadsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvlink_proto.v1.AdminService/ListEvents',
+            kvlink__proto_dot_v1_dot_admin__pb2.ListEventsRequest.SerializeToString,
+            kvlink__proto_dot_v1_dot_admin__pb2.ListEventsResponse.FromString,
             options,
             channel_credentials,
             insecure,

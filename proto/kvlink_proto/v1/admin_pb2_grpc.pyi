@@ -63,6 +63,12 @@ class AdminServiceStub:
     ]
     """The recent loads that did not go well, of this node's engines or of the whole cluster's."""
 
+    ListEvents: grpc.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.admin_pb2.ListEventsRequest,
+        kvlink_proto.v1.admin_pb2.ListEventsResponse,
+    ]
+    """What has lately happened to engines, nodes and feeds."""
+
     Drain: grpc.UnaryUnaryMultiCallable[
         kvlink_proto.v1.admin_pb2.DrainRequest,
         kvlink_proto.v1.admin_pb2.DrainResponse,
@@ -131,6 +137,12 @@ class AdminServiceAsyncStub:
         kvlink_proto.v1.admin_pb2.ListLoadsResponse,
     ]
     """The recent loads that did not go well, of this node's engines or of the whole cluster's."""
+
+    ListEvents: grpc.aio.UnaryUnaryMultiCallable[
+        kvlink_proto.v1.admin_pb2.ListEventsRequest,
+        kvlink_proto.v1.admin_pb2.ListEventsResponse,
+    ]
+    """What has lately happened to engines, nodes and feeds."""
 
     Drain: grpc.aio.UnaryUnaryMultiCallable[
         kvlink_proto.v1.admin_pb2.DrainRequest,
@@ -214,6 +226,14 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[kvlink_proto.v1.admin_pb2.ListLoadsResponse, collections.abc.Awaitable[kvlink_proto.v1.admin_pb2.ListLoadsResponse]]:
         """The recent loads that did not go well, of this node's engines or of the whole cluster's."""
+
+    @abc.abstractmethod
+    def ListEvents(
+        self,
+        request: kvlink_proto.v1.admin_pb2.ListEventsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kvlink_proto.v1.admin_pb2.ListEventsResponse, collections.abc.Awaitable[kvlink_proto.v1.admin_pb2.ListEventsResponse]]:
+        """What has lately happened to engines, nodes and feeds."""
 
     @abc.abstractmethod
     def Drain(

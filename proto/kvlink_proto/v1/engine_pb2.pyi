@@ -165,7 +165,9 @@ class AttachRequest(google.protobuf.message.Message):
     protocol_version: builtins.int
     """The newest version that the connector speaks. Only in the first batch, as is the oldest."""
     session: builtins.str
-    """Random, and the same on every stream that one worker or scheduler opens."""
+    """Random, and the same on every stream that one worker or scheduler opens. Under `kvlink run`
+    it begins with that command's own random name and a dot.
+    """
     oldest_protocol_version: builtins.int
     """0 means only the newest."""
     answers_roll_calls: builtins.bool
@@ -284,12 +286,20 @@ class Event(google.protobuf.message.Message):
     ACTIVITY_FIELD_NUMBER: builtins.int
     MEASURED_FIELD_NUMBER: builtins.int
     SUMMARY_FIELD_NUMBER: builtins.int
+    FAREWELL_FIELD_NUMBER: builtins.int
+    LOADING_FIELD_NUMBER: builtins.int
     used: builtins.str
     """Requests have used the link to this incarnation."""
     freed: builtins.str
     """The id of a lease whose blocks are free."""
     roll_call: builtins.int
     """All that happened before the roll call with this number has been said."""
+    farewell: builtins.str
+    """The process is about to end: by this error, or if that is empty, because it was asked to."""
+    loading: builtins.str
+    """From `kvlink run`: the id of an engine that it has started. The answer is an empty
+    `assignment`, and `warm` once one of the engine's processes has attached.
+    """
     @property
     def worker(self) -> global___WorkerState: ...
     @property
@@ -328,10 +338,12 @@ class Event(google.protobuf.message.Message):
         activity: global___Activity | None = ...,
         measured: global___Measured | None = ...,
         summary: global___Summary | None = ...,
+        farewell: builtins.str = ...,
+        loading: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "summary", b"summary", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "summary", b"summary", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["worker", "scheduler", "link", "lookup", "used", "held", "freed", "notice", "totals", "roll_call", "activity", "measured", "summary"] | None: ...
+    def HasField(self, field_name: typing.Literal["activity", b"activity", "farewell", b"farewell", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "loading", b"loading", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "summary", b"summary", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "farewell", b"farewell", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "loading", b"loading", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "summary", b"summary", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["worker", "scheduler", "link", "lookup", "used", "held", "freed", "notice", "totals", "roll_call", "activity", "measured", "summary", "farewell", "loading"] | None: ...
 
 global___Event = Event
 
@@ -424,11 +436,28 @@ class Activity(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class StepSecondsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     REQUESTS_FIELD_NUMBER: builtins.int
     STILL_SECONDS_FIELD_NUMBER: builtins.int
     QUIET_SECONDS_FIELD_NUMBER: builtins.int
     OLDEST_PREFILL_SECONDS_FIELD_NUMBER: builtins.int
     HELD_KV_SHARE_FIELD_NUMBER: builtins.int
+    STEP_SECONDS_FIELD_NUMBER: builtins.int
     requests: builtins.int
     """Those that wait or run."""
     still_seconds: builtins.float
@@ -439,6 +468,10 @@ class Activity(google.protobuf.message.Message):
     """Every prefill that arrived longer ago than this has ended."""
     held_kv_share: builtins.float
     """The share of its KV cache that leases hold for decoders, from 0 to 1."""
+    @property
+    def step_seconds(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """How long its recent prefill steps took. Steps with one key have about the same work."""
+
     def __init__(
         self,
         *,
@@ -447,9 +480,10 @@ class Activity(google.protobuf.message.Message):
         quiet_seconds: builtins.float = ...,
         oldest_prefill_seconds: builtins.float = ...,
         held_kv_share: builtins.float | None = ...,
+        step_seconds: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_held_kv_share", b"_held_kv_share", "held_kv_share", b"held_kv_share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_held_kv_share", b"_held_kv_share", "held_kv_share", b"held_kv_share", "oldest_prefill_seconds", b"oldest_prefill_seconds", "quiet_seconds", b"quiet_seconds", "requests", b"requests", "still_seconds", b"still_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_held_kv_share", b"_held_kv_share", "held_kv_share", b"held_kv_share", "oldest_prefill_seconds", b"oldest_prefill_seconds", "quiet_seconds", b"quiet_seconds", "requests", b"requests", "step_seconds", b"step_seconds", "still_seconds", b"still_seconds"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_held_kv_share", b"_held_kv_share"]) -> typing.Literal["held_kv_share"] | None: ...
 
 global___Activity = Activity
@@ -521,8 +555,11 @@ class SchedulerState(google.protobuf.message.Message):
     LEASES_FIELD_NUMBER: builtins.int
     WARM_UP_SECONDS_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
+    SAYS_FAREWELL_FIELD_NUMBER: builtins.int
     warm_up_seconds: builtins.float
     """How long the engine is willing to wait for the `warm` order. Zero once it has started."""
+    says_farewell: builtins.bool
+    """It sends `farewell`, so an end without one is a crash."""
     @property
     def engine(self) -> kvlink_proto.v1.record_pb2.EngineEntry: ...
     @property
@@ -538,9 +575,10 @@ class SchedulerState(google.protobuf.message.Message):
         leases: collections.abc.Iterable[global___Lease] | None = ...,
         warm_up_seconds: builtins.float = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        says_farewell: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["engine", b"engine"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["engine", b"engine", "leases", b"leases", "warm_up_seconds", b"warm_up_seconds", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engine", b"engine", "leases", b"leases", "says_farewell", b"says_farewell", "warm_up_seconds", b"warm_up_seconds", "warnings", b"warnings"]) -> None: ...
 
 global___SchedulerState = SchedulerState
 

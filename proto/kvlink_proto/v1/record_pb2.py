@@ -24,25 +24,27 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvlink_proto/v1/record.proto\x12\x0fkvlink_proto.v1\"\x8f\x02\n\x06Record\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x12\n\ngeneration\x18\x03 \x01(\x04\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12\x0c\n\x04left\x18\x05 \x01(\x08\x12-\n\x07workers\x18\x06 \x03(\x0b\x32\x1c.kvlink_proto.v1.WorkerEntry\x12-\n\x07\x65ngines\x18\x07 \x03(\x0b\x32\x1c.kvlink_proto.v1.EngineEntry\x12\x17\n\x0fmetrics_address\x18\x08 \x01(\t\x12\x10\n\x08has_feed\x18\t \x01(\x08\x12*\n\x08troubles\x18\n \x03(\x0b\x32\x18.kvlink_proto.v1.Trouble\"W\n\x07Trouble\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x11\n\tprefiller\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x14\n\x0cincompatible\x18\x04 \x01(\x08\"\x98\x01\n\x0bWorkerEntry\x12\x12\n\nagent_name\x18\x01 \x01(\t\x12\x11\n\tengine_id\x18\x02 \x01(\t\x12\x0f\n\x07tp_rank\x18\x03 \x01(\r\x12\x0f\n\x07pp_rank\x18\x04 \x01(\r\x12*\n\x05state\x18\x05 \x01(\x0e\x32\x1b.kvlink_proto.v1.AgentState\x12\x14\n\x0cpayload_hash\x18\x06 \x01(\x0c\"\xc0\x02\n\x0b\x45ngineEntry\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12)\n\x07profile\x18\x03 \x01(\x0b\x32\x18.kvlink_proto.v1.Profile\x12$\n\x05ranks\x18\x04 \x03(\x0b\x32\x15.kvlink_proto.v1.Rank\x12\x10\n\x08\x64raining\x18\x05 \x01(\x08\x12\x0f\n\x07retired\x18\x06 \x01(\x08\x12\x10\n\x08replaces\x18\x07 \x03(\t\x12\x14\n\x0chttp_address\x18\x08 \x01(\t\x12\x14\n\x0cserved_model\x18\t \x01(\t\x12\x13\n\x0bstock_peers\x18\n \x01(\x08\x12#\n\x04halt\x18\x0b \x01(\x0e\x32\x15.kvlink_proto.v1.Halt\x12\x0e\n\x06scheme\x18\x0c \x01(\t\x12\r\n\x05hangs\x18\r \x01(\x08\">\n\x04Rank\x12\x0f\n\x07pp_rank\x18\x01 \x01(\r\x12\x0f\n\x07tp_rank\x18\x02 \x01(\r\x12\x14\n\x0cpayload_hash\x18\x03 \x01(\x0c\"\x92\x05\n\x07Profile\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12#\n\x04role\x18\x02 \x01(\x0e\x32\x15.kvlink_proto.v1.Role\x12\r\n\x05reads\x18\x03 \x01(\x08\x12\x0e\n\x06serves\x18\x04 \x01(\x08\x12\r\n\x05model\x18\x05 \x01(\t\x12\x34\n\x06traits\x18\x07 \x03(\x0b\x32$.kvlink_proto.v1.Profile.TraitsEntry\x12\x0f\n\x07lenient\x18\t \x01(\x08\x12\x1b\n\x13load_failure_policy\x18\n \x01(\t\x12\x0f\n\x07weights\x18\x0b \x01(\t\x12\x14\n\x0cweights_name\x18\x0c \x01(\t\x12\x13\n\x0blayout_hash\x18\r \x01(\t\x12\x38\n\x08settings\x18\x0e \x03(\x0b\x32&.kvlink_proto.v1.Profile.SettingsEntry\x12\x34\n\x06\x63onfig\x18\x0f \x03(\x0b\x32$.kvlink_proto.v1.Profile.ConfigEntry\x12\x14\n\x0cquantization\x18\x10 \x01(\t\x12\x14\n\x0cwire_version\x18\x11 \x01(\r\x12\x15\n\rweights_error\x18\x12 \x01(\t\x12\x15\n\rprefix_scheme\x18\x13 \x01(\t\x12\x0f\n\x07\x66\x65tches\x18\x14 \x01(\x08\x12\x10\n\x08unshared\x18\x15 \x01(\t\x1a-\n\x0bTraitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0b\x43onfigEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x06\x10\x07J\x04\x08\x08\x10\t*W\n\x04Halt\x12\x14\n\x10HALT_UNSPECIFIED\x10\x00\x12\x0f\n\x0bHALT_PAUSED\x10\x01\x12\x10\n\x0cHALT_KEEPING\x10\x02\x12\x16\n\x12HALT_SHUTTING_DOWN\x10\x03*l\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x14\n\x10ROLE_KV_PRODUCER\x10\x01\x12\x14\n\x10ROLE_KV_CONSUMER\x10\x02\x12\x10\n\x0cROLE_KV_BOTH\x10\x03\x12\x10\n\x0cROLE_REPLICA\x10\x04*\x90\x01\n\nAgentState\x12\x1b\n\x17\x41GENT_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13\x41GENT_STATE_CREATED\x10\x01\x12\x19\n\x15\x41GENT_STATE_PUBLISHED\x10\x02\x12\x18\n\x14\x41GENT_STATE_DRAINING\x10\x03\x12\x17\n\x13\x41GENT_STATE_RETIRED\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvlink_proto/v1/record.proto\x12\x0fkvlink_proto.v1\"\x8f\x02\n\x06Record\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x12\n\ngeneration\x18\x03 \x01(\x04\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12\x0c\n\x04left\x18\x05 \x01(\x08\x12-\n\x07workers\x18\x06 \x03(\x0b\x32\x1c.kvlink_proto.v1.WorkerEntry\x12-\n\x07\x65ngines\x18\x07 \x03(\x0b\x32\x1c.kvlink_proto.v1.EngineEntry\x12\x17\n\x0fmetrics_address\x18\x08 \x01(\t\x12\x10\n\x08has_feed\x18\t \x01(\x08\x12*\n\x08troubles\x18\n \x03(\x0b\x32\x18.kvlink_proto.v1.Trouble\"W\n\x07Trouble\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x11\n\tprefiller\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x14\n\x0cincompatible\x18\x04 \x01(\x08\"\x98\x01\n\x0bWorkerEntry\x12\x12\n\nagent_name\x18\x01 \x01(\t\x12\x11\n\tengine_id\x18\x02 \x01(\t\x12\x0f\n\x07tp_rank\x18\x03 \x01(\r\x12\x0f\n\x07pp_rank\x18\x04 \x01(\r\x12*\n\x05state\x18\x05 \x01(\x0e\x32\x1b.kvlink_proto.v1.AgentState\x12\x14\n\x0cpayload_hash\x18\x06 \x01(\x0c\"\xc9\x03\n\x0b\x45ngineEntry\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12)\n\x07profile\x18\x03 \x01(\x0b\x32\x18.kvlink_proto.v1.Profile\x12$\n\x05ranks\x18\x04 \x03(\x0b\x32\x15.kvlink_proto.v1.Rank\x12\x10\n\x08\x64raining\x18\x05 \x01(\x08\x12\x0f\n\x07retired\x18\x06 \x01(\x08\x12\x10\n\x08replaces\x18\x07 \x03(\t\x12\x14\n\x0chttp_address\x18\x08 \x01(\t\x12\x14\n\x0cserved_model\x18\t \x01(\t\x12\x13\n\x0bstock_peers\x18\n \x01(\x08\x12#\n\x04halt\x18\x0b \x01(\x0e\x32\x15.kvlink_proto.v1.Halt\x12\x0e\n\x06scheme\x18\x0c \x01(\t\x12\r\n\x05hangs\x18\r \x01(\x08\x12\'\n\x06\x65nding\x18\x0e \x01(\x0b\x32\x17.kvlink_proto.v1.Ending\x12\x32\n\x03\x61pi\x18\x0f \x03(\x0b\x32%.kvlink_proto.v1.EngineEntry.ApiEntry\x1a*\n\x08\x41piEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\";\n\x06\x45nding\x12\x11\n\tengine_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63rashed\x18\x02 \x01(\x08\x12\r\n\x05\x63\x61use\x18\x03 \x01(\t\">\n\x04Rank\x12\x0f\n\x07pp_rank\x18\x01 \x01(\r\x12\x0f\n\x07tp_rank\x18\x02 \x01(\r\x12\x14\n\x0cpayload_hash\x18\x03 \x01(\x0c\"\x92\x05\n\x07Profile\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12#\n\x04role\x18\x02 \x01(\x0e\x32\x15.kvlink_proto.v1.Role\x12\r\n\x05reads\x18\x03 \x01(\x08\x12\x0e\n\x06serves\x18\x04 \x01(\x08\x12\r\n\x05model\x18\x05 \x01(\t\x12\x34\n\x06traits\x18\x07 \x03(\x0b\x32$.kvlink_proto.v1.Profile.TraitsEntry\x12\x0f\n\x07lenient\x18\t \x01(\x08\x12\x1b\n\x13load_failure_policy\x18\n \x01(\t\x12\x0f\n\x07weights\x18\x0b \x01(\t\x12\x14\n\x0cweights_name\x18\x0c \x01(\t\x12\x13\n\x0blayout_hash\x18\r \x01(\t\x12\x38\n\x08settings\x18\x0e \x03(\x0b\x32&.kvlink_proto.v1.Profile.SettingsEntry\x12\x34\n\x06\x63onfig\x18\x0f \x03(\x0b\x32$.kvlink_proto.v1.Profile.ConfigEntry\x12\x14\n\x0cquantization\x18\x10 \x01(\t\x12\x14\n\x0cwire_version\x18\x11 \x01(\r\x12\x15\n\rweights_error\x18\x12 \x01(\t\x12\x15\n\rprefix_scheme\x18\x13 \x01(\t\x12\x0f\n\x07\x66\x65tches\x18\x14 \x01(\x08\x12\x10\n\x08unshared\x18\x15 \x01(\t\x1a-\n\x0bTraitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0b\x43onfigEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x06\x10\x07J\x04\x08\x08\x10\t*W\n\x04Halt\x12\x14\n\x10HALT_UNSPECIFIED\x10\x00\x12\x0f\n\x0bHALT_PAUSED\x10\x01\x12\x10\n\x0cHALT_KEEPING\x10\x02\x12\x16\n\x12HALT_SHUTTING_DOWN\x10\x03*l\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x14\n\x10ROLE_KV_PRODUCER\x10\x01\x12\x14\n\x10ROLE_KV_CONSUMER\x10\x02\x12\x10\n\x0cROLE_KV_BOTH\x10\x03\x12\x10\n\x0cROLE_REPLICA\x10\x04*\x90\x01\n\nAgentState\x12\x1b\n\x17\x41GENT_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13\x41GENT_STATE_CREATED\x10\x01\x12\x19\n\x15\x41GENT_STATE_PUBLISHED\x10\x02\x12\x18\n\x14\x41GENT_STATE_DRAINING\x10\x03\x12\x17\n\x13\x41GENT_STATE_RETIRED\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvlink_proto.v1.record_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_ENGINEENTRY_APIENTRY']._loaded_options = None
+  _globals['_ENGINEENTRY_APIENTRY']._serialized_options = b'8\001'
   _globals['_PROFILE_TRAITSENTRY']._loaded_options = None
   _globals['_PROFILE_TRAITSENTRY']._serialized_options = b'8\001'
   _globals['_PROFILE_SETTINGSENTRY']._loaded_options = None
   _globals['_PROFILE_SETTINGSENTRY']._serialized_options = b'8\001'
   _globals['_PROFILE_CONFIGENTRY']._loaded_options = None
   _globals['_PROFILE_CONFIGENTRY']._serialized_options = b'8\001'
-  _globals['_HALT']._serialized_start=1615
-  _globals['_HALT']._serialized_end=1702
-  _globals['_ROLE']._serialized_start=1704
-  _globals['_ROLE']._serialized_end=1812
-  _globals['_AGENTSTATE']._serialized_start=1815
-  _globals['_AGENTSTATE']._serialized_end=1959
+  _globals['_HALT']._serialized_start=1813
+  _globals['_HALT']._serialized_end=1900
+  _globals['_ROLE']._serialized_start=1902
+  _globals['_ROLE']._serialized_end=2010
+  _globals['_AGENTSTATE']._serialized_start=2013
+  _globals['_AGENTSTATE']._serialized_end=2157
   _globals['_RECORD']._serialized_start=50
   _globals['_RECORD']._serialized_end=321
   _globals['_TROUBLE']._serialized_start=323
@@ -50,15 +52,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKERENTRY']._serialized_start=413
   _globals['_WORKERENTRY']._serialized_end=565
   _globals['_ENGINEENTRY']._serialized_start=568
-  _globals['_ENGINEENTRY']._serialized_end=888
-  _globals['_RANK']._serialized_start=890
-  _globals['_RANK']._serialized_end=952
-  _globals['_PROFILE']._serialized_start=955
-  _globals['_PROFILE']._serialized_end=1613
-  _globals['_PROFILE_TRAITSENTRY']._serialized_start=1460
-  _globals['_PROFILE_TRAITSENTRY']._serialized_end=1505
-  _globals['_PROFILE_SETTINGSENTRY']._serialized_start=1507
-  _globals['_PROFILE_SETTINGSENTRY']._serialized_end=1554
-  _globals['_PROFILE_CONFIGENTRY']._serialized_start=1556
-  _globals['_PROFILE_CONFIGENTRY']._serialized_end=1601
+  _globals['_ENGINEENTRY']._serialized_end=1025
+  _globals['_ENGINEENTRY_APIENTRY']._serialized_start=983
+  _globals['_ENGINEENTRY_APIENTRY']._serialized_end=1025
+  _globals['_ENDING']._serialized_start=1027
+  _globals['_ENDING']._serialized_end=1086
+  _globals['_RANK']._serialized_start=1088
+  _globals['_RANK']._serialized_end=1150
+  _globals['_PROFILE']._serialized_start=1153
+  _globals['_PROFILE']._serialized_end=1811
+  _globals['_PROFILE_TRAITSENTRY']._serialized_start=1658
+  _globals['_PROFILE_TRAITSENTRY']._serialized_end=1703
+  _globals['_PROFILE_SETTINGSENTRY']._serialized_start=1705
+  _globals['_PROFILE_SETTINGSENTRY']._serialized_end=1752
+  _globals['_PROFILE_CONFIGENTRY']._serialized_start=1754
+  _globals['_PROFILE_CONFIGENTRY']._serialized_end=1799
 # @@protoc_insertion_point(module_scope)

@@ -218,6 +218,22 @@ class EngineEntry(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class ApiEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ENGINE_ID_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
     PROFILE_FIELD_NUMBER: builtins.int
@@ -231,6 +247,8 @@ class EngineEntry(google.protobuf.message.Message):
     HALT_FIELD_NUMBER: builtins.int
     SCHEME_FIELD_NUMBER: builtins.int
     HANGS_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
+    API_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     incarnation: builtins.str
     """Tells apart the lives of one engine id. Derived from the ranks' payload hashes."""
@@ -260,6 +278,14 @@ class EngineEntry(google.protobuf.message.Message):
     def replaces(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Its last few incarnations. Their agents live on, so a probe does not show that they have ended."""
 
+    @property
+    def ending(self) -> global___Ending:
+        """Only in a retired entry, if the whole engine has ended and not just this life of it."""
+
+    @property
+    def api(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Its settings that clients can feel, by the name of vLLM's flag. Those not known are left out."""
+
     def __init__(
         self,
         *,
@@ -276,11 +302,36 @@ class EngineEntry(google.protobuf.message.Message):
         halt: global___Halt.ValueType = ...,
         scheme: builtins.str = ...,
         hangs: builtins.bool = ...,
+        ending: global___Ending | None = ...,
+        api: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["profile", b"profile"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "engine_id", b"engine_id", "halt", b"halt", "hangs", b"hangs", "http_address", b"http_address", "incarnation", b"incarnation", "profile", b"profile", "ranks", b"ranks", "replaces", b"replaces", "retired", b"retired", "scheme", b"scheme", "served_model", b"served_model", "stock_peers", b"stock_peers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ending", b"ending", "profile", b"profile"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["api", b"api", "draining", b"draining", "ending", b"ending", "engine_id", b"engine_id", "halt", b"halt", "hangs", b"hangs", "http_address", b"http_address", "incarnation", b"incarnation", "profile", b"profile", "ranks", b"ranks", "replaces", b"replaces", "retired", b"retired", "scheme", b"scheme", "served_model", b"served_model", "stock_peers", b"stock_peers"]) -> None: ...
 
 global___EngineEntry = EngineEntry
+
+@typing.final
+class Ending(google.protobuf.message.Message):
+    """How an engine has ended."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENGINE_ID_FIELD_NUMBER: builtins.int
+    CRASHED_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    engine_id: builtins.str
+    crashed: builtins.bool
+    cause: builtins.str
+    def __init__(
+        self,
+        *,
+        engine_id: builtins.str = ...,
+        crashed: builtins.bool = ...,
+        cause: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "crashed", b"crashed", "engine_id", b"engine_id"]) -> None: ...
+
+global___Ending = Ending
 
 @typing.final
 class Rank(google.protobuf.message.Message):

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvlink_proto.v1 import record_pb2 as kvlink__proto_dot_v1_dot_record__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dkvlink_proto/v1/serving.proto\x12\x0fkvlink_proto.v1\x1a\x1ckvlink_proto/v1/record.proto\"q\n\x05\x46leet\x12+\n\x07\x65ngines\x18\x01 \x03(\x0b\x32\x1a.kvlink_proto.v1.Candidate\x12\x0f\n\x07retired\x18\x02 \x03(\t\x12*\n\x08troubles\x18\x03 \x03(\x0b\x32\x18.kvlink_proto.v1.Trouble\"M\n\tCandidate\x12+\n\x05\x65ntry\x18\x01 \x01(\x0b\x32\x1c.kvlink_proto.v1.EngineEntry\x12\x13\n\x0bvouched_for\x18\x02 \x01(\x08\"\xe5\x01\n\nFeedReport\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06router\x18\x02 \x01(\t\x12\x39\n\x07\x65ngines\x18\x03 \x03(\x0b\x32(.kvlink_proto.v1.FeedReport.EnginesEntry\x12$\n\x05snags\x18\x04 \x03(\x0b\x32\x15.kvlink_proto.v1.Snag\x12\x0f\n\x07\x64\x65\x63ided\x18\x05 \x01(\x08\x1aI\n\x0c\x45nginesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.kvlink_proto.v1.Standing:\x02\x38\x01\"6\n\x04Snag\x12\r\n\x05\x63\x61use\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x0e\n\x06urgent\x18\x03 \x01(\x08\"T\n\x08Standing\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x10\n\x08\x64raining\x18\x02 \x01(\x08\x12\x18\n\x10unrouted_seconds\x18\x03 \x01(\x01\x12\x0c\n\x04role\x18\x04 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dkvlink_proto/v1/serving.proto\x12\x0fkvlink_proto.v1\x1a\x1ckvlink_proto/v1/record.proto\"q\n\x05\x46leet\x12+\n\x07\x65ngines\x18\x01 \x03(\x0b\x32\x1a.kvlink_proto.v1.Candidate\x12\x0f\n\x07retired\x18\x02 \x03(\t\x12*\n\x08troubles\x18\x03 \x03(\x0b\x32\x18.kvlink_proto.v1.Trouble\"M\n\tCandidate\x12+\n\x05\x65ntry\x18\x01 \x01(\x0b\x32\x1c.kvlink_proto.v1.EngineEntry\x12\x13\n\x0bvouched_for\x18\x02 \x01(\x08\"\xf4\x01\n\nFeedReport\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06router\x18\x02 \x01(\t\x12\x39\n\x07\x65ngines\x18\x03 \x03(\x0b\x32(.kvlink_proto.v1.FeedReport.EnginesEntry\x12$\n\x05snags\x18\x04 \x03(\x0b\x32\x15.kvlink_proto.v1.Snag\x12\x0f\n\x07\x64\x65\x63ided\x18\x05 \x01(\x08\x12\r\n\x05young\x18\x06 \x01(\x08\x1aI\n\x0c\x45nginesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.kvlink_proto.v1.Standing:\x02\x38\x01\"6\n\x04Snag\x12\r\n\x05\x63\x61use\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x0e\n\x06urgent\x18\x03 \x01(\x08\"T\n\x08Standing\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x10\n\x08\x64raining\x18\x02 \x01(\x08\x12\x18\n\x10unrouted_seconds\x18\x03 \x01(\x01\x12\x0c\n\x04role\x18\x04 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,11 +39,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CANDIDATE']._serialized_start=195
   _globals['_CANDIDATE']._serialized_end=272
   _globals['_FEEDREPORT']._serialized_start=275
-  _globals['_FEEDREPORT']._serialized_end=504
-  _globals['_FEEDREPORT_ENGINESENTRY']._serialized_start=431
-  _globals['_FEEDREPORT_ENGINESENTRY']._serialized_end=504
-  _globals['_SNAG']._serialized_start=506
-  _globals['_SNAG']._serialized_end=560
-  _globals['_STANDING']._serialized_start=562
-  _globals['_STANDING']._serialized_end=646
+  _globals['_FEEDREPORT']._serialized_end=519
+  _globals['_FEEDREPORT_ENGINESENTRY']._serialized_start=446
+  _globals['_FEEDREPORT_ENGINESENTRY']._serialized_end=519
+  _globals['_SNAG']._serialized_start=521
+  _globals['_SNAG']._serialized_end=575
+  _globals['_STANDING']._serialized_start=577
+  _globals['_STANDING']._serialized_end=661
 # @@protoc_insertion_point(module_scope)

@@ -93,12 +93,15 @@ class FeedReport(google.protobuf.message.Message):
     ENGINES_FIELD_NUMBER: builtins.int
     SNAGS_FIELD_NUMBER: builtins.int
     DECIDED_FIELD_NUMBER: builtins.int
+    YOUNG_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Random, and the same for the life of the process."""
     router: builtins.str
     """The router's kind and place, for people."""
     decided: builtins.bool
     """It has made its first choice, so `engines` is complete and has roles."""
+    young: builtins.bool
+    """It has not offered an engine yet, and began so lately that models may still be loading."""
     @property
     def engines(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Standing]:
         """By HTTP address, for each API that the feed answers for."""
@@ -113,8 +116,9 @@ class FeedReport(google.protobuf.message.Message):
         engines: collections.abc.Mapping[builtins.str, global___Standing] | None = ...,
         snags: collections.abc.Iterable[global___Snag] | None = ...,
         decided: builtins.bool = ...,
+        young: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["decided", b"decided", "engines", b"engines", "id", b"id", "router", b"router", "snags", b"snags"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["decided", b"decided", "engines", b"engines", "id", b"id", "router", b"router", "snags", b"snags", "young", b"young"]) -> None: ...
 
 global___FeedReport = FeedReport
 

@@ -55,9 +55,9 @@ class Draining:
 
     async def here(self, request: DrainRequest) -> DrainResponse:
         await asyncio.sleep(self._started + FEEDS_RETURN - time.monotonic())
-        marked = self._node.drain(request.engine_id, not request.undo)
+        marked = self._node.drain(request.engine_id, not request.undo, request.run)
         self._wake()
-        return DrainResponse(engines=await self._progress(marked) if marked else ())
+        return DrainResponse(engines=await self._progress(marked, request.run) if marked else ())
 
     async def _on(self, node: str, request: DrainRequest) -> DrainResponse:
         if node == self._node.name:
@@ -99,8 +99,8 @@ class Draining:
             if _service(entry) not in staying
         }
 
-    async def _progress(self, marked: Mapping[str, bool]) -> list[DrainProgress]:
-        homes = {engine_id: self._node.schedulers_of(engine_id) for engine_id in marked}
+    async def _progress(self, marked: Mapping[str, bool], run: str) -> list[DrainProgress]:
+        homes = {engine_id: self._node.schedulers_of(engine_id, run) for engine_id in marked}
         entries = {engine_id: self._entry(lives) for engine_id, lives in homes.items()}
         behind = {engine_id: self._behind(entry) for engine_id, entry in entries.items()}
         nodes = {n for lives in (*homes.values(), *behind.values()) for n in (lives or {}).values()}

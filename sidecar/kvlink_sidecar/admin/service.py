@@ -80,6 +80,13 @@ class AdminService(AdminServiceServicer):
     ) -> admin.ListLoadsResponse:
         return await loads.gather(self.node, self.survey, request)
 
+    async def ListEvents(
+        self, request: admin.ListEventsRequest, context: object
+    ) -> admin.ListEventsResponse:
+        to_wall_clock = time.time() - time.monotonic()
+        rows = listings.events(self.node, request.all, to_wall_clock)
+        return admin.ListEventsResponse(events=rows)
+
     async def Drain(self, request: admin.DrainRequest, context: object) -> admin.DrainResponse:
         return await self.draining.anywhere(request)
 

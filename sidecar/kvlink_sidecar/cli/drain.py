@@ -33,7 +33,7 @@ def drain(engine: str, undo: bool, timeout: float) -> None:
 class Drain:
     """One drain, over all its calls to the sidecar.
 
-    `stopping` is for the parent of an engine, which may be unknown because it is still starting.
+    `run` names the parent of an engine, which may be unknown because it is still starting.
     `pause` is the time that a person gets to act on the warning about a role's last engine.
     """
 
@@ -43,20 +43,21 @@ class Drain:
         notify: Callable[[str], None],
         *,
         undo: bool = False,
-        stopping: bool = False,
+        run: str = "",
         pause: float = 0,
     ) -> None:
         self._engine, self._notify, self._undo = engine, notify, undo
-        self._stopping, self._pause = stopping, pause
+        self._run, self._stopping, self._pause = run, bool(run), pause
         self._warned = undo
         self._seen: set[str] = set()
         self._unfed: set[str] = set()
         # None while an engine's absence would be news.
-        self._missing_since: float | None = None if stopping else float("-inf")
+        self._missing_since: float | None = None if run else float("-inf")
 
     def look(self, stub: AdminServiceStub) -> tuple[bool, str]:
         since, self._missing_since = self._missing_since, None  # It stays None if a call fails.
         request = DrainRequest(engine_id=self._engine, undo=self._undo, anywhere=not self._stopping)
+        request.run = self._run
         if not self._warned:
             self._warn(stub, request)
         answer = stub.Drain(request, timeout=3 * TIMEOUT)

@@ -14,7 +14,8 @@ from kvlink_sidecar.cli.connection import TIMEOUT, json_option, sidecar
 from kvlink_sidecar.cli.render import Row
 
 PIPE_WIDTH = 100
-_COLUMNS = "engine_id", "role", "state", "nodes", "offered"
+_COLUMNS = "engine_id", "role", "state", "nodes", "address", "offered"
+_ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}  # As `kvlink run` takes them.
 _SHARED = "served_model", "pool", "weights"
 
 
@@ -40,7 +41,9 @@ def draw(rows: Sequence[Row], width: int) -> RenderableType:
         offered = "yes"
         if not row["offered"]:
             offered = f"no ({notes.setdefault(row['reason'], len(notes) + 1)})"
-        groups[tuple(row[key] for key in _SHARED)].append({**row, "offered": offered})
+        role = _ROLES.get(row["role"], row["role"])
+        shown = {"role": role, "address": row["http_address"] or "-", "offered": offered}
+        groups[tuple(row[key] for key in _SHARED)].append({**row, **shown})
     parts: list[RenderableType] = []
     for shared, members in sorted(groups.items()) or [((), [])]:
         parts += [Text()] * bool(parts)

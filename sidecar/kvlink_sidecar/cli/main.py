@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 import click
+from click.core import ParameterSource
 from click.shell_completion import get_completion_class
 from google.protobuf.message import Message
 
@@ -95,12 +96,34 @@ def leases(as_json: bool) -> None:
 
 
 @main.command()
+@click.option("--all", "everywhere", is_flag=True, help="The whole fleet's.")
+@json_option
+def events(everywhere: bool, as_json: bool) -> None:
+    """What has lately happened on this node, and crashes on any."""
+    with sidecar() as stub:
+        rows = stub.ListEvents(admin.ListEventsRequest(all=everywhere), timeout=TIMEOUT).events
+    _show(rows, ("time", "node", "subject", "event", "cause"), as_json)
+
+
+@main.command()
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 def completion(shell: str) -> None:
     """Print a completion script, for SHELL to source."""
     script = get_completion_class(shell)
     assert script is not None
     click.echo(script(main, {}, "kvlink", "_KVLINK_COMPLETE").source())
+
+
+def _take_socket(context: click.Context, _: click.Parameter, path: str | None) -> None:
+    if path:
+        (tool := context.find_root()).params["path"] = path
+        tool.set_parameter_source("path", ParameterSource.COMMANDLINE)
+
+
+for _command in *main.commands.values(), *feed.commands.values():  # --socket may follow it too.
+    click.option(
+        "--socket", type=typed.socket_path, callback=_take_socket, expose_value=False, hidden=True
+    )(_command)
 
 
 def _show(messages: Iterable[Message], columns: Sequence[str], as_json: bool) -> None:

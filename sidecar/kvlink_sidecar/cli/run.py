@@ -1,8 +1,10 @@
 """`kvlink run`."""
 
 import functools
+import json
 import logging
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -11,15 +13,15 @@ import time
 import click
 from click.core import ParameterSource
 
-from kvlink_proto import typed
+from kvlink_proto import RUN_VARIABLE, command, typed
 from kvlink_proto.address import Address
 from kvlink_proto.v1.admin_pb2 import GetStatusRequest
 from kvlink_sidecar.cli.connection import TIMEOUT, NoSidecar, sidecar_at
 from kvlink_sidecar.cli.drain import Drain
 from kvlink_sidecar.cli.waiting import POLL, duration_option, looks
 from kvlink_sidecar.observe import logs
-from kvlink_sidecar.run import command
 from kvlink_sidecar.run.address import api_address
+from kvlink_sidecar.run.loading import Loading
 from kvlink_sidecar.run.parent import supervise
 from kvlink_sidecar.run.transfer import KV_ROLES, Connector
 from kvlink_sidecar.text import printable
@@ -39,14 +41,17 @@ SIDECAR_PATIENCE = 30.0  # As the connector's own.
     required=True,
     help="A replica prefills and decodes its own requests.",
 )
+@click.option("--pool", default="", help="Engines link only within a pool.")
 @duration_option("--drain-timeout", "Stop the engine after this time, even if it has not drained.")
-@click.argument("words", metavar="-- vllm serve MODEL [FLAGS]", nargs=-1)
+@click.argument("words", metavar="-- vllm serve MODEL [FLAGS]", nargs=-1, required=True)
 @click.pass_context
-def run(context: click.Context, role: str, drain_timeout: float, words: tuple[str, ...]) -> None:
+def run(
+    context: click.Context, role: str, pool: str, drain_timeout: float, words: tuple[str, ...]
+) -> None:
     """Start `vllm serve` with KVLink's connector, merged into any --kv-transfer-config that it has.
 
     On SIGTERM or Ctrl-C it drains the engine, and then passes the signal on. A second signal skips
-    the drain. It exits as the engine does.
+    the drain. It exits as the engine does, but fails if the engine ends unasked.
     """
     # Until there is an engine. With no handler, a container's first process would ignore it.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -54,21 +59,41 @@ def run(context: click.Context, role: str, drain_timeout: float, words: tuple[st
     tool = context.find_root()
     try:
         serve = command.read(words)
-        if not shutil.which(words[0]):
-            raise command.BadCommand(f"there is no program {words[0]!r}: give its whole path")
         connector = Connector(serve, role)
+        if (pool := pool.strip()) and connector.get("pool") not in ("", pool):
+            raise command.BadCommand(f"kvlink_pool {connector.get('pool')!r} contradicts --pool")
+        if pool and not connector.get("pool"):
+            connector.set("pool", pool)
         # Not one from a variable, which may differ between the nodes of one engine.
         given = tool.get_parameter_source("path") == ParameterSource.COMMANDLINE
         if given and not connector.get("socket"):
             connector.set("socket", os.path.abspath(tool.params["path"]))
+        if not serve.program:
+            raise command.BadCommand(_instead(serve))
+        if not shutil.which(words[0]):
+            raise command.BadCommand(f"there is no program {words[0]!r}: give its whole path")
         path = typed.socket_path(connector.get("socket")) or tool.params["path"]
-        if not connector.get("http_address"):
+        if not (connector.headless or connector.get("http_address")):
             address = api_address(serve.flags, functools.partial(_address_of_sidecar, path))
             connector.set("http_address", address)
     except command.BadCommand as error:
         raise click.UsageError(printable(str(error))) from None
-    log.info("starting engine %s, at %s", connector.engine_id, connector.get("http_address"))
-    supervise(serve.line(), functools.partial(_drain, path, connector.engine_id, drain_timeout))
+    place = connector.get("http_address") or "another node"
+    log.info("starting engine %s, at %s", connector.engine_id, place)
+    if folder := os.path.dirname(serve.program):  # vLLM needs its environment's `ninja`, for one.
+        os.environ["PATH"] = os.pathsep.join([os.path.abspath(folder), *os.get_exec_path()])
+    loading = Loading(path, connector.engine_id)
+    os.environ[RUN_VARIABLE] = loading.run
+    supervise(serve.line(), functools.partial(_drain, loading, drain_timeout))
+
+
+def _instead(serve: command.Command) -> str:
+    setting = json.dumps({k: v for k, v in serve.transfer.items() if k != "engine_id"}, default=str)
+    return (
+        "KVLink can add its flag only to `vllm serve` or to vLLM's api_server, outside any quotes "
+        "or script. Put `kvlink run` there, or start the engine without it, with this in place of "
+        f"any connector that it has: --{command.TRANSFER} {shlex.quote(setting)}"
+    )
 
 
 def _address_of_sidecar(path: str) -> Address:
@@ -84,10 +109,14 @@ def _address_of_sidecar(path: str) -> Address:
         time.sleep(POLL)
 
 
-def _drain(path: str, engine_id: str, timeout: float) -> None:
+def _drain(loading: Loading, timeout: float) -> None:
     """It waits for a sidecar that is away, since the routers then go on using the engine."""
+    path, engine_id = loading.socket, loading.engine_id
+    if not loading.may_have_attached:
+        log.info("%s is not running", engine_id)
+        return
     log.info("draining engine %s; a second signal stops it now", engine_id)
-    drain = Drain(engine_id, notify=functools.partial(log.warning, "%s"), stopping=True)
+    drain = Drain(engine_id, notify=functools.partial(log.warning, "%s"), run=loading.run)
     for done, text in looks(path, drain.look, timeout):  # noqa: B007
         log.info("%s", text)
     if not done:

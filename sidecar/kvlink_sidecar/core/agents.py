@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kvlink_proto import payload_hash
 from kvlink_proto.v1.engine_pb2 import AgentSettings, Assignment, WorkerState
-from kvlink_proto.v1.record_pb2 import AgentState, EngineEntry, Record, WorkerEntry
+from kvlink_proto.v1.record_pb2 import AgentState, Ending, EngineEntry, Record, WorkerEntry
 from kvlink_proto.v1.refusal_pb2 import RefusalCause
 from kvlink_sidecar.core.limits import MAX_PAYLOAD_BYTES, MAX_RECORD_BYTES
 from kvlink_sidecar.errors import RefusalError
@@ -36,6 +36,7 @@ class Agents:
         self._settings = settings
         self._agents: dict[str, Agent] = {}
         self.schedulers: dict[str, EngineEntry] = {}  # By session, as are the agents.
+        self.loading: dict[str, WorkerEntry] = {}  # These stand for engines with no process yet.
         self._sizes: dict[str, int] = {}  # In the record, by session.
         # Oldest first. A stream can break while its process lives, and its return takes these back.
         self._retired: dict[_Identity, tuple[float, Agent | EngineEntry]] = {}
@@ -84,13 +85,23 @@ class Agents:
         self._forget(engine.incarnation)
         self._note_session(session)
 
+    def on_loading(self, session: str, engine_id: str) -> None:
+        entry = WorkerEntry(engine_id=engine_id, state=AgentState.AGENT_STATE_CREATED)
+        self._sizes[session] = self._check_room(session, entry, entry)
+        self.loading[session] = entry
+        self._changes["live", session] = Record(node=self._node, workers=[entry])
+
+    def worker(self, session: str) -> WorkerEntry | None:
+        return self._agents[session].entry if session in self._agents else None
+
     def mark_hang(self, session: str, hangs: bool) -> None:
         if self.schedulers[session].hangs != hangs:
             self.schedulers[session].hangs = hangs
             self._note_session(session)
 
-    def on_exit(self, session: str, now: float) -> None:
+    def on_exit(self, session: str, now: float, ending: Ending | None = None) -> None:
         self._sizes.pop(session, None)
+        self.loading.pop(session, None)
         if agent := self._agents.pop(session, None):
             agent.entry.state = AgentState.AGENT_STATE_RETIRED
             agent.payload = b""
@@ -98,7 +109,7 @@ class Agents:
             self._retired[identity] = now, agent
             self._changes["retired", identity] = Record(node=self._node, workers=[agent.entry])
         if engine := self.schedulers.pop(session, None):
-            entry = EngineEntry(incarnation=engine.incarnation, retired=True)
+            entry = EngineEntry(incarnation=engine.incarnation, retired=True, ending=ending)
             self._retired[engine.incarnation] = now, entry
             self._changes["retired", entry.incarnation] = Record(node=self._node, engines=[entry])
         while len(self._retired) > MAX_RETIRED:

@@ -8,7 +8,7 @@ from typing import Any
 from kvlink_proto import whole_id
 from kvlink_proto.pairing import meant_to_pair, obstacle
 from kvlink_proto.v1.admin_pb2 import EngineState
-from kvlink_proto.v1.record_pb2 import AgentState, EngineEntry, Record
+from kvlink_proto.v1.record_pb2 import AgentState, Ending, EngineEntry, Record
 from kvlink_sidecar.core.gossip.members import Member
 
 Source = Hashable
@@ -128,6 +128,13 @@ class Directory:
         return incarnation not in self.engines and any(
             incarnation in engine.entry.replaces for engine in self.named(engine_id)
         )
+
+    def ending(self, incarnation: str) -> tuple[str, Ending] | None:
+        """How its engine has ended, and on which node."""
+        for source, entry in self._entries.get(incarnation, {}).items():
+            if entry.HasField("ending"):
+                return self._members[source].record.node, entry.ending
+        return None
 
     def nodes_that_read(self, source: Engine) -> set[str]:
         """The nodes with workers that may link to this engine ahead of traffic."""

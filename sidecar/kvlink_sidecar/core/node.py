@@ -3,13 +3,23 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from kvlink_proto import payload_hash, whole_id
-from kvlink_proto.v1.engine_pb2 import AttachResponse, Event, Release, SchedulerState, WorkerState
+from kvlink_proto import payload_hash, run_of, whole_id
+from kvlink_proto.v1.engine_pb2 import (
+    Assignment,
+    AttachResponse,
+    Event,
+    Release,
+    SchedulerState,
+    WorkerState,
+)
 from kvlink_proto.v1.lease_pb2 import Notice
-from kvlink_proto.v1.record_pb2 import Record, Trouble
+from kvlink_proto.v1.record_pb2 import EngineEntry, Record, Trouble
+from kvlink_proto.v1.serving_pb2 import FeedReport
 from kvlink_sidecar.core.agents import Agents, Part
 from kvlink_sidecar.core.directory import Directory
-from kvlink_sidecar.core.feeds import FeedBook
+from kvlink_sidecar.core.endings import Endings
+from kvlink_sidecar.core.events import EventBook
+from kvlink_sidecar.core.feeds import FeedBook, missing_roles
 from kvlink_sidecar.core.gossip import actions as gossip_actions
 from kvlink_sidecar.core.gossip.members import Member
 from kvlink_sidecar.core.gossip.protocol import Protocol
@@ -18,13 +28,13 @@ from kvlink_sidecar.core.loads import LoadBook
 from kvlink_sidecar.core.planner import CONNECTING, READY, Fetch, Order, Planner, Reader
 from kvlink_sidecar.core.publisher import Publisher
 from kvlink_sidecar.core.pulses import Pulses
-from kvlink_sidecar.core.state_log import StateLog
 from kvlink_sidecar.core.summaries import SummaryLogs
 from kvlink_sidecar.core.totals import TotalsBook
 
 # The planner's shortest timer is a second, and a plan visits every link.
 PLAN_INTERVAL = 1.0
-SLOW_PULSE = 10  # Plans between two pulses of an engine that no feed serves.
+SLOW_PULSE = 3  # Plans between two pulses of an engine that no feed serves.
+SILENT_WORKER = "one of its workers does not answer"
 
 
 @dataclass(frozen=True)
@@ -88,7 +98,7 @@ class Node:
         self.arrivals: dict[str, Arrival] = {}  # By session.
         # Changes with the records, and differs between two lives of a sidecar.
         self.revision = gossip.record.generation
-        self._state_log = StateLog()
+        self.events, self._endings = EventBook(self.name), Endings()
         self._actions: list[Action] = []
         self._beat = 0.0
         self._replan = self._links_changed = False
@@ -136,12 +146,22 @@ class Node:
                     self._on_worker(session, event.worker, now)
                 case "scheduler":
                     self._on_scheduler(session, event.scheduler, now)
+                case "farewell":
+                    self._endings.on_farewell(session, event.farewell)
+                case "loading":
+                    self.agents.on_loading(session, event.loading)
+                    self._actions.append(Order(session, AttachResponse(assignment=Assignment())))
 
     def on_exit(self, session: str, now: float) -> None:
+        ending = None
         if engine := self.agents.schedulers.get(session):
             self.ledger.on_replay(engine.incarnation, [], now)
             del self.arrivals[session]
-        self.agents.on_exit(session, now)
+            ending = self._endings.of_scheduler(session, engine)
+        elif worker := self.agents.worker(session):
+            self._endings.on_worker_exit(session, worker, self._scheduler_of(worker.payload_hash))
+        self._endings.forget(session)
+        self.agents.on_exit(session, now, ending)
         self.planner.on_exit(session)
         self.totals.on_exit(session)
         self.pulses.on_exit(session)
@@ -158,12 +178,14 @@ class Node:
                 if fed or self._beat % SLOW_PULSE == 0:
                     self.pulses.on_asked(session)
                     self._actions.append(Order(session, AttachResponse(pulse=True)))
-            for session, _ in self._routed_workers() if self.feeds.hosts else ():
-                self.pulses.on_asked(session)
-                self._actions.append(CallRoll(session))
+            for session, engine in self._workers():
+                if (self.feeds.hosts and engine.http_address) or self._beat % SLOW_PULSE == 0:
+                    self.pulses.on_asked(session)
+                    self._actions.append(CallRoll(session))
 
     def advance(self, now: float) -> list[Action]:
         """Brings each core up to date with the others, and returns what to do."""
+        self._end_loading(now)
         own = self.agents.take_changes()
         self.publisher.advance(bool(own), now)
         has_feed = bool(self.feeds.reports())
@@ -193,30 +215,38 @@ class Node:
                     actions.append(Order(sessions[prefiller], AttachResponse(release=order)))
         return [*self.gossip.take_actions(), *actions]
 
-    def drain(self, engine_id: str, draining: bool) -> dict[str, bool]:
+    def drain(self, engine_id: str, draining: bool, run: str = "") -> dict[str, bool]:
         """For this engine or for all, whether its processes here have already taken the order."""
         marked: dict[str, bool] = {}
         for session, owner, is_draining in self.agents.processes():
-            if engine_id in ("", owner, whole_id(owner)):
+            if _belongs(session, owner, engine_id, run):
                 marked[owner] = marked.get(owner, True) and is_draining == draining
                 if is_draining != draining:
                     self._actions.append(Order(session, AttachResponse(drain=draining)))
         return marked
 
-    def schedulers_of(self, engine_id: str) -> dict[str, str] | None:
+    def schedulers_of(self, engine_id: str, run: str = "") -> dict[str, str] | None:
         """By incarnation, the node that has the leases of an engine with a process here.
 
         None while one of its workers has no scheduler, which may only be slower to attach again.
         """
-        entries = self.agents.engines()
-        homes = {e.incarnation: self.name for e in entries if e.engine_id == engine_id}
-        for agent in self.agents.agents():
-            if agent.payload and agent.entry.engine_id == engine_id:
-                if (engine := self.directory.owners.get(agent.entry.payload_hash)) is not None:
-                    homes[engine.entry.incarnation] = engine.scheduler_node
-                elif not homes:
-                    return None
+        processes, schedulers = self.agents.processes(), self.agents.schedulers
+        its = [s for s, id_, _ in processes if id_ == engine_id and _belongs(s, id_, id_, run)]
+        homes = {schedulers[s].incarnation: self.name for s in its if s in schedulers}
+        for worker in filter(None, map(self.agents.worker, its)):
+            if (engine := self.directory.owners.get(worker.payload_hash)) is not None:
+                homes[engine.entry.incarnation] = engine.scheduler_node
+            elif worker.payload_hash and not homes:
+                return None
         return homes
+
+    def silent_workers(self) -> list[EngineEntry]:
+        """The engines with a worker here that does not answer."""
+        return [engine for session, engine in self._workers() if self.pulses.is_silent(session)]
+
+    def missing_roles(self, report: FeedReport) -> list[str]:
+        """A new fleet lacks none while its models load."""
+        return [] if report.young and self.directory.unclaimed() else missing_roles(report)
 
     def address_of(self, node: str) -> str | None:
         member = self.gossip.members.by_name.get(node)
@@ -231,30 +261,36 @@ class Node:
         self.summaries.keep_only({e.incarnation for e in engines.values()}.union(*holders.values()))
 
     def _faults(self, now: float) -> list[Trouble]:
-        hung = {
-            incarnation: "one of its workers does not answer"
-            for session, incarnation in self._routed_workers()
-            if self.pulses.is_silent(session)
-        }
+        hung = {e.incarnation: SILENT_WORKER for e in self.silent_workers() if e.http_address}
         for session, engine in self.agents.schedulers.items():
             if reason := self.pulses.fault(session):
                 hung[engine.incarnation] = reason
         hangs = [Trouble(incarnation=incarnation, reason=why) for incarnation, why in hung.items()]
         return hangs + self.planner.faults(now)
 
-    def _routed_workers(self) -> Iterator[tuple[str, str]]:
-        """The session and incarnation of each worker whose engine a feed can offer."""
+    def _workers(self) -> Iterator[tuple[str, EngineEntry]]:
+        """The session and engine of each worker that has been listed."""
         for session, reader in self.planner.readers.items():
-            engine = self.directory.owners.get(reader.payload_hash)
-            if engine and engine.entry.http_address:
-                yield session, engine.entry.incarnation
+            if engine := self.directory.owners.get(reader.payload_hash):
+                yield session, engine.entry
+
+    def _scheduler_of(self, payload: bytes) -> str | None:
+        schedulers = self.agents.schedulers.items()
+        return next((s for s, e in schedulers for r in e.ranks if r.payload_hash == payload), None)
+
+    def _end_loading(self, now: float) -> None:
+        for session, entry in [*self.agents.loading.items()]:
+            processes, run = self.agents.processes(), run_of(session)
+            if any(_belongs(each, id_, entry.engine_id, run) for each, id_, _ in processes):
+                self.agents.on_exit(session, now)
+                self._actions.append(Order(session, AttachResponse(warm=run)))
 
     def _on_changes(
         self, members: Mapping[str, Member | None], own: Mapping[Part, Record | None], now: float
     ) -> None:
         self.feeds.on_members(members, now)
+        self._actions += map(Tell, self.events.on_nodes(members, now))
         others = {name: member for name, member in members.items() if name != self.name}
-        self._actions += map(Tell, self._state_log.of_nodes(others))
         parts = {part: record and Member(record) for part, record in own.items()}
         changed = self.directory.update(others | parts)
         self.revision += bool(members or changed)
@@ -263,7 +299,7 @@ class Node:
             self.ledger.on_retired(frozenset(self.directory.retired), now)
             engines = self.directory.engines
             self.ledger.on_running({i for i in changed if i in engines and engines[i].vouched_for})
-            self._actions += map(Tell, self._state_log.of_engines(changed, engines))
+            self._actions += map(Tell, self.events.on_engines(changed, self.directory, now))
             self._replan = True
 
     def _on_worker(self, session: str, state: WorkerState, now: float) -> None:
@@ -283,6 +319,8 @@ class Node:
         incarnation = state.engine.incarnation
         previous = self.agents.schedulers.get(session, state.engine).incarnation
         self.agents.on_scheduler(session, state.engine, now)
+        if state.says_farewell:
+            self._endings.expect_farewell(session)
         at = self.arrivals[session].at if session in self.arrivals else now
         self.arrivals[session] = Arrival(at, list(state.warnings))  # It may have more by now.
         if previous != incarnation:
@@ -298,3 +336,10 @@ class Node:
             self.ledger.on_notice(notice, now)
         elif node and notice.prefiller not in self.directory.retired:  # A stock engine has none.
             self._actions.append(Forward(node, notice))
+
+
+def _belongs(session: str, owner: str, engine_id: str, run: str) -> bool:
+    """Two engines may have one id, and the nodes of one engine may have been given two."""
+    if run and run_of(session):
+        return run_of(session) == run
+    return engine_id in ("", owner, whole_id(owner))

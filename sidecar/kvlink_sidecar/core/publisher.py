@@ -29,4 +29,5 @@ class Publisher:
     def flush(self) -> None:
         self._pending = False
         workers = [agent.entry for agent in self._agents.agents()]
+        workers += self._agents.loading.values()
         self._gossip.publish(workers, self._agents.engines())

@@ -37,6 +37,7 @@ def of_local_engines(node: Node) -> Iterator[Finding]:
             "use a tested build of NIXL with kvlink_patch_ucx on, or keep its links off TCP",
         )
     listed = {entry.engine_id for entry in node.agents.engines()}
+    listed |= {entry.engine_id for entry in node.agents.loading.values()}
     for engine_id, nodes in directory.unclaimed().items():
         if node.name in nodes and engine_id not in listed:
             yield advice(

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from kvlink_proto.v1.admin_pb2 import Finding, LinkInfo, Severity
 from kvlink_proto.v1.peer_pb2 import ExamineRequest
 from kvlink_sidecar.core.node import Node
-from kvlink_sidecar.doctor import engines, prefixes, sidecar, usefulness
+from kvlink_sidecar.doctor import clients, engines, prefixes, sidecar, usefulness
 from kvlink_sidecar.doctor.findings import advice, fault, once_each
 from kvlink_sidecar.doctor.links import of_fleet, of_links, of_transports
 from kvlink_sidecar.doctor.members import of_absent
@@ -25,11 +25,12 @@ from kvlink_sidecar.rpc.peer_client import Unreachable
 from kvlink_sidecar.tls.credentials import Credentials
 
 EXAMINE_TIMEOUT = 3 * TIMEOUT  # The node that is asked dials other nodes itself.
-NODES_COMPARED = 16
-WATCH_INTERVAL = 5.0
+NODES_COMPARED, NODES_TIMED = 16, 6
+WATCH_INTERVAL, TIMING_INTERVAL = 5.0, 30.0
 _WATCHED_CHECKS = (
     *("seeds", "cluster", "tls", "shut_out", "unreachable", "nodes", "stopped"),
     *("ranks", "weights", "hung", "unpaired", "bypassed", "feed", "serving"),
+    *("crashes", "differs", "slow"),
     *("transport", "stalled", "nixl", "fetch", "load", "incompatible", prefixes.CHECK),
 )
 
@@ -45,6 +46,8 @@ class Doctor(Collector):
     # For the metrics, which cannot wait for a dial.
     _dialled: list[Finding] = field(default_factory=list)
     _excused: set[str] = field(default_factory=set)
+    _slow: list[Finding] = field(default_factory=list)
+    _timed_at: float = 0.0
 
     async def watch(self) -> None:
         while True:
@@ -52,6 +55,8 @@ class Doctor(Collector):
             self._dialled, _ = await asyncio.gather(
                 self.reach.glance(), self._excuse_decoders(WITNESSES)
             )
+            if time.monotonic() >= self._timed_at + TIMING_INTERVAL:
+                await self._time_engines()
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         """A scrape cannot wait, so this dials no node."""
@@ -73,11 +78,12 @@ class Doctor(Collector):
 
     async def check_node(self, expiry_days: float, thorough: bool = True) -> list[Finding]:
         node, links, absence = self.node, listings.links(self.node), Absence(self.node)
-        dialled, like, apis, _ = await asyncio.gather(
+        dialled, like, apis, _, _ = await asyncio.gather(
             self.reach.check(thorough),
             self._links_like(links if thorough else []),
             answering(absence.apis()),
             self._excuse_decoders(DIALS),
+            self._time_engines(),
         )
         found = [
             *dialled,
@@ -152,6 +158,13 @@ class Doctor(Collector):
         moving = {incarnation for answer in answers.values() for incarnation in answer.moving_kv}
         self._excused |= {session for session, kin in suspects.items() if moving & kin.keys()}
 
+    async def _time_engines(self) -> None:
+        self._timed_at = now = time.monotonic()
+        nodes = sample(clients.peers_to_time(self.node, now), NODES_TIMED)
+        answers, _ = await self.survey.ask(nodes, NO_LINKS)
+        activity = {life: a for answer in answers.values() for life, a in answer.activity.items()}
+        self._slow = [*clients.of_speed(self.node, now, activity)]
+
     async def _links_like(self, links: list[LinkInfo]) -> list[LinkInfo]:
         if not listings.ready(links):
             return []
@@ -175,3 +188,4 @@ class Doctor(Collector):
         yield from usefulness.of_engines(node, now, self._excused)
         yield from usefulness.of_feeds(node, now)
         yield from prefixes.of_fetches(node, now)
+        yield from (*clients.of_crashes(node, now), *clients.of_settings(node), *self._slow)

@@ -8,36 +8,39 @@ from kvlink_proto.pairing import meant_to_pair, obstacle
 from kvlink_proto.v1.admin_pb2 import EngineState, Finding
 from kvlink_proto.v1.record_pb2 import EngineEntry, Profile, Role
 from kvlink_proto.v1.serving_pb2 import FeedReport
-from kvlink_sidecar.core.feeds import missing_roles
-from kvlink_sidecar.core.node import Node
+from kvlink_sidecar.core.node import SILENT_WORKER, Node
 from kvlink_sidecar.core.pulses import HUNG_AFTER
 from kvlink_sidecar.core.totals import WINDOW
 from kvlink_sidecar.doctor.findings import advice, fault, some_of
-from kvlink_sidecar.feeds.serving.terms import DECODE, PREFILL, REPLICA
+from kvlink_sidecar.feeds.serving.terms import DECODE, NO_PREFILLER, PREFILL, REPLICA
 
 # An engine shows only once its model is loaded, so its mate may be this much later.
 STARTING_FOR = 600.0
 FEED_PATIENCE = 60.0
-FAILURES_TOLERATED = 2  # A client that hangs up between prefill and decode causes one.
-BAD_SHARE_TOLERATED = 0.05  # As in the alert.
+# These three are as in the alerts. A client that hangs up between the legs lets a lease expire.
+FAILURES_TOLERATED, BAD_SHARE_TOLERATED, EXPIRED_SHARE_TOLERATED = 2, 0.05, 0.02
 BARE_REQUESTS_TOLERATED = 20
 _LATELY = f"in the last {WINDOW / 60:g} minutes"
 _REMEDIES = {
     "failed": "see `kvlink links`, and check that the router pairs only engines that are linked",
     "stale": "raise kv_lease_duration, or find out why the router delays or repeats requests",
-    "refused": "check that the router passes the prompt and kv_transfer_params on unchanged",
+    "refused": "mend any fault `differs` that `kvlink doctor --all` finds; with none, "
+    "check that the router passes the prompt and kv_transfer_params on unchanged",
 }
 
 
 def of_engines(node: Node, now: float, excused: Collection[str] = ()) -> Iterator[Finding]:
     """`excused` are the sessions of decoders in whose model and pool other engines move KV."""
     kinds = _kinds(node) if node.agents.schedulers else []
-    for session, entry in node.agents.schedulers.items():
+    schedulers = node.agents.schedulers.items()
+    hung = {entry.engine_id: SILENT_WORKER for entry in node.silent_workers()}
+    hung |= {e.engine_id: why for s, e in schedulers if (why := node.pulses.fault(s, HUNG_AFTER))}
+    for engine_id, why in hung.items():
+        yield fault("hung", f"engine {engine_id!r} hangs: {why}", "see its log, and restart it")
+    for session, entry in schedulers:
         name, arrival = f"engine {entry.engine_id!r}", node.arrivals[session]
         for warning in arrival.warnings:
             yield advice("settings", f"{name}: {warning}", "correct it, and restart the engine")
-        if hang := node.pulses.fault(session, HUNG_AFTER):
-            yield fault("hung", f"{name} hangs: {hang}", "see its log, and restart it")
         engine = node.directory.engines.get(entry.incarnation)
         if engine is None or not engine.vouched_for:
             continue
@@ -51,7 +54,8 @@ def of_engines(node: Node, now: float, excused: Collection[str] = ()) -> Iterato
         if not entry.stock_peers:
             overdue = bool(reads) or now - arrival.at > STARTING_FOR
             yield from _unpaired(engine.entry, kinds, node, overdue)
-        if session not in excused and (bare := bypassing(node, session)):
+        has_mate = entry.stock_peers or any(_mates(entry.profile, k[0].profile) for k in kinds)
+        if has_mate and session not in excused and (bare := bypassing(node, session)):
             yield fault(
                 "bypassed",
                 f"{name} has computed all its {bare} prompts itself: none had KV to load",
@@ -100,10 +104,11 @@ def of_loads(node: Node, now: float) -> Iterator[Finding]:
             f"computed again or got an error. The latest that counted as {commonest}: {cause}",
             f"{_REMEDIES[commonest]}; `kvlink loads --all` lists each load with its cause",
         )
-    if (count := node.totals.lately(LEASE_RELEASES.name, now)["expired"]) > FAILURES_TOLERATED:
+    ended = node.totals.lately(LEASE_RELEASES.name, now)
+    if ended["expired"] > max(FAILURES_TOLERATED, EXPIRED_SHARE_TOLERATED * ended.total()):
         yield fault(
             "leases",
-            f"{count} leases expired unread {_LATELY}",
+            f"{ended['expired']} of {ended.total()} leases expired unread {_LATELY}",
             "check that the router passes kv_transfer_params whole to a decoder, "
             "and within kv_lease_duration",
         )
@@ -111,10 +116,10 @@ def of_loads(node: Node, now: float) -> Iterator[Finding]:
 
 def of_feeds(node: Node, now: float) -> Iterator[Finding]:
     for report in node.feeds.reports():
-        yield from _nothing_offered(report)
-        for reported in report.snags:
+        yield from _nothing_offered(report, node.missing_roles(report))
+        for reported in (snag for snag in report.snags if snag.cause != NO_PREFILLER):
             judge = fault if reported.urgent or reported.seconds >= FEED_PATIENCE else advice
-            remedy = "see the feed's log, and the reasons in `kvlink engines`"
+            remedy = "start the router if it is down, or mend or restart the engine that this names"
             yield judge("feed", f"the feed for {report.router}: {reported.cause}", remedy)
     routed = any(entry.http_address for entry in node.agents.schedulers.values())
     if routed and node.feeds.none_since is not None and now - node.feeds.none_since < WINDOW:
@@ -122,16 +127,18 @@ def of_feeds(node: Node, now: float) -> Iterator[Finding]:
         yield fault("feed", cause, "start `kvlink feed` again, unless the routers now do without")
 
 
-def _nothing_offered(report: FeedReport) -> Iterator[Finding]:
+def _nothing_offered(report: FeedReport, roles: Sequence[str]) -> Iterator[Finding]:
     words = {PREFILL: "prefiller", DECODE: "decoder", REPLICA: "replica"}
-    if missing := [words[role] for role in missing_roles(report)]:
+    if missing := [words[role] for role in roles]:
         what = " and no ".join(missing) if report.engines else "engine"
+        if any(snag.cause == NO_PREFILLER for snag in report.snags):
+            what += ", so the decoders prefill too"
         left_out = [f"{at} ({s.reason})" for at, s in report.engines.items() if s.reason]
         yield fault(
             "serving",
             f"the feed for {report.router} offers no {what}"
             + f". It leaves out {some_of(left_out)}" * bool(left_out),
-            "start one, wait for it to load, or undo its drain; `kvlink engines` shows each",
+            "start one, or `kvlink drain --undo` one; `kvlink events --all` shows what has ended",
         )
 
 
@@ -149,7 +156,7 @@ def _unpaired(
     cause = f"the {role} {own.engine_id!r} has no link"
     opposite = [e for e in others if (e.profile.serves if decodes else e.profile.reads)]
     if not opposite:
-        if overdue:
+        if overdue and not (node.feeds.hosts and own.http_address):  # Or the feed says so.
             remedy = f"start a {other_role}, check its kv_role, and run `kvlink doctor` on its node"
             yield fault("unpaired", f"{cause}, as no {other_role} is known here", remedy)
         return

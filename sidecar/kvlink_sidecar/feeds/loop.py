@@ -16,6 +16,7 @@ from kvlink_proto.v1.serving_pb2 import FeedReport, Fleet
 from kvlink_sidecar.feeds.health import HealthWatch
 from kvlink_sidecar.feeds.router import Router, RouterError, Turn
 from kvlink_sidecar.feeds.serving.choice import ServingSet
+from kvlink_sidecar.feeds.serving.roster import RESTART_TAKES
 from kvlink_sidecar.feeds.serving.scope import Scope
 from kvlink_sidecar.feeds.serving.terms import REPLICA, Alarm, Exclusion, Health, Verdict
 
@@ -26,6 +27,7 @@ ENGINES_A_BEAT = 400  # After news of a larger fleet, the feed lets some beats p
 SIDECAR_TIMEOUT = 2.0
 # For the first health checks, where the router is about to forget what the last feed told it.
 START_PATIENCE = 1.0
+ROUTER_PATIENCE = 4.0  # For a router that restarts.
 _ANY_REVISION = 1  # No sidecar's, so the next answer has the fleet.
 
 
@@ -44,6 +46,7 @@ class Feed:
         self._faulty_since: dict[str | Alarm, float] = {}
         self._unreachable: set[str] = set()
         self._serving = False
+        self._young_until = time.monotonic() + RESTART_TAKES
         self._sidecar_away = False
         self._router_fault = ""
 
@@ -158,7 +161,8 @@ class Feed:
             for address in self._verdicts
         }
         self._report.ClearField("engines")
-        self._report.decided = True
+        self._young_until *= not self._serving
+        self._report.decided, self._report.young = True, now < self._young_until
         for address, verdict in self._verdicts.items():
             standing = self._report.engines[address]
             standing.reason, standing.draining = verdict.reason, verdict.draining
@@ -168,7 +172,10 @@ class Feed:
         self._faulty_since = {subject: self._faulty_since.get(subject, now) for subject in faults}
         self._report.ClearField("snags")
         for subject, cause in faults.items():
-            age, urgent = now - self._faulty_since[subject], subject is Alarm.NO_PREFILLER
+            age = now - self._faulty_since[subject]
+            urgent = subject is Alarm.NO_PREFILLER or (
+                subject == "router" and age > ROUTER_PATIENCE
+            )
             self._report.snags.add(cause=cause, seconds=age, urgent=urgent)
 
     def _faults(self) -> dict[str | Alarm, str]:

@@ -3,6 +3,7 @@
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 from google.protobuf.descriptor import EnumDescriptor
@@ -178,6 +179,20 @@ def leases(node: Node) -> list[admin.LeaseInfo]:
             state=LeaseState.LEASE_STATE_CLAIMED if claimed else LeaseState.LEASE_STATE_HELD,
         )
         for prefiller, request_id, claimed in node.ledger.leases()
+    ]
+
+
+def events(node: Node, everywhere: bool, to_wall_clock: float) -> list[admin.EventInfo]:
+    return [
+        admin.EventInfo(
+            time=datetime.fromtimestamp(e.at + to_wall_clock, UTC).isoformat(timespec="seconds"),
+            node=e.node,
+            subject=e.subject,
+            event=e.event,
+            cause=e.cause,
+        )
+        for e in node.events.kept()
+        if everywhere or e.node == node.name or e.is_grave
     ]
 
 

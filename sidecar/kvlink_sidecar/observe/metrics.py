@@ -28,7 +28,6 @@ from kvlink_proto import transports
 from kvlink_proto.address import Address
 from kvlink_proto.metrics import BUCKETS, ENGINE_METRICS
 from kvlink_proto.v1.record_pb2 import ROLE_KV_CONSUMER, ROLE_REPLICA
-from kvlink_sidecar.core.feeds import missing_roles
 from kvlink_sidecar.core.node import Node
 from kvlink_sidecar.errors import cannot_listen
 from kvlink_sidecar.observe import listings
@@ -83,7 +82,8 @@ class NodeCollector(Collector):
             "kvlink_offered_engines", "Engines that this node's feeds offer.", labels=["role"]
         )
         counts = Counter(offered(self._node).values())
-        for role in sorted(set(counts).union(*map(missing_roles, self._node.feeds.reports()))):
+        missing = map(self._node.missing_roles, self._node.feeds.reports())
+        for role in sorted(set(counts).union(*missing)):
             gauge.add_metric([role], counts[role])
         return gauge
 

@@ -4,7 +4,7 @@ import socket
 from collections.abc import Callable, Mapping
 
 from kvlink_proto.address import Address, http_address
-from kvlink_sidecar.run.command import LOCAL_RANKS, MULTI_PORT, TRANSFER, BadCommand
+from kvlink_proto.command import LOCAL_RANKS, MULTI_PORT, TRANSFER, BadCommand
 
 VLLM_PORT = "8000"
 _OR_SET = f"or --{TRANSFER}.kv_connector_extra_config.kvlink_http_address"

@@ -62,6 +62,9 @@ def supervise(command: Sequence[str], drain: Callable[[], None]) -> NoReturn:
                 os.kill(child.pid, held)
                 held = 0
     _end_leftovers()
+    if asked_at is None and not code and not any(word.startswith("--help") for word in command):
+        log.error("the engine has ended unasked: see its log above, and `kvlink events`")
+        code = 1  # vLLM exits with 0 when a worker has died.
     _exit_with(code)
 
 

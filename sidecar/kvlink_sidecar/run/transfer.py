@@ -1,30 +1,47 @@
 """Adds KVLink to an engine's transfer config. What the user has set there stays."""
 
+import hashlib
+import os
 import secrets
+import socket
 from typing import Any
 
 from kvlink_proto import typed
-from kvlink_sidecar.run.command import PCP, PP, TRANSFER, BadCommand, Command
+from kvlink_proto.address import Address
+from kvlink_proto.command import (
+    DP,
+    DP_ADDRESS,
+    DP_PORT,
+    OFFLOAD_BACKEND,
+    OFFLOAD_SIZE,
+    PCP,
+    PP,
+    TRANSFER,
+    BadCommand,
+    Command,
+)
 
 KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer", "replica": "kv_both"}
 MODULE = "kvlink_connector"
 _NIXL = "NixlConnector", "NixlPullConnector", "NixlPushConnector"
 _EXTRA = "kv_connector_extra_config"
 _POLICY = "kv_load_failure_policy"
-_USE_MULTI = f"list it in the `connectors` of a MultiConnector in --{TRANSFER}"
+_MULTI = "MultiConnector", "PdConnector"  # The second is Dynamo's.
+_STORES = "LMCache", "Offload", "Store"  # In the names of connectors that move no KV for P/D.
 
 
 class Connector:
     """KVLink's part of a command's transfer config, which this changes in place."""
 
     def __init__(self, command: Command, role: str) -> None:
-        if "kv-offloading-size" in command.flags:
-            cause = "with --kv-offloading-size, vLLM puts an offloading connector in KVLink's place"
-            raise BadCommand(f"{cause}: {_USE_MULTI} instead")
+        _make_room(command)
         whole, kv_role = command.transfer, _kv_role(command, role)
-        ours = _child(whole) if whole.get("kv_connector") == "MultiConnector" else whole
+        ours = _child(whole) if whole.get("kv_connector") in _MULTI else whole
         if (name := _default(ours, "kv_connector", _NIXL[0])) not in _NIXL:
-            raise BadCommand(f"the command has the connector {name!r}: to keep it, {_USE_MULTI}")
+            raise BadCommand(
+                f"the command has the connector {name!r}: leave it out, or to keep it, "
+                f"list it in the `connectors` of a MultiConnector in --{TRANSFER}"
+            )
         if (module := _default(ours, "kv_connector_module_path", MODULE)) != MODULE:
             raise BadCommand(f"kv_connector_module_path is {module!r}: leave it out")
         # vLLM's examples give both sides kv_both, but a router needs to know the role.
@@ -39,12 +56,13 @@ class Connector:
         elif self.get("replica").lower() == "true":
             raise BadCommand(f"kvlink_replica contradicts --role {role}")
         named = ours.get("engine_id") or whole.get("engine_id")
-        if "headless" in command.flags and not (named and self.get("http_address")):
+        self.headless = "headless" in command.flags
+        if self.headless and _is_set(command, DP) and not self.get("http_address"):
             raise BadCommand(
-                "a --headless node drains the engine that it is part of: give all its nodes the "
-                f"same --{TRANSFER}.engine_id and --{TRANSFER}.{_EXTRA}.kvlink_http_address"
+                "these --headless ranks serve behind the API of another node, whose port is not in "
+                f"this command: give all nodes the same --{TRANSFER}.{_EXTRA}.kvlink_http_address"
             )
-        self.engine_id = str(named or f"{role}-{secrets.token_hex(4)}")
+        self.engine_id = str(named or f"{role}-{_shared_name(command) or secrets.token_hex(4)}")
         (ours if ours.get("engine_id") else whole)["engine_id"] = self.engine_id
 
     def get(self, name: str) -> str:
@@ -63,8 +81,59 @@ class Connector:
 
 def _kv_role(command: Command, role: str) -> str:
     """vLLM's NIXL connector allows these two kinds of parallelism only to a producer."""
-    split = any(command.flags.get(flag, "1").strip() != "1" for flag in (PP, PCP))
+    split = _is_set(command, PP) or _is_set(command, PCP)
     return "kv_producer" if role == "replica" and split else KV_ROLES[role]
+
+
+def _is_set(command: Command, size: str) -> bool:
+    return command.flags.get(size, "1").strip() != "1"
+
+
+def _shared_name(command: Command) -> str:
+    """The nodes of one engine all name the place where they meet, and no other engine's do."""
+    for host, port in ("master-addr", "master-port"), (DP_ADDRESS, DP_PORT):
+        if place := command.flags.get(host):
+            place += socket.gethostname() * Address(place, 0).loopback
+            return hashlib.sha256(f"{place}:{command.flags.get(port)}".encode()).hexdigest()[:8]
+    return ""
+
+
+def _make_room(command: Command) -> None:
+    """Puts a connector that stores KV into a MultiConnector, with KVLink's own keys beside it."""
+    given = command.transfer
+    if any(word in str(given.get("kv_connector")) for word in _STORES):
+        store, extra = given, _extra(given)
+        own = {key: extra.pop(key) for key in [*extra] if typed.bare(str(key)).startswith("kvlink")}
+        children = [{"kv_connector": _NIXL[0], _EXTRA: own}, store]
+    elif store := _offloader(command):
+        command.words += f"--{OFFLOAD_SIZE}", "None"  # Or vLLM would put it in KVLink's place.
+        if given.get("kv_connector") in _MULTI:
+            _default(_extra(given), "connectors", []).append(store)
+            return
+        extra = _extra(given)
+        store[_EXTRA] = {k: v for k, v in extra.items() if "kvlink" not in str(k)} | store[_EXTRA]
+        _default(given, "kv_connector", _NIXL[0])
+        children = [given, store]
+    else:
+        return
+    _default(store, "kv_role", "kv_both")
+    shared = {key: given.pop(key) for key in ("engine_id", _POLICY) if key in given}
+    command.transfer = {"kv_connector": _MULTI[0], **shared, _EXTRA: {"connectors": children}}
+
+
+def _offloader(command: Command) -> dict[str, Any]:
+    """The connector that vLLM would make for --kv-offloading-size, if that is given."""
+    if (size := command.flags.get(OFFLOAD_SIZE, "None")) == "None":
+        return {}
+    if command.flags.get(OFFLOAD_BACKEND) == "lmcache":
+        return {"kv_connector": "LMCacheMPConnector", "kv_role": "kv_both", _EXTRA: {}}
+    try:
+        extra = {"cpu_bytes_to_use": int(float(size) * (1 << 30))}
+    except (ValueError, OverflowError):
+        raise BadCommand(f"--{OFFLOAD_SIZE} {size!r} is not a number of GiB") from None
+    simple = os.environ.get("VLLM_USE_SIMPLE_KV_OFFLOAD", "0") != "0"
+    name = "SimpleCPUOffloadConnector" if simple else "OffloadingConnector"
+    return {"kv_connector": name, "kv_role": "kv_both", _EXTRA: extra}
 
 
 def _child(multi: dict[str, Any]) -> dict[str, Any]:

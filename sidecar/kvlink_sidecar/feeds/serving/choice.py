@@ -15,6 +15,7 @@ from kvlink_sidecar.feeds.serving.pairs import ByKinds, Group, Kinds
 from kvlink_sidecar.feeds.serving.roster import Roster
 from kvlink_sidecar.feeds.serving.terms import (
     DECODE,
+    NO_PREFILLER,
     PREFILL,
     REPLICA,
     Alarm,
@@ -167,7 +168,7 @@ class ServingSet:
         groups, self.alarms = list(pairs.groups(sides[PREFILL], sides[DECODE])), {}
         if not groups and sides[DECODE] and self._may_do_without_prefillers:
             groups = [Group(pairs.name_of(k), [], apis) for k, apis in sides[DECODE].items()]
-            self.alarms[Alarm.NO_PREFILLER] = "no prefiller can serve, so the decoders prefill too"
+            self.alarms[Alarm.NO_PREFILLER] = NO_PREFILLER
         result = self._serve(groups, fit) if groups else {}
         return result | {a: _lonely(v, kinds[a], sides) for a, v in fit.items() if a not in result}
 

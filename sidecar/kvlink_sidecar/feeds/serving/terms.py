@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kvlink_proto.v1.record_pb2 import EngineEntry, Halt, Role
 
 PREFILL, DECODE, REPLICA = "prefill", "decode", "replica"
+NO_PREFILLER = "no prefiller can serve, so the decoders prefill too"
 _ROLES = {Role.ROLE_KV_PRODUCER: PREFILL, Role.ROLE_KV_CONSUMER: DECODE, Role.ROLE_REPLICA: REPLICA}
 
 

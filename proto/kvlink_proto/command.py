@@ -12,15 +12,20 @@ import msgspec
 TRANSFER = "kv-transfer-config"
 LOCAL_RANKS, MULTI_PORT = "data-parallel-size-local", "data-parallel-multi-port-external-lb"
 PP, PCP = "pipeline-parallel-size", "prefill-context-parallel-size"
+DP, DP_ADDRESS, DP_PORT = "data-parallel-size", "data-parallel-address", "data-parallel-rpc-port"
+OFFLOAD_SIZE, OFFLOAD_BACKEND = "kv-offloading-size", "kv-offloading-backend"
 _VALUED = (
-    *(TRANSFER, LOCAL_RANKS, PP, PCP),
-    *("host", "port", "uds", "ssl-certfile", "kv-offloading-size"),
+    *(TRANSFER, LOCAL_RANKS, PP, PCP, DP, DP_ADDRESS, DP_PORT, OFFLOAD_SIZE, OFFLOAD_BACKEND),
+    *("host", "port", "uds", "ssl-certfile", "master-addr", "master-port"),
+    *("api-key", "chat-template", "tool-call-parser"),
 )
-_SWITCHES = MULTI_PORT, "grpc", "headless"
+_SWITCHES = MULTI_PORT, "grpc", "headless", "enable-auto-tool-choice"
+_API_SERVER = "vllm.entrypoints.openai.api_server"
 # Names that are not read as the beginning of one of those.
-_SHORT = {"dpl": LOCAL_RANKS, "dpm": MULTI_PORT, "pp": PP, "pcp": PCP}
-_WHOLE = {"config": "config", "data-parallel-size": "", **_SHORT}
-_FLAG = re.compile(r"(?:--|-(?=dp[lm]|pc?p))([\w-]{3,}|pp)((?:\.[^=]*)?)(?:=(.*))?", re.S)
+_SHORT = {"dp": DP, "dpa": DP_ADDRESS, "dpp": DP_PORT, "dpl": LOCAL_RANKS, "dpm": MULTI_PORT}
+_WHOLE = {"config": "config", DP: DP, "pp": PP, "pcp": PCP, **_SHORT}
+_FLAG = re.compile(r"(?:--|-(?=dp|pc?p))([\w-]{3,}|[dp]p)((?:\.[^=]*)?)(?:=(.*))?", re.S)
+_PROGRAM = re.compile(r"vllm|python[\d.]*")
 # In JSON, vLLM takes numbers such as 80g. The first branch steps over strings.
 _SIZE = re.compile(r'"(?:[^"\\]|\\.)*"|\b(\d+(?:\.\d+)?)([kmgtKMGT])\b')
 
@@ -32,6 +37,7 @@ class BadCommand(Exception):
 @dataclass
 class Command:
     words: list[str]  # All of it but the transfer config.
+    program: str = ""  # The `vllm` or `python` that starts the server. Empty if there is none.
     flags: dict[str, str] = field(default_factory=dict)
     transfer: dict[str, Any] = field(default_factory=dict)
 
@@ -42,8 +48,8 @@ class Command:
 
 def read(words: Sequence[str]) -> Command:
     """A later value replaces an earlier one, and dotted flags then set keys in what remains."""
-    start = _after_serve(words)
-    command, dotted = Command(list(words[:start])), []
+    start, program = _find_server(words)
+    command, dotted = Command(list(words[:start]), program), []
     given: list[tuple[str, Any]] = []
     rest = list(words[start:])
     while rest:
@@ -51,14 +57,12 @@ def read(words: Sequence[str]) -> Command:
         if match := _FLAG.fullmatch(used[0]):
             name, keys, value = _full_name(match[1]), match[2], match[3]
             if name in (*_VALUED, "config") and value is None:
-                if not rest or rest[0].startswith("--"):
+                if not rest or (rest[0].startswith("--") and " " not in rest[0]):
                     raise BadCommand(f"{used[0]} has no value")
                 used.append(value := rest.pop(0))
             if name == "config":
-                given[:0], used = (
-                    _from_file(value),
-                    ["--config", value],
-                )  # vLLM ignores the `=` form.
+                given[:0] = _from_file(value)
+                used = ["--config", value]  # vLLM ignores the `=` form.
             elif name == TRANSFER and keys:
                 dotted.append((keys[1:], value))
             elif name:
@@ -76,15 +80,14 @@ def read(words: Sequence[str]) -> Command:
     return command
 
 
-def _after_serve(words: Sequence[str]) -> int:
-    """A program such as numactl, or `python -m`, may come before vLLM."""
-    for index, word in enumerate(words[1:], 1):
-        if word == "serve" and "vllm" in Path(words[index - 1]).name:
-            return index + 1
-    raise BadCommand(
-        "the command must have the two words `vllm serve`, outside any quotes or script, "
-        "so that KVLink can add its flag: kvlink run --role decode -- vllm serve MODEL"
-    )
+def _find_server(words: Sequence[str]) -> tuple[int, str]:
+    """Where its flags begin, and its program. Another, such as numactl, may come before it."""
+    for index, word in enumerate(words):
+        serves = word == "serve" and index and "vllm" in Path(words[index - 1]).name
+        if serves or word == _API_SERVER or word.endswith(f"{_API_SERVER.replace('.', '/')}.py"):
+            names = (each for each in words[:index] if _PROGRAM.fullmatch(Path(each).name))
+            return index + 1, next(names, words[max(0, index - 1)])
+    return 0, ""
 
 
 def _full_name(typed: str) -> str:
