@@ -15,7 +15,8 @@ Installs from this clone, or upgrades, and keeps the settings that no option nam
   --join HOSTS     a few nodes of the fleet, separated by commas
   --certs FOLDER   ca.crt, tls.crt and tls.key, as \`kvlink certs issue\` makes them
   --engine 'ARGS'  run \`kvlink run ARGS\` as the service kvlink-engine@main
-  --feed 'ARGS'    run \`kvlink feed ARGS\` as the service kvlink-feed@main
+  --feed 'ARGS'    run \`kvlink feed ARGS\` as the service kvlink-feed@main, with the
+                   KVLINK_ROUTER_API_KEY and KVLINK_ENGINE_API_KEY that are set now
 Each of those also starts the sidecar.
   --routers        add what \`kvlink feed\` needs; later upgrades keep that
   --uninstall      remove it, and keep /etc/kvlink, the users and the engines' downloads
@@ -73,16 +74,24 @@ install_or_upgrade() {
     [ -z "$feed" ] || run_service feed FEED "$feed"
 }
 
-# Sets the arguments in the service's file, and keeps its variables. The same ones restart nothing.
-run_service() {
-    unit=kvlink-$1@main file=/etc/kvlink/$1s/main verb=start
-    line=$2=$(printf %s "$3" | tr '\n' ' ' | sed 's/\\/&&/g')
-    [ -e "$file" ] || install -m 600 /dev/null "$file" # It may come to hold an API key.
+set_variable() {
+    line=$1=$(printf %s "$2" | tr '\n' ' ' | sed 's/\\/&&/g')
     if ! grep -qxF -e "$line" "$file"; then
-        others=$(grep -v "^$2=" "$file" || true)
+        others=$(grep -v "^$1=" "$file" || true)
         printf '%s\n' "$line" ${others:+"$others"} >"$file"
         verb=restart
     fi
+}
+
+# Sets the arguments in the service's file, and keeps its variables. The same ones restart nothing.
+run_service() {
+    unit=kvlink-$1@main file=/etc/kvlink/$1s/main verb=start
+    [ -e "$file" ] || install -m 600 /dev/null "$file" # It may come to hold an API key.
+    if [ "$1" = feed ]; then
+        [ -z "${KVLINK_ENGINE_API_KEY:-}" ] || set_variable KVLINK_ENGINE_API_KEY "$KVLINK_ENGINE_API_KEY"
+        [ -z "${KVLINK_ROUTER_API_KEY:-}" ] || set_variable KVLINK_ROUTER_API_KEY "$KVLINK_ROUTER_API_KEY"
+    fi
+    set_variable "$2" "$3"
     systemctl enable --quiet "$unit"
     systemctl $verb "$unit"
     first=$(systemctl show --value -p MainPID "$unit")

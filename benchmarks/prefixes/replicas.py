@@ -8,7 +8,7 @@ from prefixes.workload import LONGEST
 from rig import model
 from rig.certificates import Authority
 from rig.connector_config import transfer_config
-from rig.routers import Smg
+from rig.routers import PlainSmg
 from rig.waiting import wait_for
 
 KVLINK, STOCK = "KVLink", "stock"
@@ -24,11 +24,6 @@ FLAGS = (
 )
 ENV = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # The model is in the core's process, as on one GPU.
 SETTLE = 0.3  # For a prefix to become known, or for timers that were due during a freeze.
-
-
-class PlainSmg(Smg):
-    def _command(self):
-        return super()._command()[:-1]  # Without P/D.
 
 
 def computed_tokens(engine):

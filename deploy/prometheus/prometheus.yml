@@ -22,3 +22,8 @@ scrape_configs:
         regex: __meta_kvlink_(.+)
       - {source_labels: [role], regex: kv_producer, target_label: role, replacement: prefill}
       - {source_labels: [role], regex: kv_consumer, target_label: role, replacement: decode}
+
+  # For the dashboard's errors. Both routers have this port by default.
+  - job_name: router
+    static_configs:
+      - targets: ["127.0.0.1:29000"]

@@ -27,7 +27,7 @@ def path(tmp_path):
 
 
 def urls(settings):
-    (job,) = yaml.safe_load(prometheus_config(settings))["scrape_configs"]
+    job, _ = yaml.safe_load(prometheus_config(settings))["scrape_configs"]
     return [source["url"] for source in job["http_sd_configs"]]
 
 

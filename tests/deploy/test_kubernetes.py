@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from kvlink_connector.settings import read_settings
-from kvlink_sidecar.run.command import read
+from kvlink_proto.command import read
 from kvlink_sidecar.run.transfer import Connector
 from rig.certificates import Authority
 from rig.clone import run

@@ -1,4 +1,4 @@
-"""The real routers, on static lists or with feeds. Neither retries: that would hide errors."""
+"""The real routers, on static lists or with feeds. Retries are off, as they hide errors."""
 
 import json
 import re
@@ -22,9 +22,10 @@ def _by_address(entries):
 class _Router(Endpoint):
     """With `static` engines, by role, it needs no feed."""
 
-    def __init__(self, fleet, static=None, flags=(), **env):
+    def __init__(self, fleet, static=None, flags=(), retries=False, **env):
         super().__init__()
-        self._env = env
+        self._env, self.metrics_address = env, f"127.0.0.1:{free_port()}"
+        flags = flags if retries else ("--disable-retries", "--disable-circuit-breaker", *flags)
         self._fleet, self._static, self._more = fleet, static or {}, flags
         self.discovery = f"127.0.0.1:{free_port()}"
         self.start()
@@ -33,8 +34,8 @@ class _Router(Endpoint):
         command = [
             *self._command(),
             *("--host", "127.0.0.1", "--port", self.port),
-            *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
-            *("--disable-retries", "--disable-circuit-breaker", *self._more),
+            *("--prometheus-host", "127.0.0.1", "--prometheus-port", self.metrics_address[10:]),
+            *self._more,
             *(p for role, its in self._static.items() for e in its for p in (f"--{role}", e.url)),
         ]
         env = clean_environment(no_proxy="127.0.0.1,localhost", **self._env)

@@ -54,13 +54,11 @@ def provide(node):
     node.write("opt/vllm/lib/python3.11/site-packages/lent.pth", "/lent\n")
     python = "#!/opt/vllm/bin/python\n"
     node.write("opt/vllm/bin/pip", (BIN / "pip").read_text().replace("#!", f"{python}#", 1), 0o755)
-    router = (BIN / "vllm-router").read_text().replace("#!", f"{python}#", 1)
-    node.write("opt/vllm/bin/vllm-router", router, 0o755)
+    node.write("opt/vllm/bin/smg", (BIN / "smg").read_text().replace("#!", f"{python}#", 1), 0o755)
     forking = '#!/bin/sh\nexec /opt/vllm/bin/python -m rig.forking_vllm "$@"\n'
     node.write("opt/vllm/bin/vllm", forking, 0o755)
-    for unit, variables in ("engine@", ON_A_CPU), ("router", "OPENAI_API_KEY=secret"):
-        drop_in = f"etc/systemd/system/kvlink-{unit}.service.d/test.conf"
-        node.write(drop_in, f"[Service]\nEnvironment={variables}\n")
+    drop_in = "etc/systemd/system/kvlink-engine@.service.d/test.conf"
+    node.write(drop_in, f"[Service]\nEnvironment={ON_A_CPU}\n")
 
 
 def type_in(node, command, nodes):
@@ -68,7 +66,8 @@ def type_in(node, command, nodes):
     if copy := re.fullmatch(r"scp -r ~(\S+) ([\d.]+):", command):
         (other,) = (each for each in nodes if each.place.host == copy[2])
         return run("cp", "-a", f"{node.root}{HOME}{copy[1]}", f"{other.root}{HOME}")
-    return node.shell(command.removeprefix("sudo "), command.startswith("sudo "), MODEL=MODEL)
+    variables = {"MODEL": MODEL, "KEY": "of-the-admin", "KVLINK_ENGINE_API_KEY": "secret"}
+    return node.shell(command.removeprefix("sudo "), command.startswith("sudo "), **variables)
 
 
 class Api(Endpoint):
@@ -131,9 +130,9 @@ def site(tiny_model, tmp_path_factory):
 
         wait_for(offered, "both engines to be offered", START_TIMEOUT, longest_pause=1)
         router = Api("10.0.0.1", 30000)
-        wait_equal(lambda: router.status("/health"), 200)
+        wait_equal(lambda: router.status("/readiness"), 200)
         yield SimpleNamespace(
-            router=router, prometheus=fast, check=lambda: type_in(second, check, nodes)
+            router=router, prometheus=fast, first=first, check=lambda: type_in(second, check, nodes)
         )
 
 
@@ -150,7 +149,18 @@ def test_a_request_through_the_router_takes_its_kv_from_one_node_to_the_other(si
     wait_equal(lambda: scrape(*loaded, source="external_kv_transfer"), PROMPT_TOKENS)
     wait_for(lambda: scrape("http://10.0.0.2:7411/metrics", "kvlink_read_bytes_total"))
     assert site.check() == "no fault\n"
-    assert (site.router.status("/v1/models"), site.router.status("/readiness")) == (503, 503)
+    assert (site.router.status("/v1/models"), site.router.status("/workers")) == (200, 401)
+
+
+def test_a_feed_that_is_frozen_costs_no_request(site):
+    def offered():
+        site.router.complete(digits("frozen")[:100], 1)
+        return site.prometheus.values("kvlink_offered_engines")
+
+    site.first.shell("systemctl kill -s STOP kvlink-feed@main")
+    wait_equal(offered, [])  # By then vllm-router would have forgotten its engines.
+    site.first.shell("systemctl restart --no-block kvlink-feed@main")
+    wait_equal(offered, [1, 1])
 
 
 @contextmanager
@@ -213,5 +223,11 @@ def test_every_shipped_query_finds_its_series_in_the_pages_own_prometheus(site):
     prometheus = PrometheusApi("127.0.0.1:7412")
     wait_equal(lambda: prometheus.by("role", 'up{job="vllm"}'), {"prefill": 1, "decode": 1})
     wait_equal(lambda: prometheus.by("node", 'up{job="kvlink"}'), {"gpu-1": 1, "gpu-2": 1})
+    with pytest.raises(OSError, match="HTTP Error 4"):
+        site.router.complete("too long", 10**7)
+    wait_for(
+        lambda: prometheus.values('smg_http_responses_total{path=~"/v1/.*", status_code="400"}')
+    )
     for selector in {selector for query in shipped_queries() for selector in selectors(query)}:
-        wait_for(lambda s=selector: prometheus.values(s), f"a series that matches {selector}")
+        if not selector.startswith("vllm_router_"):
+            wait_for(lambda s=selector: prometheus.values(s), f"a series that matches {selector}")
