@@ -5,8 +5,7 @@ Two prefillers and two decoders are real `vllm serve` with a tiny model, and the
 requests a second, and does not retry. A request fails if it gets an error, is cut short, or is
 silent for 20 s. Stock engines are stopped with `--shutdown-timeout 30`. It needs root.
 
-The hang and the cut last under 10 s, and stock's requests wait them out. KVLink fails those that
-wait for the cut link for longer than `kvlink_lookup_timeout`, unless the policy is `recompute`.
+The hang and the cut last under 10 s, so requests can wait them out.
 """
 
 from pathlib import Path
