@@ -157,7 +157,7 @@ def test_an_engine_that_sleeps_is_withdrawn_and_then_linked_again(weightless, no
     node_p, node_d = nodes
     prefiller, decoder = weightless.prefiller(node_p, tp=2), weightless.decoder(node_d)
     engine, home = (prefiller, node_p) if sleeper == "P" else (decoder, node_d)
-    for seed in range(3):
+    for seed in range(12):  # Both link to each other anew, over one connection, which is a race.
         engine.sleep()
         wait_equal(lambda: (node_d.links(), decoder.remote_agents()), ([], 0))
         wait_equal(lambda: node_p.states("engines", "engine_id")[sleeper], "starting")
@@ -165,7 +165,7 @@ def test_an_engine_that_sleeps_is_withdrawn_and_then_linked_again(weightless, no
         assert node_d.links() == [("D", "P", "ready")]
         assert_loaded(decoder.run(prompt(seed), prefiller.prefill(prompt(seed))), prompt(seed))
         wait_equal(prefiller.used_blocks, 0)
-    wait_equal(lambda: node_p.metric(FREED, cause="read"), 3)
+    wait_equal(lambda: node_p.metric(FREED, cause="read"), 12)
     assert node_d.metric("kvlink_handshakes_total", trigger="request") == 0
     assert {agent["state"] for agent in home.rows("agents")} == {"published"}
 

@@ -26,17 +26,20 @@ class Keeper:
 
     def before_load(self, ranks: Iterable[Payload]) -> None:
         """No link is to begin on a connection that is known to be broken, or is about to be."""
-        if self._deregistrations != self._agent.deregistrations:
-            self._deregistrations = self._agent.deregistrations
-            # This engine has slept. Its readers must load it anew, and so will close these.
-            for name in list(self._probes):
-                self._drop(name)
+        self.follow_sleep()
         # A stock prefiller has only its KV cache to probe, which may be gone when it sleeps.
         for rank in (rank for rank in ranks if rank.fence_slots):
             if (name := self._agent.known_as(rank.family.encode())) in self._probes:
                 self._check(name)
                 self._forget(name)
             self._tables[name] = rank.table(name)
+
+    def follow_sleep(self) -> None:
+        """The readers of an engine that has slept must load it anew, and so will close these."""
+        if self._deregistrations != self._agent.deregistrations:
+            self._deregistrations = self._agent.deregistrations
+            for name in list(self._probes):
+                self._drop(name)
 
     def after_unload(self) -> None:
         """Also for after a load that has failed."""

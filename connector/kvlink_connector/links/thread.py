@@ -134,6 +134,11 @@ class Links:
             self._transport.settle()
             self._unload()
 
+    def on_slept(self) -> None:
+        """At the wake, to close an old connection could break the new one that a peer makes."""
+        with self._turn:
+            self._transport.keeper.follow_sleep()
+
     def stop(self) -> None:
         """A load that has begun is waited for."""
         self._stopping = True

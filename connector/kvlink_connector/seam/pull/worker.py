@@ -164,6 +164,7 @@ class Worker(Transfers):
         time.sleep(max(0, cleared + GRACE - time.monotonic()))
         with self._reads.paused():
             super().unregister_kv_caches()
+            self._links.on_slept()
 
     def restore_kv_caches(self) -> None:
         super().restore_kv_caches()
