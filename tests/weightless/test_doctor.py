@@ -112,7 +112,7 @@ def test_leases_that_keep_expiring(weightless):
 
 
 def test_a_prefiller_that_is_far_slower_than_its_peer_on_another_node(weightless, nodes):
-    for node, name, pace in zip(nodes, ("well", "slow"), (2e-5, 4e-4), strict=True):
+    for node, name, pace in zip(nodes, ("well", "slow"), (2e-5, 1.5e-3), strict=True):
         (prefiller := weightless.prefiller(node, name)).pace_prefill(pace)
         for seed in range(8):
             prefiller.run(prompt(f"{name} {seed}", 500), None)
