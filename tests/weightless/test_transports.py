@@ -134,7 +134,8 @@ def test_measure_finds_the_rate_that_tc_has_set_and_a_slow_link_is_named(weightl
 @newest_only
 def test_a_measurement_ends_when_its_prefiller_sleeps_or_dies(weightless, nodes):
     node_p, node_d = nodes
-    prefiller = weightless.prefiller(node_p)
+    # With a link of its own, it would close their connection as it falls asleep.
+    prefiller = weightless.prefiller(node_p, extra={"kvlink_share_prefixes": False})
     weightless.decoder(node_d)
     assert "no engine 'typo'" in node_d.run_tool("measure", "D", "typo", check=False).stdout
     node_p.process.signal(signal.SIGSTOP)  # So only the mark can tell the decoder.
