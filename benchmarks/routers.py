@@ -15,7 +15,6 @@ from prefixes.replicas import computed_tokens
 from prefixes.workload import Words
 from rig import model
 from rig.fleet import Fleet
-from rig.processes import http
 from rig.rollout import ROLES, Fed, deployment
 from rig.routers import Smg, VllmRouter
 from rig.streaming import Load
@@ -52,13 +51,6 @@ def chats(arm, router, words, seed):
     return mean(map(mean, times)), [end - start for start, end in zip(before, after, strict=True)]
 
 
-def status(router, path):
-    try:
-        return http.open(f"{router.url}{path}", timeout=30).status
-    except OSError as error:
-        return getattr(error, "code", None)
-
-
 @contextmanager
 def losses(routers, title):
     with ExitStack() as stack:
@@ -88,7 +80,7 @@ def main():
                 seconds, computed = chats(arm, router, words, f"{name} {number}")
                 click.echo(
                     f"{'Chats':24}{name:28}{seconds * 1000:.0f} ms an answer, prefillers computed "
-                    f"{computed}, /v1/models gives {status(router, '/v1/models')}"
+                    f"{computed}, /v1/models gives {router.status('/v1/models')}"
                 )
         with losses(routers, "The feed is frozen"):
             for signum in signal.SIGSTOP, signal.SIGCONT:

@@ -38,6 +38,12 @@ class Endpoint:
         with self._open("completions", body) as response:
             yield from _chunks(response)
 
+    def status(self, path):
+        try:
+            return http.open(f"{self.url}{path}", timeout=30).status
+        except OSError as error:
+            return getattr(error, "code", None)
+
     def _open(self, path, body, headers=None, timeout=120):
         request = urllib.request.Request(
             f"{self.url}/v1/{path}",

@@ -21,7 +21,7 @@ from rig.fleet import Fleet
 from rig.images import download_wheels
 from rig.machines import HOME, machine, need_containers
 from rig.namespace import lan
-from rig.processes import BIN, ROOT, http, scrape
+from rig.processes import BIN, ROOT, scrape
 from rig.prometheus import Prometheus, PrometheusApi, selectors, shipped_queries
 from rig.serve import START_TIMEOUT, Endpoint
 from rig.waiting import wait_equal, wait_for
@@ -79,12 +79,6 @@ class Api(Endpoint):
             "completions", KEY, prompt=prompt, max_tokens=max_tokens, ignore_eos=True
         )
         return answer["choices"][0]["text"]
-
-    def status(self, path):
-        try:
-            return http.open(f"{self.url}{path}", timeout=30).status
-        except OSError as error:
-            return getattr(error, "code", None)
 
 
 def digits(seed):

@@ -47,7 +47,7 @@ class Drain:
         pause: float = 0,
     ) -> None:
         self._engine, self._notify, self._undo = engine, notify, undo
-        self._run, self._stopping, self._pause = run, bool(run), pause
+        self._run, self._pause = run, pause
         self._warned = undo
         self._seen: set[str] = set()
         self._unfed: set[str] = set()
@@ -56,7 +56,7 @@ class Drain:
 
     def look(self, stub: AdminServiceStub) -> tuple[bool, str]:
         since, self._missing_since = self._missing_since, None  # It stays None if a call fails.
-        request = DrainRequest(engine_id=self._engine, undo=self._undo, anywhere=not self._stopping)
+        request = DrainRequest(engine_id=self._engine, undo=self._undo, anywhere=not self._run)
         request.run = self._run
         if not self._warned:
             self._warn(stub, request)
@@ -95,14 +95,14 @@ class Drain:
     def _nothing_found(self) -> str:
         if not self._engine:
             return "no engine is on this node"
-        if self._seen or self._stopping:
+        if self._seen or self._run:
             return f"{self._engine} is not running"
         cause = f"this node's sidecar finds no engine {self._engine!r}: see `kvlink engines`"
         raise click.ClickException(printable(cause))
 
     def _verdict(self, progress: DrainProgress) -> tuple[bool, str]:
         name = progress.engine_id
-        if progress.hung and self._stopping:
+        if progress.hung and self._run:
             return True, f"{name} hangs, so its requests would never end"
         if not progress.marked:
             return False, f"{name} has not taken the order yet"

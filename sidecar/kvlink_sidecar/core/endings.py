@@ -1,5 +1,6 @@
 """Tells an engine that was stopped from one that has crashed. Sans-IO."""
 
+from kvlink_proto.loads import clip
 from kvlink_proto.v1.record_pb2 import HALT_SHUTTING_DOWN, Ending, EngineEntry, WorkerEntry
 
 MAX_TEXT_BYTES = 400  # Two of them fit in a retired entry.
@@ -25,11 +26,13 @@ class Endings:
             self._lost_workers.setdefault(scheduler, f"{rank} {_WORDLESS}")
 
     def of_scheduler(self, session: str, engine: EngineEntry) -> Ending:
-        ending, error = Ending(engine_id=_clip(engine.engine_id)), self._farewells.get(session, "")
+        ending = Ending(engine_id=clip(engine.engine_id, MAX_TEXT_BYTES))
+        error = self._farewells.get(session, "")
         if session not in self._farewells:
             ending.cause = "its connector is too old to say why"
         elif error:
-            ending.crashed, ending.cause = True, _clip(self._lost_workers.get(session, error))
+            cause = self._lost_workers.get(session, error)
+            ending.crashed, ending.cause = True, clip(cause, MAX_TEXT_BYTES)
         elif error is None and not (engine.draining or engine.halt == HALT_SHUTTING_DOWN):
             ending.crashed, ending.cause = True, f"it {_WORDLESS}"
         return ending
@@ -37,7 +40,3 @@ class Endings:
     def forget(self, session: str) -> None:
         self._farewells.pop(session, None)
         self._lost_workers.pop(session, None)
-
-
-def _clip(text: str) -> str:
-    return text.encode()[:MAX_TEXT_BYTES].decode(errors="ignore")
