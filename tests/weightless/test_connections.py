@@ -76,7 +76,8 @@ def test_silence_ends_only_the_reads_from_that_prefiller_and_it_survives_its_tha
 
     assert outcome(reader) == "failed"
     brief.thaw()
-    assert reader.reason("P") == "its reads were ended: the prefiller has sent nothing for 3 s"
+    why = "its reads were ended: the prefiller has sent nothing for 3 s"
+    wait_equal(lambda: reader.reason("P"), why)  # The link thread cuts first, and then says so.
     assert outcome(reader, "brief") == "landed"
     reader.clear_blocks()
     frozen.thaw()
