@@ -22,7 +22,6 @@ from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.load.claims import Claims
 from kvlink_connector.load.scheduler import LoadScheduler
-from kvlink_connector.load.speed import LONG_PREFILL
 from kvlink_connector.seam import contract, frontend, hooks, model, profile, sharing
 from kvlink_connector.seam.api import Api
 from kvlink_connector.seam.failures import Failures
@@ -33,12 +32,13 @@ from kvlink_connector.seam.prefixes import Prefixes
 from kvlink_connector.seam.push import PushPrefiller, final_block_sizes, room_of
 from kvlink_connector.seam.request import apply, read_adapter, read_request
 from kvlink_connector.seam.rest import Rest
+from kvlink_connector.seam.steps import StepTimer
 from kvlink_connector.seam.traces import Traces
 from kvlink_connector.seam.weight_watch import could_write
 from kvlink_connector.settings import Settings
 from kvlink_connector.sidecar.client import SidecarClient
 from kvlink_connector.sidecar.engine import ByRanks, EngineListing
-from kvlink_connector.sidecar.pulse import Pulse, kind_of_step
+from kvlink_connector.sidecar.pulse import Pulse
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.messages import Published, StepReport
 from kvlink_connector.wire.params import MAX_PROMPTS, without_transfer
@@ -57,10 +57,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         if not contract.is_tested():
             cause = f"kvlink_untested_vllm lets it run on vLLM {vllm.__version__}"
             warnings.append(f"{cause}, which may give wrong text. {contract.tested_on()}")
-        dp_rank, api = (
-            vllm_config.parallel_config.data_parallel_index,
-            frontend.traits_of(vllm_config),
-        )
+        dp_rank = vllm_config.parallel_config.data_parallel_index
+        api = frontend.traits_of(vllm_config)
         self._listing = EngineListing(
             engine_id, served_model, client, settings, *warnings, dp_rank=dp_rank, api=api
         )
@@ -72,8 +70,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._sharing = Profile()
         self._postings: PushPrefiller | None = None
         self._pulse = Pulse()
-        self._steps: dict[int, tuple[float, str]] = {}  # When each in flight began, and its kind.
-        hooks.wrap(self._scheduler, "update_from_output", self._after_step)
+        self._timer = StepTimer(self._scheduler, self._pulse)
         self._traces = Traces(vllm_config)
         self._stock = Stock(settings.stock_peers)
         self._adapters = Adapters(model.adapter_settings(vllm_config), model.adapter_folder)
@@ -121,6 +118,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         if self._sharing.prefix_scheme:
             parts = self._client, self._adapters, self._parking, self._failures
             self._prefixes = Prefixes(self._scheduler, cache, *parts)
+            self._timer.listener = self._prefixes.on_returned
         starting = self._prefixes.allocating if self._prefixes else None
         hooks.guard_allocations(cache, self._failures.may_compute, self._on_cache_full, starting)
 
@@ -197,8 +195,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
     def build_connector_meta(self, scheduler_output: Any) -> Any:
         meta = super().build_connector_meta(scheduler_output)
         now, paused = monotonic(), self._paused
-        self._pulse.on_step()
-        self._steps[id(scheduler_output)] = now, self._kind_of(scheduler_output)
+        self._timer.on_scheduled(scheduler_output, now)
         self._parking.after_scheduling()
         computing = scheduler_output.total_num_scheduled_tokens > 0
         full, self._cache_full = self._cache_full, False
@@ -328,22 +325,6 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             self._claims.on_timing(timing)
         if report.unlisted:
             self._follow_ranks()
-
-    def _kind_of(self, step: Any) -> str:
-        counts, requests = step.num_scheduled_tokens, self._scheduler.requests
-        if step.total_num_scheduled_tokens - len(counts) < LONG_PREFILL:
-            return ""
-        if step.scheduled_encoder_inputs:
-            return ""
-        return kind_of_step([(n, requests[id_].num_computed_tokens) for id_, n in counts.items()])
-
-    def _after_step(self, update: hooks.Method, step: Any, *arguments: Any, **options: Any) -> Any:
-        now = monotonic()
-        scheduled, kind = self._steps.pop(id(step), (now, ""))
-        seconds = self._pulse.on_returned(kind, scheduled, now)
-        if self._prefixes:
-            self._prefixes.on_returned(step, seconds)
-        return update(step, *arguments, **options)
 
     def _resume_parked(self) -> None:
         siblings, answered = self._load.take_resumed()
