@@ -74,7 +74,8 @@ def read(words: Sequence[str]) -> Command:
         if name == TRANSFER:
             command.transfer = _transfer(value)
         else:
-            command.flags[name] = str(value)
+            # Of a list in a file the first counts, as of several words after a flag.
+            command.flags[name] = str(value[0] if value and isinstance(value, list) else value)
     for keys, value in dotted:
         _set(command.transfer, keys, value)
     return command

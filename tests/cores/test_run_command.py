@@ -268,3 +268,8 @@ def test_a_bad_config_file_is_named(tmp_path, text, cause):
     (path := tmp_path / "a.yaml").write_text(text)
     with pytest.raises(BadCommand, match=cause):
         serve(f"--config {path}")
+
+
+def test_several_api_keys_read_alike_from_flags_and_from_a_file(tmp_path):
+    (config := tmp_path / "serve.yaml").write_text("api-key: [old, new]")
+    assert serve(f"--config {config}").flags == serve("--api-key old new").flags != {}

@@ -64,6 +64,11 @@ class Endpoint:
 class Server(Endpoint):
     """`vllm serve`. Unless it is `plain`, it starts sooner, by forking_vllm.py."""
 
+    FLAGS = (
+        *("--served-model-name", "tiny", "--enforce-eager", "--dtype", "bfloat16"),
+        *("--kv-cache-memory-bytes", 64 << 20),
+    )
+
     def __init__(
         self,
         folder,
@@ -79,8 +84,8 @@ class Server(Endpoint):
         super().__init__(port)
         command = [
             *("serve", model, "--host", "127.0.0.1", "--port", self.port),
-            *("--served-model-name", "tiny", "--enforce-eager", "--dtype", "bfloat16"),
-            *("--kv-cache-memory-bytes", 64 << 20, *flags),
+            *self.FLAGS,
+            *flags,
             *(("--kv-transfer-config", json.dumps(transfer)) if transfer else ()),
         ]
         log, env = folder / f"{name}.log", vllm_environment(**env or {})

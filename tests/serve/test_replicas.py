@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +12,9 @@ import psutil
 
 from rig.connector_config import transfer_config
 from rig.model import prompt
-from rig.processes import TESTS, free_port
+from rig.processes import BIN, TESTS, free_port, vllm_environment
 from rig.routers import PlainVllmRouter
+from rig.serve import Endpoint, Server
 from rig.waiting import wait_equal, wait_for
 
 
@@ -87,15 +89,57 @@ def test_two_replicas_share_a_prefix_and_one_stops_with_no_failed_request(fleet,
 
     assert ends(here) == {"engine A": ("stopped", "")}
 
-    flags = ("--max-model-len", 256, "--api-key", "a secret", "--chat-template", "{{ messages }}")
-    flags += ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
-    transfer = transfer_config("odd", "kv_both", there.socket, kvlink_replica=True)
-    odd = fleet.serve("odd", tiny_model, transfer, flags=flags).wait_healthy()
-    said = there.run_tool("doctor", "--json", check=False).stdout
-    named = {"max-model-len", "api-key", "chat-template", "tool-call-parser"}
-    assert (set(re.findall(r"'odd' has --(\S+)", said)), "secret" in said) == (named, False)
 
-    (core,) = (p for p in psutil.Process(odd.process.pid).children() if p.children())
-    max(core.children(), key=lambda process: process.num_threads()).kill()
+def start_whole(fleet, node, *words):
+    """`kvlink run` with vLLM as its child."""
+    engine = Endpoint()
+    engine.process = fleet.run(
+        f"whole-{engine.port}",
+        [
+            *(BIN / "kvlink", "run", "--socket", node.socket, "--role", "replica", "--"),
+            *words,
+            *("--host", "127.0.0.1", "--port", engine.port, *Server.FLAGS),
+        ],
+        vllm_environment(),
+    )
+    return engine
+
+
+def test_an_engine_that_differs_then_hangs_and_then_crashes_is_named_each_time(fleet, tiny_model):
+    """It is vLLM's `api_server`, with a connector that `kvlink run` must put beside KVLink."""
+    here = fleet.sidecar("here")
+    there = fleet.sidecar("there", join=here)
+    shutil.copytree(tiny_model, other := fleet.folder / "tokenizer")
+    tokenizer = json.loads((other / "tokenizer.json").read_text())
+    ids = tokenizer["model"]["vocab"]
+    ids["cat"], ids["dog"] = ids["dog"], ids["cat"]
+    (other / "tokenizer.json").write_text(json.dumps(tokenizer))
+    store = {"kv_connector": "OffloadingConnector", "kv_connector_module_path": "rig.offloading"}
+    odd = start_whole(
+        *(fleet, there, sys.executable, "-m", "vllm.entrypoints.openai.api_server"),
+        *("--model", tiny_model, "--tokenizer", other, f"--kv-transfer-config={json.dumps(store)}"),
+        "--kv-transfer-config.engine_id=odd",
+        *("--max-model-len", 256, "--api-key", "a secret", "--chat-template", "{{ messages }}"),
+        *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
+    )
+    transfer = transfer_config("usual", "kv_both", here.socket, kvlink_replica=True)
+    fleet.serve("usual", tiny_model, transfer, env={"VLLM_API_KEY": "its secret"}).wait_healthy()
+    odd.wait_healthy()
+
+    def differences():
+        said = there.run_tool("doctor", "--json", check=False).stdout
+        assert "secret" not in said
+        return set(re.findall(r"'odd' has --(\S+)", said))
+
+    wait_equal(
+        differences, {"max-model-len", "api-key", "chat-template", "tool-call-parser", "tokenizer"}
+    )
+
+    family = psutil.Process(odd.process.pid).children(recursive=True)
+    (worker,) = (process for process in family if "Worker" in process.name())
+    worker.suspend()
+    wait_for(lambda: "'odd'" in here.faults("--all").get("hung", ""))
+    worker.kill()
     event, cause = wait_for(lambda: ends(here).get("engine odd"))
     assert (event, cause.startswith("its worker pp0-tp0 ended")) == ("crashed", True), cause
+    assert odd.process.popen.wait(120) != 0

@@ -13,6 +13,7 @@ from kvlink_proto import command
 from kvlink_proto.loads import clip
 
 _SAMPLE = " Grüße, 世界!\n\tdef f(x): return 3.14  "
+_KEY_DIGITS = 3  # Enough to tell two keys apart, and too few to confirm a guess at one.
 
 
 def traits_of(vllm_config: Any) -> dict[str, str]:
@@ -28,10 +29,11 @@ def traits_of(vllm_config: Any) -> dict[str, str]:
         if has_api := serve.program and "headless" not in flags:
             tools = "enable-auto-tool-choice" in flags and flags.get("tool-call-parser")
             traits["tool-call-parser"] = clip(tools or "none")
-            has_key = flags.get("api-key") or os.environ.get("VLLM_API_KEY")
-            traits["api-key"] = "set" if has_key else "none"
+            key = flags.get("api-key") or os.environ.get("VLLM_API_KEY")
+            traits["api-key"] = _name(key, digits=_KEY_DIGITS) if key else "none"
         if tokenizer := cached_tokenizer_from_config(vllm_config.model_config):
-            traits["tokenizer"] = _name(len(tokenizer), tokenizer.encode(_SAMPLE))
+            vocabulary = sorted(tokenizer.get_vocab().items())
+            traits["tokenizer"] = _name(vocabulary, tokenizer.encode(_SAMPLE))
             if has_api:
                 template = flags.get("chat-template") or tokenizer.chat_template
                 is_file = isinstance(template, str) and os.path.isfile(template)
@@ -39,5 +41,5 @@ def traits_of(vllm_config: Any) -> dict[str, str]:
     return traits
 
 
-def _name(*content: object) -> str:
-    return f"hash:{hashlib.sha256(ascii(content).encode()).hexdigest()[:8]}"
+def _name(*content: object, digits: int = 8) -> str:
+    return f"hash:{hashlib.sha256(ascii(content).encode()).hexdigest()[:digits]}"
