@@ -29,12 +29,12 @@ def objections(kubernetes, manifests, level):
     return found
 
 
-@pytest.mark.parametrize("form", ["chart", "example"])
+@pytest.mark.parametrize("form", ["chart", "example", "replicas"])
 def test_a_sidecar_on_each_node_needs_the_privileged_level(kubernetes, form):
     if form == "chart":
         manifests = kubernetes.do("helm", "template", "kvlink", ROOT / "deploy/helm/kvlink")
     else:
-        manifests = kubernetes.kubectl("kustomize", ROOT / "deploy/kubernetes/example")
+        manifests = kubernetes.kubectl("kustomize", ROOT / "deploy/kubernetes" / form)
     assert objections(kubernetes, manifests, "privileged") == set()
     assert "hostPath volumes" in objections(kubernetes, manifests, "baseline")
 

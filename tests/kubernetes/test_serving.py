@@ -1,203 +1,17 @@
-"""Both forms under real kubelets, with real vLLM on the CPU, behind the example's router.
+"""Each shipped form under real kubelets, with real vLLM on the CPU, behind the example's router.
 
 The router does not retry, and each request must load all its KV.
 """
 
-import json
 import os
-import re
-import threading
-from contextlib import contextmanager, suppress
 
-import psutil
 import pytest
 
 from kvlink_sidecar.feeds.reports import SILENT_FEED_PATIENCE
-from rig.certificates import DAY, Authority
-from rig.images import CACHE
+from rig.kustomized import PATIENCE, Deployment
 from rig.model import prompt
-from rig.processes import ROOT, free_port, scrape, vllm_environment
-from rig.serve import Endpoint
+from rig.processes import free_port, scrape
 from rig.waiting import wait_equal, wait_for
-
-ON_A_CPU = (
-    *("--served-model-name=tiny", "--enforce-eager", "--dtype=bfloat16"),
-    *(f"--kv-cache-memory-bytes={64 << 20}", "--gpu-memory-utilization=0.1"),
-)
-ADDRESS = "/spec/template/spec/containers/0/args/2"
-ADDRESS_FLAG = (
-    "--kv-transfer-config.kv_connector_extra_config.kvlink_http_address=[$(POD_IP)]:$(API_PORT)"
-)
-PATIENCE = 240  # Generous, and less than the time that a drain may take.
-
-
-class Deployment:
-    """One of the shipped folders, changed in where its pods go and in what they serve.
-
-    The prefiller is not told its address, so that `kvlink run` must find it.
-    """
-
-    def __init__(self, kubernetes, name, model):
-        self.cluster, self.name, self._model = kubernetes, name, model
-        kubernetes.kubectl("create", "namespace", name)
-        tls = Authority(kubernetes.folder / f"{name}-ca").issue(f"{name}-tls", 30 * DAY)
-        self.kubectl("create", "secret", "generic", "kvlink-tls", f"--from-file={tls}")
-
-    def kubectl(self, *arguments):
-        return self.cluster.kubectl("-n", self.name, *arguments)
-
-    def pods(self, selector):
-        return self.cluster.get("pods", "-n", self.name, "-l", selector)
-
-    def apply(self, nodes, host_network=False):
-        kept = "OMP_NUM_THREADS", "TORCHDYNAMO_DISABLE", "VLLM_CPU_OMP_THREADS_BIND"
-        env = {name: vllm_environment()[name] for name in (*kept, "VLLM_NO_USAGE_STATS")}
-        env |= {"MODEL": "/model", "GLOO_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "eth0"}
-        # Or each engine would compile its Python and inspect the model's class again.
-        env |= {"PYTHONPYCACHEPREFIX": "/cache/bytecode", "VLLM_CACHE_ROOT": "/cache/vllm"}
-        cache = {"path": str(CACHE / "engines"), "type": "DirectoryOrCreate"}
-        additions = [
-            ("hostNetwork", host_network),
-            ("volumes/-", {"name": "model", "hostPath": {"path": str(self._model)}}),
-            ("containers/0/volumeMounts/-", {"name": "model", "mountPath": "/model"}),
-            ("volumes/-", {"name": "cache", "hostPath": cache}),
-            ("containers/0/volumeMounts/-", {"name": "cache", "mountPath": "/cache"}),
-            *(("containers/0/args/-", flag) for flag in ON_A_CPU),
-        ]
-        patches = {
-            role: [*additions, ("nodeSelector", {"kubernetes.io/hostname": node})]
-            for role, node in nodes.items()
-        }
-        patches["router"] = [("containers/0/args/-", "--disable-retries")]
-        untold = [
-            {"op": "test", "path": ADDRESS, "value": ADDRESS_FLAG},
-            {"op": "remove", "path": ADDRESS},
-        ]
-        (folder := self.cluster.folder / self.name).mkdir()
-        overlay = {
-            "resources": [os.path.relpath(ROOT / "deploy/kubernetes" / self.name, folder)],
-            "replicas": [{"name": "prefiller", "count": 1}],
-            "configMapGenerator": [
-                {"name": "engines", "behavior": "merge", "literals": [*map("=".join, env.items())]}
-            ],
-            "patches": [
-                _patch("prefiller", untold),
-                *(_patch(name, _adding(changes)) for name, changes in patches.items()),
-            ],
-        }
-        (folder / "kustomization.yaml").write_text(json.dumps(overlay))
-        self.kubectl("apply", "--validate=strict", "-k", folder)
-        for name in patches:
-            self.settle(f"deployment/{name}")
-
-    def settle(self, workload):
-        self.kubectl("rollout", "status", workload, "--timeout=900s")
-        wait_for(
-            lambda: not any("deletionTimestamp" in p["metadata"] for p in self.pods("")),
-            "the old pods to end",
-            400,
-        )
-
-    def roll(self, *workloads):
-        self.kubectl("rollout", "restart", *workloads)
-        for workload in workloads:
-            self.settle(workload)
-
-    def place(self, workload, node):
-        spec = {"nodeSelector": {"kubernetes.io/hostname": node}}
-        patch = json.dumps({"spec": {"template": {"spec": spec}}})
-        self.kubectl("patch", workload, "--patch", patch)
-
-    def run_tool(self, *arguments):
-        """In the decoder's pod, with the tool that its image has."""
-        return self.cluster.attempt(
-            *("kubectl", "-n", self.name, "exec", "deployment/decoder", "-c", "vllm", "--"),
-            *("kvlink", *arguments),
-        )
-
-    def tool(self, *arguments):
-        done = self.run_tool(*arguments, "--json")
-        return json.loads(done.stdout or json.dumps(done.stderr))
-
-    def wait_until_well(self):
-        wait_equal(lambda: self.tool("doctor", "--all"), [], PATIENCE)
-
-    def readiness(self):
-        """Each pod's condition, which has the time of its last change."""
-        conditions = (c for pod in self.pods("app") for c in pod["status"]["conditions"])
-        return [condition for condition in conditions if condition["type"] == "Ready"]
-
-    def probes(self):
-        """For each engine, how often its kubelet has run its readiness probe."""
-        counts = []
-        for pod in self.pods("app in (prefiller, decoder)"):
-            path = f"/api/v1/nodes/{pod['spec']['nodeName']}/proxy/metrics/probes"
-            labels = f'pod="{pod["metadata"]["name"]}".*probe_type="Readiness"'
-            text = self.kubectl("get", "--raw", path)
-            counts.append(sum(map(int, re.findall(rf"prober_probe_total.*{labels}.* (\d+)", text))))
-        return counts
-
-    def freeze(self, container, spared=0):
-        for process in self.cluster.processes(container)[spared:]:
-            with suppress(psutil.NoSuchProcess):  # A probe has ended.
-                process.suspend()
-
-    def loaded_tokens(self):
-        (decoder,) = self.pods("app=decoder")
-        with self.cluster.control.entered():
-            url = f"http://{decoder['status']['podIP']}:8200/metrics"
-            return scrape(url, "vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
-
-    @contextmanager
-    def under_load(self, same_decoder=True):
-        """Afterwards no request has failed, and each has loaded its whole prompt's KV.
-
-        A decoder's count ends with it, so after a change of decoder only the last loads show.
-        """
-        router, over, outcomes = Endpoint(), threading.Event(), []
-        service = self.kubectl("get", "service/router", "-o=jsonpath={.spec.clusterIP}")
-        router.url = f"http://{service}:8000"
-
-        def keep_asking():
-            with self.cluster.machines[0].entered():
-                while not over.wait(0.2):
-                    try:
-                        answer = router.post(
-                            "completions", prompt=prompt(os.urandom(8)), max_tokens=4
-                        )
-                        outcomes.append(answer["usage"]["prompt_tokens"])
-                    except OSError as error:
-                        outcomes.append(error)
-
-        before = self.loaded_tokens()
-        (asking := threading.Thread(target=keep_asking)).start()
-        try:
-            wait_for(lambda: outcomes, "a first request", 200)
-            yield
-            goal = len(outcomes) + 5
-            wait_for(lambda: len(outcomes) >= goal, "more requests", PATIENCE)
-        finally:
-            over.set()
-            asking.join()
-        assert [outcome for outcome in outcomes if isinstance(outcome, OSError)] == []
-        if same_decoder:
-            wait_equal(lambda: self.loaded_tokens() - before, sum(outcomes))
-        else:
-            wait_for(lambda: self.loaded_tokens() >= sum(outcomes[-5:]), "the last loads")
-        print(f"{self.name}: {len(outcomes)} requests, and none failed")
-
-    def assert_never_restarted(self):
-        for status in (pod["status"] for pod in self.pods("")):
-            for container in *status["containerStatuses"], *status["initContainerStatuses"]:
-                assert container["restartCount"] == 0, container
-
-
-def _adding(changes):
-    return [{"op": "add", "path": f"/spec/template/spec/{at}", "value": v} for at, v in changes]
-
-
-def _patch(name, steps):
-    return {"target": {"kind": "Deployment", "name": name}, "patch": json.dumps(steps)}
 
 
 @pytest.fixture
@@ -216,8 +30,7 @@ def deployment(kubernetes, tiny_model, request):
 @pytest.mark.parametrize("deployment", ["example"], indirect=True)
 def test_the_chart_and_the_example_serve_through_rolling_restarts(kubernetes, deployment):
     kubernetes.kubectl("taint", "node", "node-2", "any=taint:NoSchedule")
-    kubernetes.do("helm", "install", "kvlink", ROOT / "deploy/helm/kvlink", "-n", deployment.name)
-    deployment.settle("daemonset/kvlink")
+    deployment.install_chart()
     sidecars = deployment.pods("app.kubernetes.io/name=kvlink")
     assert sorted(pod["spec"]["nodeName"] for pod in sidecars) == kubernetes.names
     kubernetes.kubectl("taint", "node", "node-2", "any-")
@@ -238,19 +51,33 @@ def test_the_chart_and_the_example_serve_through_rolling_restarts(kubernetes, de
     with kubernetes.control.entered():
         assert scrape(f"http://127.0.0.1:{port}/metrics", "kvlink_nodes", state="alive") == 2
 
-    (first,) = deployment.tool("links")
+    first = deployment.pd_link()
     with deployment.under_load(same_decoder=False):
         deployment.roll("deployment/decoder", "deployment/prefiller")
     with deployment.under_load():
         deployment.roll("deployment/router")
         deployment.roll("daemonset/kvlink")
         do_without_sidecars(deployment)
-    (second,) = deployment.tool("links")
+    second = deployment.pd_link()
     assert second["state"] == "ready"
     assert all(second[end] != first[end] for end in ("decoder", "prefiller"))
     deployment.wait_until_well()
     deployment.assert_never_restarted()
+    with kubernetes.machines[0].entered():
+        assert deployment.router().status("/workers") == 401
+    freeze_the_feed(deployment)
     hang_the_prefiller(deployment)
+
+
+def freeze_the_feed(deployment):
+    """For 40 requests, which take longer than vllm-router would keep its engines."""
+    (router,) = deployment.pods("app=router")
+    (feed,) = (c for c in router["status"]["containerStatuses"] if c["name"] == "feed")
+    deployment.freeze(feed)
+    with deployment.without_failure() as outcomes:
+        wait_for(lambda: len(outcomes) >= 40, "40 requests", PATIENCE)
+    for process in deployment.cluster.processes(feed):
+        process.resume()
 
 
 def do_without_sidecars(deployment):
@@ -304,3 +131,35 @@ def kill_the_routers_pod(deployment):
     wait_equal(lambda: {n["name"]: n["state"] for n in deployment.tool("nodes")}[name], "dead")
     drain = deployment.run_tool("drain", "--timeout", f"{SILENT_FEED_PATIENCE - 1}s")
     assert drain.returncode == 0, drain.stdout + drain.stderr
+
+
+@pytest.mark.parametrize("deployment", ["replicas"], indirect=True)
+def test_replicas_share_prefixes_across_nodes_and_serve_through_a_roll(kubernetes, deployment):
+    deployment.install_chart()
+    deployment.apply({"replica": None}, router_flags=["--policy=round_robin"])
+    load_a_prefix_from_the_other_node(deployment)
+    with deployment.without_failure():
+        deployment.roll("deployment/replica")
+        deployment.roll("daemonset/kvlink")
+    load_a_prefix_from_the_other_node(deployment)
+    deployment.assert_never_restarted()
+
+
+def load_a_prefix_from_the_other_node(deployment):
+    nodes = sorted(pod["spec"]["nodeName"] for pod in deployment.pods("app=replica"))
+    assert nodes == deployment.cluster.names
+    deployment.wait_until_well()
+    router = deployment.router()
+
+    def asked_of_both():
+        before, ask = deployment.loaded_tokens(), {"prompt": prompt(os.urandom(8), 1100)}
+        texts = set()
+        for _ in nodes:
+            with deployment.cluster.machines[0].entered():
+                texts.add(router.post("completions", max_tokens=4, **ask)["choices"][0]["text"])
+            loaded = deployment.loaded_tokens() - before
+        assert len(texts) == 1
+        return loaded >= 1024
+
+    wait_for(asked_of_both, "a replica to load the other's prefix", PATIENCE)
+    deployment.wait_until_well()

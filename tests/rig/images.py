@@ -37,7 +37,7 @@ def build_all(folder):
             container = make()
             buildah("commit", "--rm", "--quiet", container, f"localhost/{name}")
     clone = copy_working_tree(folder / "clone")
-    download_wheels(CACHE / "wheels", "vllm-router==0.1.17", *_grpc_of_vllm())
+    download_wheels(CACHE / "wheels", "smg==1.13.0", *_grpc_of_vllm())
     (folder / "pip.conf").write_text("[global]\nno-index = true\nfind-links = /wheels\n")
     recipes = {
         "kvlink": ("Containerfile", "debian"),

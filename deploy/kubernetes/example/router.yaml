@@ -23,17 +23,20 @@ spec:
         - name: router
           image: kvlink-router
           args:
-            - --host=0.0.0.0
+            - --pd-disaggregation
             - --port=8000
-            - --vllm-pd-disaggregation
-            - --kv-connector=nixl
-            # On loopback, since whoever reaches this port can draw the router's requests.
-            - --vllm-discovery-address=127.0.0.1:30001
+            - --shutdown-grace-period-secs=300
+            # Without a key, any client could change its engines.
+            - --control-plane-api-keys=feed:feed:admin:$(KEY)
+          env:
+            - name: KEY
+              valueFrom: {secretKeyRef: {name: kvlink-router, key: key}}
           ports:
             - {name: api, containerPort: 8000}
-          # It passes once the feed has told it of engines. With discovery, /readiness never does.
+            - {name: router-metrics, containerPort: 29000}
+          # It passes once the feed has told it of engines.
           readinessProbe:
-            httpGet: {path: /health, port: api}
+            httpGet: {path: /readiness, port: api}
             periodSeconds: 2
           livenessProbe:
             httpGet: {path: /liveness, port: api}
@@ -50,8 +53,11 @@ spec:
             capabilities: {drop: [ALL]}
         - name: feed
           image: kvlink
-          command: [kvlink, feed, vllm-router, "127.0.0.1:30001"]
-          # As long as the router's, which forgets its engines 5 s after the feed has stopped.
+          command: [kvlink, feed, smg, "http://127.0.0.1:8000"]
+          env:
+            - name: KVLINK_ROUTER_API_KEY
+              valueFrom: {secretKeyRef: {name: kvlink-router, key: key}}
+          # As long as the router's, so that its last requests avoid an engine that drains.
           lifecycle:
             preStop:
               exec: {command: [sleep, "10"]}
