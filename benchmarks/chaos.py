@@ -1,4 +1,15 @@
-"""A long chaos run: `chaos.py [prefixes] REQUESTS [SEED [RELEASE [UCX_TLS]]]`."""
+"""A long chaos run: `chaos.py [prefixes] REQUESTS [SEED [RELEASE [UCX_TLS]]]`.
+
+Requests go through three prefillers and four decoders (weightless, TP1 and TP2, both policies) on
+four sidecars. Two faults at a time kill, freeze or move engines and sidecars, change weights, fail
+or hold reads, break connections or drop notifications. Bursts overfill the caches of an engine that
+starts nothing for longer than every timeout. A fifth of the requests use push mode, and one in
+seven is late, replayed, mangled or otherwise abused. Every 5,000 requests, each block must come
+free and each pair be linked.
+
+`prefixes` sends chats to three replicas and a pair whose caches are too small, with such faults,
+cache resets and bursts on one prefix.
+"""
 
 import sys
 import time

@@ -1,4 +1,9 @@
-"""KVLink beside stock on one GPU, with real `vllm serve`. It needs 60 GB of the GPU's memory."""
+"""KVLink beside stock on one GPU, with real `vllm serve`. It needs 60 GB of the GPU's memory.
+
+A decode step and a prefill should take at most 1.02 of stock's time. In the run that the manual
+gives for 0.1.0, both arms had `UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on`, CUDA graphs for decode steps, no
+`torch.compile`, torch 2.11, and 128 kB of KV a token. 0.1.0 was mended for 0.36's transformers.
+"""
 
 import itertools
 import threading

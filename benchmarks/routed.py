@@ -1,4 +1,10 @@
-"""Real `vllm serve` behind vllm-router under steady load: KVLink, stock, and stock made quiet."""
+"""Real `vllm serve` behind vllm-router under steady load: KVLink, stock, and stock made quiet.
+
+32 clients send 300-token prompts and take 8 tokens. It needs most of 24 GB of memory. All nodes
+share the cores, so all work comes out of the throughput, and half of it is vLLM's cores and workers
+polling each other. `--executor uni` has no such polling: it runs each model in its core's process,
+as vLLM does on one GPU.
+"""
 
 import asyncio
 import itertools

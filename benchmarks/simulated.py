@@ -1,6 +1,6 @@
 """Gossip at scale, in the simulator: `simulated.py [NODES...]`. Every figure is simulated.
 
-Each node has eight workers. Links take 1 ms, and a node takes no time to handle a message.
+Each node has eight workers. Links take 1 ms, and CPU time, gRPC and TLS are left out.
 """
 
 import functools

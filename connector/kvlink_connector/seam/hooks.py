@@ -1,4 +1,4 @@
-"""Every patch of vLLM's objects, and every look up the stack. Each raises if its target is missing.
+"""How `seam/` wraps vLLM's methods and looks up the stack. Each raises if its target is missing.
 
 vLLM gives a connector no hook to see weights or adapters replaced, or graphs captured. It builds a
 connector inside a method of its engine core or its worker, so those are found on the stack. Methods

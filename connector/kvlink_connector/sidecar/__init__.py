@@ -1,1 +1,1 @@
-"""A process's word with its node's sidecar."""
+"""The gRPC client for the local sidecar."""
