@@ -9,14 +9,13 @@ from typing import Annotated, Any
 import msgspec
 
 from kvlink_proto import DEFAULT_SOCKET, transports, typed
-from kvlink_proto.address import Address, http_address
+from kvlink_proto.address import Address, api_ports
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS
 
 PREFIX = "kvlink_"
 MAX_ID_LENGTH = 256
 LONGEST_TIMEOUT = 86400
 LEG_TIMEOUTS = "push_registration_timeout", "decoder_kv_blocks_ttl"  # As vLLM reads them.
-_API = re.compile(r"(?s)((?P<scheme>https|grpc)://)?(?P<address>.*?)(-(?P<last>[0-9]{1,5}))?/?")
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=LONGEST_TIMEOUT)]
 Text = Annotated[str, msgspec.Meta(min_length=1)]
@@ -50,7 +49,7 @@ class Settings(Keys, frozen=True):
         """The scheme and HOST:PORT of this rank's API, as an `EngineEntry` states them."""
         if self.http_address is None:
             return "", ""
-        scheme, first, count = _api(self.http_address)
+        scheme, first, count = api_ports(self.http_address)
         return scheme, str(Address(first.host, first.port + dp_rank % count))
 
 
@@ -149,22 +148,12 @@ def _read(given: Mapping[str, Any]) -> Keys:
     if keys.weights_id is not None and str(keys.weights_id).strip() in ("", UNKNOWN_WEIGHTS):
         raise ValueError(f"kvlink_weights_id {keys.weights_id!r} names no weights")
     try:
-        address = None if keys.http_address is None else _spelled(*_api(keys.http_address))
+        address = None if keys.http_address is None else _spelled(*api_ports(keys.http_address))
     except ValueError as error:
         raise ValueError(f"bad kvlink_http_address {keys.http_address!r}: {error}") from None
     return msgspec.structs.replace(
         keys, socket=typed.socket_path(keys.socket), http_address=address
     )
-
-
-def _api(text: str) -> tuple[str, Address, int]:
-    """The scheme unless it is `http`, the first address, and the number of ports."""
-    match = _API.fullmatch(text.strip().lower())
-    assert match is not None
-    first = http_address(match["address"])
-    if not first.port <= (last := int(match["last"] or first.port)) <= 65535:
-        raise ValueError("expected a range of ports such as 10.0.0.5:8000-8003")
-    return match["scheme"] or "", first, last - first.port + 1
 
 
 def _spelled(scheme: str, first: Address, count: int) -> str:

@@ -6,6 +6,7 @@ import socket
 from dataclasses import dataclass
 
 _HOST_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]{2,45})\]|([A-Za-z0-9_.-]{1,254})):([0-9]{1,5})")
+_API = re.compile(r"(?s)((?P<scheme>https|grpc)://)?(?P<address>.*?)(-(?P<last>[0-9]{1,5}))?/?")
 
 
 @dataclass(frozen=True)
@@ -53,3 +54,13 @@ def http_address(text: str) -> Address:
     if address.wildcard or not address.port:
         raise ValueError("expected an address that other machines can dial")
     return address
+
+
+def api_ports(text: str) -> tuple[str, Address, int]:
+    """The scheme unless it is `http`, the first address, and the number of ports."""
+    match = _API.fullmatch(text.strip().lower())
+    assert match is not None
+    first = http_address(match["address"])
+    if not first.port <= (last := int(match["last"] or first.port)) <= 65535:
+        raise ValueError("expected a range of ports such as 10.0.0.5:8000-8003")
+    return match["scheme"] or "", first, last - first.port + 1

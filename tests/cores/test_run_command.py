@@ -181,11 +181,8 @@ def test_the_nodes_of_one_engine_get_one_id_and_only_data_parallel_ones_need_an_
     assert (
         id_of(spanning) == id_of(f"{spanning} --headless") != id_of(f"{spanning} --master-port 1")
     )
-    api = f"{FLAG}.{EXTRA}.kvlink_http_address=head:8000"
-    assert id_of(ranks) == id_of(f"--headless {ranks} {api}") != id_of(f"{ranks} -dpp 2")
+    assert id_of(ranks) == id_of(f"--headless {ranks}") != id_of(f"{ranks} -dpp 2")
     assert id_of(f"{spanning} --headless {FLAG}.engine_id=E") == "E"
-    with pytest.raises(BadCommand, match=r"give all nodes the same .*kvlink_http_address"):
-        id_of(f"--headless {ranks}")
 
 
 @pytest.mark.parametrize(

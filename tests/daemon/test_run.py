@@ -150,6 +150,21 @@ def test_an_engine_is_listed_while_it_loads_and_then_needs_no_sidecar_to_stop(fl
     assert run.log.endswith("is not running\nstopped by SIGTERM\n")
 
 
+def test_headless_ranks_learn_the_address_of_a_head_that_has_none_and_drain_with_it(fleet, node):
+    far, group = fleet.sidecar("far", join=node), ("-dp", 2, "-dpa", "10.0.0.1")
+    words = "run", "--role=decode", *VLLM, "M", "--headless", *group
+    ranks = fleet.tool(far, *words, PYTHONPATH=str(TESTS))
+    wait_for(lambda: "waiting for the head's address" in ranks.log)
+    flags = "--port", 8123, "--ssl-certfile=a.pem", "-dpl", 0, *group
+    head, _ = start(fleet, node, "starting", flags=flags)
+    wait_for(lambda: "at https://127.0.0.1:8123\n" in ranks.log)
+    wait_equal(
+        lambda: [(r["state"], r["nodes"], r["http_address"]) for r in node.rows("engines")],
+        [("ready", ["far"], "127.0.0.1:8123")],
+    )
+    assert (head.stop(), "_dp0 is drained" in head.log) == (0, True)
+
+
 def test_the_socket_can_follow_a_command(node):
     done = subprocess.run([BIN / "kvlink", "nodes", "--socket", node.socket], capture_output=True)
     assert (done.returncode, node.address in done.stdout.decode()) == (0, True)

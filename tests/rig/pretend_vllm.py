@@ -97,7 +97,8 @@ def main():
         subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 600"], start_new_session=True)
     elif sys.argv[2] != "starting":
         role = records.PRODUCER if transfer["kv_role"] == "kv_producer" else records.CONSUMER
-        _Served(settings.socket, transfer["engine_id"], role, settings.http_address)
+        name = transfer["engine_id"] + "_dp0" * ("--headless" in sys.argv)
+        _Served(settings.socket, name, role, settings.api(0)[1])
     print(f"in pool {settings.pool}, with programs in {os.get_exec_path()[0]}")
     print(f"serving with {json.dumps(sys.argv[1:-2])} as {os.getpid()}", flush=True)
     while True:

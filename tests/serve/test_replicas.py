@@ -143,3 +143,22 @@ def test_an_engine_that_differs_then_hangs_and_then_crashes_is_named_each_time(f
     event, cause = wait_for(lambda: ends(here).get("engine odd"))
     assert (event, cause.startswith("its worker pp0-tp0 ended")) == ("crashed", True), cause
     assert odd.process.popen.wait(120) != 0
+
+
+def test_a_headless_node_joins_its_head_with_no_id_or_address_typed(fleet, tiny_model):
+    here = fleet.sidecar("here")
+    there = fleet.sidecar("there", join=here)
+    serve = (
+        *(BIN / "vllm", "serve", tiny_model, "-dp", 2, "-dpl", 1),
+        *("-dpa", "127.0.0.1", "-dpp", free_port()),
+    )
+    start_whole(fleet, there, *serve, "--headless", "--data-parallel-start-rank", 1)
+    head = start_whole(fleet, here, *serve, "--api-server-count", 1).wait_healthy()
+    address = f"127.0.0.1:{head.port}"
+    wait_equal(
+        lambda: [
+            (r["engine_id"][-4:], r["nodes"], r["http_address"]) for r in here.rows("engines")
+        ],
+        [("_dp0", ["here"], address), ("_dp1", ["there"], address)],
+    )
+    assert head.process.stop() == 0

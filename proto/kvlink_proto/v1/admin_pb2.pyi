@@ -552,6 +552,7 @@ class EngineInfo(google.protobuf.message.Message):
     OFFERED_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     SERVED_MODEL_FIELD_NUMBER: builtins.int
+    SCHEME_FIELD_NUMBER: builtins.int
     engine_id: builtins.str
     role: kvlink_proto.v1.record_pb2.Role.ValueType
     state: global___EngineState.ValueType
@@ -567,6 +568,8 @@ class EngineInfo(google.protobuf.message.Message):
     """Why none does."""
     served_model: builtins.str
     """The name by which clients ask for its model, and which `kvlink feed --model` takes."""
+    scheme: builtins.str
+    """As in `EngineEntry`."""
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -584,8 +587,9 @@ class EngineInfo(google.protobuf.message.Message):
         offered: builtins.bool = ...,
         reason: builtins.str = ...,
         served_model: builtins.str = ...,
+        scheme: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "http_address", b"http_address", "incarnation", b"incarnation", "model", b"model", "nodes", b"nodes", "offered", b"offered", "pool", b"pool", "reason", b"reason", "role", b"role", "served_model", b"served_model", "state", b"state", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "http_address", b"http_address", "incarnation", b"incarnation", "model", b"model", "nodes", b"nodes", "offered", b"offered", "pool", b"pool", "reason", b"reason", "role", b"role", "scheme", b"scheme", "served_model", b"served_model", "state", b"state", "weights", b"weights"]) -> None: ...
 
 global___EngineInfo = EngineInfo
 

@@ -296,10 +296,6 @@ class Event(google.protobuf.message.Message):
     """All that happened before the roll call with this number has been said."""
     farewell: builtins.str
     """The process is about to end: by this error, or if that is empty, because it was asked to."""
-    loading: builtins.str
-    """From `kvlink run`: the id of an engine that it has started. The answer is an empty
-    `assignment`, and `warm` once one of the engine's processes has attached.
-    """
     @property
     def worker(self) -> global___WorkerState: ...
     @property
@@ -322,6 +318,12 @@ class Event(google.protobuf.message.Message):
     def measured(self) -> global___Measured: ...
     @property
     def summary(self) -> global___Summary: ...
+    @property
+    def loading(self) -> kvlink_proto.v1.record_pb2.WorkerEntry:
+        """From `kvlink run`: the id and API of an engine that it has started. The answer is an empty
+        `assignment`, and `warm` once the engine has a process here, or a rank behind that API.
+        """
+
     def __init__(
         self,
         *,
@@ -339,7 +341,7 @@ class Event(google.protobuf.message.Message):
         measured: global___Measured | None = ...,
         summary: global___Summary | None = ...,
         farewell: builtins.str = ...,
-        loading: builtins.str = ...,
+        loading: kvlink_proto.v1.record_pb2.WorkerEntry | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["activity", b"activity", "farewell", b"farewell", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "loading", b"loading", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "summary", b"summary", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["activity", b"activity", "farewell", b"farewell", "freed", b"freed", "held", b"held", "kind", b"kind", "link", b"link", "loading", b"loading", "lookup", b"lookup", "measured", b"measured", "notice", b"notice", "roll_call", b"roll_call", "scheduler", b"scheduler", "summary", b"summary", "totals", b"totals", "used", b"used", "worker", b"worker"]) -> None: ...

@@ -191,6 +191,8 @@ class WorkerEntry(google.protobuf.message.Message):
     PP_RANK_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     PAYLOAD_HASH_FIELD_NUMBER: builtins.int
+    HTTP_ADDRESS_FIELD_NUMBER: builtins.int
+    SCHEME_FIELD_NUMBER: builtins.int
     agent_name: builtins.str
     engine_id: builtins.str
     tp_rank: builtins.int
@@ -198,6 +200,9 @@ class WorkerEntry(google.protobuf.message.Message):
     state: global___AgentState.ValueType
     payload_hash: builtins.bytes
     """SHA-256 of the handshake payload. Empty until the agent is published."""
+    http_address: builtins.str
+    """As in `EngineEntry`, and only while the entry stands for an engine that is loading."""
+    scheme: builtins.str
     def __init__(
         self,
         *,
@@ -207,8 +212,10 @@ class WorkerEntry(google.protobuf.message.Message):
         pp_rank: builtins.int = ...,
         state: global___AgentState.ValueType = ...,
         payload_hash: builtins.bytes = ...,
+        http_address: builtins.str = ...,
+        scheme: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["agent_name", b"agent_name", "engine_id", b"engine_id", "payload_hash", b"payload_hash", "pp_rank", b"pp_rank", "state", b"state", "tp_rank", b"tp_rank"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent_name", b"agent_name", "engine_id", b"engine_id", "http_address", b"http_address", "payload_hash", b"payload_hash", "pp_rank", b"pp_rank", "scheme", b"scheme", "state", b"state", "tp_rank", b"tp_rank"]) -> None: ...
 
 global___WorkerEntry = WorkerEntry
 

@@ -33,7 +33,8 @@ def drain(engine: str, undo: bool, timeout: float) -> None:
 class Drain:
     """One drain, over all its calls to the sidecar.
 
-    `run` names the parent of an engine, which may be unknown because it is still starting.
+    `run` names the parent of an engine, which may be unknown because it is still starting. With
+    `anywhere`, the engine's ranks are not its children.
     `pause` is the time that a person gets to act on the warning about a role's last engine.
     """
 
@@ -44,10 +45,12 @@ class Drain:
         *,
         undo: bool = False,
         run: str = "",
+        anywhere: bool = False,
         pause: float = 0,
     ) -> None:
         self._engine, self._notify, self._undo = engine, notify, undo
         self._run, self._pause = run, pause
+        self._anywhere = anywhere or not run
         self._warned = undo
         self._seen: set[str] = set()
         self._unfed: set[str] = set()
@@ -56,8 +59,8 @@ class Drain:
 
     def look(self, stub: AdminServiceStub) -> tuple[bool, str]:
         since, self._missing_since = self._missing_since, None  # It stays None if a call fails.
-        request = DrainRequest(engine_id=self._engine, undo=self._undo, anywhere=not self._run)
-        request.run = self._run
+        request = DrainRequest(engine_id=self._engine, undo=self._undo, anywhere=self._anywhere)
+        request.run = "" if self._anywhere else self._run
         if not self._warned:
             self._warn(stub, request)
         answer = stub.Drain(request, timeout=3 * TIMEOUT)

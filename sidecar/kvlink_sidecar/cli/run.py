@@ -13,9 +13,10 @@ import time
 import click
 from click.core import ParameterSource
 
-from kvlink_proto import RUN_VARIABLE, command, typed
+from kvlink_proto import RUN_VARIABLE, command, typed, whole_id
 from kvlink_proto.address import Address
-from kvlink_proto.v1.admin_pb2 import GetStatusRequest
+from kvlink_proto.v1.admin_pb2 import ENGINE_STATE_UNREACHABLE, GetStatusRequest, ListEnginesRequest
+from kvlink_proto.v1.admin_pb2_grpc import AdminServiceStub
 from kvlink_sidecar.cli.connection import TIMEOUT, NoSidecar, sidecar_at
 from kvlink_sidecar.cli.drain import Drain
 from kvlink_sidecar.cli.waiting import POLL, duration_option, looks
@@ -29,6 +30,7 @@ from kvlink_sidecar.text import printable
 log = logging.getLogger(__name__)
 
 SIDECAR_PATIENCE = 30.0  # As the connector's own.
+HEAD_PATIENCE = 300.0  # As long as vLLM's headless ranks would wait for it.
 
 
 @click.command(
@@ -73,7 +75,9 @@ def run(
         if not shutil.which(words[0]):
             raise command.BadCommand(f"there is no program {words[0]!r}: give its whole path")
         path = typed.socket_path(connector.get("socket")) or tool.params["path"]
-        if not (connector.headless or connector.get("http_address")):
+        if connector.needs_head:
+            connector.set("http_address", _address_of_head(path, connector.engine_id))
+        elif not (connector.headless or connector.get("http_address")):
             address = api_address(serve.flags, functools.partial(_address_of_sidecar, path))
             connector.set("http_address", address)
     except command.BadCommand as error:
@@ -82,9 +86,10 @@ def run(
     log.info("starting engine %s, at %s", connector.engine_id, place)
     if folder := os.path.dirname(serve.program):  # vLLM needs its environment's `ninja`, for one.
         os.environ["PATH"] = os.pathsep.join([os.path.abspath(folder), *os.get_exec_path()])
-    loading = Loading(path, connector.engine_id)
+    loading = Loading(path, connector.engine_id, "" if connector.headless else place)
     os.environ[RUN_VARIABLE] = loading.run
-    supervise(serve.line(), functools.partial(_drain, loading, drain_timeout))
+    only_api = serve.flags.get(command.LOCAL_RANKS) == "0"
+    supervise(serve.line(), functools.partial(_drain, loading, drain_timeout, only_api))
 
 
 def _instead(serve: command.Command) -> str:
@@ -109,14 +114,35 @@ def _address_of_sidecar(path: str) -> Address:
         time.sleep(POLL)
 
 
-def _drain(loading: Loading, timeout: float) -> None:
+def _address_of_head(path: str, engine_id: str) -> str:
+    """Headless data-parallel ranks serve behind its API, whose port is not in their command."""
+
+    def look(stub: AdminServiceStub) -> tuple[bool, str]:
+        for row in stub.ListEngines(ListEnginesRequest(), timeout=TIMEOUT).engines:
+            live = row.state != ENGINE_STATE_UNREACHABLE
+            if live and row.http_address and whole_id(row.engine_id) == engine_id:
+                return True, f"{row.scheme}://{row.http_address}".removeprefix("://")
+        return False, f"no head of engine {engine_id} is known"
+
+    for found, text in looks(path, look, HEAD_PATIENCE):
+        if found:
+            return text
+        log.warning("waiting for the head's address: %s", text)
+    raise click.ClickException(
+        f"{text}: start it with `kvlink run` and the same --role and --data-parallel-* addresses, "
+        "or give every node its kvlink_http_address"
+    )
+
+
+def _drain(loading: Loading, timeout: float, only_api: bool) -> None:
     """It waits for a sidecar that is away, since the routers then go on using the engine."""
     path, engine_id = loading.socket, loading.engine_id
     if not loading.may_have_attached:
         log.info("%s is not running", engine_id)
         return
     log.info("draining engine %s; a second signal stops it now", engine_id)
-    drain = Drain(engine_id, notify=functools.partial(log.warning, "%s"), run=loading.run)
+    notify = functools.partial(log.warning, "%s")
+    drain = Drain(engine_id, notify, run=loading.run, anywhere=only_api)
     for done, text in looks(path, drain.look, timeout):  # noqa: B007
         log.info("%s", text)
     if not done:

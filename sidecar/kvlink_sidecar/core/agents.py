@@ -85,8 +85,9 @@ class Agents:
         self._forget(engine.incarnation)
         self._note_session(session)
 
-    def on_loading(self, session: str, engine_id: str) -> None:
-        entry = WorkerEntry(engine_id=engine_id, state=AgentState.AGENT_STATE_CREATED)
+    def on_loading(self, session: str, told: WorkerEntry) -> None:
+        entry = WorkerEntry(engine_id=told.engine_id, state=AgentState.AGENT_STATE_CREATED)
+        entry.http_address, entry.scheme = told.http_address, told.scheme
         self._sizes[session] = self._check_room(session, entry, entry)
         self.loading[session] = entry
         self._changes["live", session] = Record(node=self._node, workers=[entry])

@@ -8,7 +8,7 @@ from typing import Any
 from kvlink_proto import whole_id
 from kvlink_proto.pairing import meant_to_pair, obstacle
 from kvlink_proto.v1.admin_pb2 import EngineState
-from kvlink_proto.v1.record_pb2 import AgentState, Ending, EngineEntry, Record
+from kvlink_proto.v1.record_pb2 import AgentState, Ending, EngineEntry, Record, WorkerEntry
 from kvlink_sidecar.core.gossip.members import Member
 
 Source = Hashable
@@ -105,12 +105,16 @@ class Directory:
     def unclaimed(self) -> dict[str, set[str]]:
         """The nodes of workers that no scheduler has listed yet, by engine id."""
         found: dict[str, set[str]] = defaultdict(set)
+        for worker, node in self.unclaimed_workers():
+            found[worker.engine_id].add(node)
+        return found
+
+    def unclaimed_workers(self) -> Iterator[tuple[WorkerEntry, str]]:
         for source in {source for key in self._unlisted for source in self._workers[key]}:
             member = self._members[source]
             for worker in member.record.workers if member.live else ():
                 if worker.payload_hash in self._unlisted and worker.state != RETIRED:
-                    found[worker.engine_id].add(member.record.node)
-        return found
+                    yield worker, member.record.node
 
     def named(self, engine_id: str) -> list[Engine]:
         """The lives of an engine id, without those that a live one has replaced."""

@@ -13,7 +13,7 @@ from kvlink_proto.v1.engine_pb2 import (
     WorkerState,
 )
 from kvlink_proto.v1.lease_pb2 import Notice
-from kvlink_proto.v1.record_pb2 import EngineEntry, Record, Trouble
+from kvlink_proto.v1.record_pb2 import EngineEntry, Record, Trouble, WorkerEntry
 from kvlink_proto.v1.serving_pb2 import FeedReport
 from kvlink_sidecar.core.agents import Agents, Part
 from kvlink_sidecar.core.directory import Directory
@@ -281,9 +281,19 @@ class Node:
     def _end_loading(self, now: float) -> None:
         for session, entry in [*self.agents.loading.items()]:
             processes, run = self.agents.processes(), run_of(session)
-            if any(_belongs(each, id_, entry.engine_id, run) for each, id_, _ in processes):
+            here = any(_belongs(each, id_, entry.engine_id, run) for each, id_, _ in processes)
+            if here or (self._replan and self._has_ranks_elsewhere(entry)):
                 self.agents.on_exit(session, now)
                 self._actions.append(Order(session, AttachResponse(warm=run)))
+
+    def _has_ranks_elsewhere(self, head: WorkerEntry) -> bool:
+        """A data-parallel API may have all its ranks on other nodes."""
+        return any(
+            engine.vouched_for
+            and engine.entry.http_address == head.http_address != ""
+            and whole_id(engine.entry.engine_id) == head.engine_id != engine.entry.engine_id
+            for engine in self.directory.engines.values()
+        )
 
     def _on_changes(
         self, members: Mapping[str, Member | None], own: Mapping[Part, Record | None], now: float

@@ -48,14 +48,17 @@ def engines(node: Node) -> list[admin.EngineInfo]:
             incarnation=incarnation,
             weights=engine.entry.profile.weights,
             http_address=engine.entry.http_address,
+            scheme=engine.entry.scheme,
             served_model=engine.entry.served_model,
         )
         for incarnation, engine in node.directory.engines.items()
     ]
-    rows += [
-        admin.EngineInfo(engine_id=engine_id, state=_STARTING, nodes=sorted(homes))
-        for engine_id, homes in _unlisted(node).items()
-    ]
+    heads = {w.engine_id: w for w, _ in node.directory.unclaimed_workers() if w.http_address}
+    for engine_id, homes in _unlisted(node).items():
+        row = admin.EngineInfo(engine_id=engine_id, state=_STARTING, nodes=sorted(homes))
+        if head := heads.get(engine_id):
+            row.http_address, row.scheme = head.http_address, head.scheme
+        rows.append(row)
     return sorted(rows, key=lambda row: (row.engine_id, row.state))
 
 

@@ -8,17 +8,24 @@ from contextlib import suppress
 
 import grpc
 
+from kvlink_proto.address import api_ports
 from kvlink_proto.channels import socket_channel
 from kvlink_proto.v1.engine_pb2 import AttachRequest, Event
 from kvlink_proto.v1.engine_pb2_grpc import EngineServiceStub
+from kvlink_proto.v1.record_pb2 import WorkerEntry
 from kvlink_proto.versions import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION
 
 RETRY = 0.1
 
 
 class Loading:
-    def __init__(self, socket: str, engine_id: str) -> None:
+    def __init__(self, socket: str, engine_id: str, api: str) -> None:
+        """`api` is its kvlink_http_address, unless another node has its API."""
         self.socket, self.engine_id, self.run = socket, engine_id, secrets.token_hex(4)
+        self._entry = WorkerEntry(engine_id=engine_id)
+        with suppress(ValueError):  # The engine will say what is wrong with it.
+            self._entry.scheme, first, _ = api_ports(api)
+            self._entry.http_address = str(first)
         self.may_have_attached = False
         threading.Thread(target=self._speak, name="loading", daemon=True).start()
 
@@ -36,7 +43,7 @@ class Loading:
                 oldest_protocol_version=OLDEST_PROTOCOL_VERSION,
                 session=f"{self.run}.loading",
                 answers_roll_calls=True,
-                events=[Event(loading=self.engine_id)],
+                events=[Event(loading=self._entry)],
             )
             ended.wait()
 

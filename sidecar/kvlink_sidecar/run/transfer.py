@@ -57,11 +57,7 @@ class Connector:
             raise BadCommand(f"kvlink_replica contradicts --role {role}")
         named = ours.get("engine_id") or whole.get("engine_id")
         self.headless = "headless" in command.flags
-        if self.headless and _is_set(command, DP) and not self.get("http_address"):
-            raise BadCommand(
-                "these --headless ranks serve behind the API of another node, whose port is not in "
-                f"this command: give all nodes the same --{TRANSFER}.{_EXTRA}.kvlink_http_address"
-            )
+        self.needs_head = self.headless and _is_set(command, DP) and not self.get("http_address")
         self.engine_id = str(named or f"{role}-{_shared_name(command) or secrets.token_hex(4)}")
         (ours if ours.get("engine_id") else whole)["engine_id"] = self.engine_id
 
