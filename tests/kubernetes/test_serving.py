@@ -3,13 +3,10 @@
 The router does not retry, and each request must load all its KV.
 """
 
-import os
-
 import pytest
 
 from kvlink_sidecar.feeds.reports import SILENT_FEED_PATIENCE
-from rig.kustomized import PATIENCE, Deployment
-from rig.model import prompt
+from rig.kustomized import PATIENCE, Deployment, new_text
 from rig.processes import free_port, scrape
 from rig.waiting import wait_equal, wait_for
 
@@ -152,7 +149,7 @@ def load_a_prefix_from_the_other_node(deployment):
     router = deployment.router()
 
     def asked_of_both():
-        before, ask = deployment.loaded_tokens(), {"prompt": prompt(os.urandom(8), 1100)}
+        before, ask = deployment.loaded_tokens(), {"prompt": new_text(1100)}
         texts = set()
         for _ in nodes:
             with deployment.cluster.machines[0].entered():

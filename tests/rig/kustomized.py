@@ -2,7 +2,9 @@
 
 import json
 import os
+import random
 import re
+import string
 import threading
 from contextlib import contextmanager, suppress
 
@@ -10,7 +12,6 @@ import psutil
 
 from rig.certificates import DAY, Authority
 from rig.images import CACHE
-from rig.model import prompt
 from rig.processes import ROOT, scrape, vllm_environment
 from rig.serve import Endpoint
 from rig.waiting import wait_equal, wait_for
@@ -191,9 +192,7 @@ class Deployment:
             with self.cluster.machines[0].entered():
                 while not over.wait(0.2):
                     try:
-                        answer = router.post(
-                            "completions", prompt=prompt(os.urandom(8)), max_tokens=4
-                        )
+                        answer = router.post("completions", prompt=new_text(300), max_tokens=4)
                         outcomes.append(answer["usage"]["prompt_tokens"])
                     except OSError as error:
                         outcomes.append(error)
@@ -214,6 +213,11 @@ class Deployment:
         for status in (pod["status"] for pod in self.pods("")):
             for container in *status["containerStatuses"], *status["initContainerStatuses"]:
                 assert container["restartCount"] == 0, container
+
+
+def new_text(tokens):
+    """SMG takes no token ids. Each digit is a token."""
+    return "".join(random.choices(string.digits, k=tokens))
 
 
 def _adding(changes):
