@@ -429,3 +429,19 @@ def test_a_loads_end_is_reported_and_leaves_nothing(decoder, end, outcome):
     )
     assert (decoder.outcomes, decoder.take_resumed()) == ([outcome], ([], []))
     assert decoder._standing_by == {}
+
+
+@pytest.mark.parametrize(
+    ("bidirectional", "request_", "outcome"),
+    [
+        (True, replace(sent(TEXT, **LATER_TURN), token_ids=[1, 2, 4]), OUTCOME_REJECTED),
+        (True, replace(sent(TEXT), token_ids=[1, 2, 4]), OUTCOME_FAILED),
+        (True, sent(SEEING, BLIND, **LATER_TURN), OUTCOME_FAILED),
+        (False, replace(sent(TEXT, do_remote_decode=True), token_ids=[1, 2, 4]), OUTCOME_FAILED),
+    ],
+)
+def test_only_a_chat_s_edited_history_is_no_fault(bidirectional, request_, outcome):
+    decoder = Decoder(bidirectional=bidirectional)
+    decoder.admit(request_)
+    assert (decoder.loads(), decoder.outcomes) == (0, [outcome])
+    assert decoder.counts.of(READS) == ({"refused": 1} if outcome == OUTCOME_FAILED else {})

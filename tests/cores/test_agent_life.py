@@ -148,3 +148,14 @@ def test_a_process_that_repeats_its_state_needs_no_more_room(monkeypatch):
     monkeypatch.setattr(agents_module, "MAX_LIVE_BYTES", room - 1)
     with pytest.raises(RefusalError):
         agents.on_worker("worker", WorkerState(), 0)
+
+
+def test_the_oldest_retirement_makes_room_for_a_new_one(monkeypatch):
+    monkeypatch.setattr(agents_module, "MAX_RETIRED", 1)
+    agents = Agents("node", AgentSettings())
+    for name in "old", "new":
+        agents.on_worker(name, WorkerState(agent_name=name), 0)
+        agents.on_exit(name, 0)
+    new = WorkerEntry(agent_name="new", state=AGENT_STATE_RETIRED)
+    parts = [part for part in agents.take_changes().values() if part is not None]
+    assert parts == [Record(node="node", workers=[new])]

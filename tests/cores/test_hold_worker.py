@@ -7,12 +7,14 @@ from kvlink_connector.hold.answers import SWEEP_EVERY, Answers
 from kvlink_connector.hold.worker import (
     DROP_NOTIFICATIONS_EVERY,
     NEVER_ASKED,
+    SELDOM,
     SOONEST_LISTEN,
     HoldWorker,
 )
 from kvlink_connector.stock import Stock
 from kvlink_connector.wire.fence import Grant
 from kvlink_connector.wire.messages import UNFENCED, Done, Renew, StepOrders, StepReport
+from kvlink_connector.wire.prefixes import Taken
 from kvlink_connector.wire.push import Ask, Asks, Keys, Leg, Verb
 from kvlink_connector.wire.ring import Rings
 from rig.cores import OwnMemory
@@ -177,3 +179,18 @@ def test_the_schedulers_renewals_reach_vllm_and_a_lopsided_one_does_no_harm(rank
     rank.follow(StepOrders(renewed=["other"]))
     rank.hears(Renew(["lease"], []))
     assert rank.renewed == ["other", "request"]
+
+
+def test_copied_blocks_are_reported_once_and_only_if_they_can_be_cached(rank):
+    assert rank.take_taken() == []
+    rank.hears(Taken([3, 0, 4]))
+    rank.hears(Taken([1, 3]))
+    assert (rank.take_taken(), rank.take_taken()) == ([3, 1], [])
+
+
+def test_an_idle_rank_still_takes_its_notifications_now_and_then():
+    rank = Rank(pushes=True)
+    due = rank.listen_seldom(100)
+    rank.memory.inbox = {"reader": [msgspec.msgpack.encode(Taken([1]))]}
+    assert (due, rank.listen_seldom(100), rank.take_taken()) == (100 + SELDOM, due, [])
+    assert (rank.listen_seldom(due), rank.take_taken()) == (due + SELDOM, [1])

@@ -190,3 +190,14 @@ def test_an_engine_is_not_stalled_unless_it_says_so():
     leases.on_renewal(grant.lease_id)
     leases.fill(orders := StepOrders(), [])
     assert orders.renewed == ["request"]
+
+
+def test_a_lease_for_a_turn_that_never_comes_is_unused_and_not_expired(leases):
+    came, _ = map(leases.lease, turns := ("came", "never came"))
+    for request_id in turns:
+        leases.mark_for_next_turn(request_id)
+    leases.release(came, CAUSE_READ)
+    leases.on_report(StepReport(expired={"never came"}))
+    for request_id in turns:
+        leases.on_freed(request_id)
+    assert leases.counts.of(LEASE_RELEASES) == {"read": 1, "unused": 1}

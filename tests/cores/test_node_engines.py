@@ -1,7 +1,8 @@
 """An engine's start, drain and exit, through all the cores of a node."""
 
 from kvlink_proto.metrics import LEASE_RELEASES
-from kvlink_proto.v1.engine_pb2 import Series, Totals
+from kvlink_proto.v1.admin_pb2 import LoadInfo
+from kvlink_proto.v1.engine_pb2 import LoadReport, Series, Totals
 from kvlink_sidecar.core import totals
 from kvlink_sidecar.core.agents import RETIRED_FOR
 from kvlink_sidecar.core.node import Tell, WarmUp
@@ -96,3 +97,37 @@ def test_each_process_has_its_own_totals_which_are_folded_away_after_its_exit(mo
     assert host.node.totals.by_label(LEASE_RELEASES.name)["expired"] == 113
     assert host.node.totals.lately(LEASE_RELEASES.name, 609) == {"expired": 2}
     assert not host.node.totals.lately(LEASE_RELEASES.name, 610)
+
+
+def test_only_a_scheduler_s_loads_are_kept_and_under_its_engine_s_id():
+    host = Host()
+    host.start("D")
+    for session in "D worker", "D scheduler":
+        host.tell(session, 10, totals=Totals(loads=[LoadReport(request_id=session, age_seconds=1)]))
+    assert host.node.loads.find("", 9, 12) == [
+        LoadInfo(request_id="D scheduler", decoder="D", node="node", age_seconds=3)
+    ]
+
+
+def test_a_session_s_farewell_does_not_excuse_its_next_life_s_crash():
+    host = Host()
+    host.start("P", says_farewell=True)
+    host.tell("P scheduler", farewell="")
+    host.node.on_exit("P scheduler", 0)
+    host.attach_scheduler("P", incarnation="next", says_farewell=True)
+    host.node.on_exit("P scheduler", 0)
+    assert [each.ending.crashed for each in host.node.agents.engines()] == [False, True]
+
+
+def test_the_revision_changes_with_a_node_that_has_no_engine():
+    here, there = Host("here"), Host("there")
+    here.node.advance(0)
+    before = here.node.revision
+    here.hear_of(there)
+    here.node.advance(0)
+    assert here.node.revision != before
+
+
+def test_a_worker_s_want_of_protection_is_kept_for_the_doctor():
+    (host := Host()).attach_worker("P", unprotected="its UCX is unknown")
+    assert host.node.planner.readers["P worker"].unprotected == "its UCX is unknown"

@@ -157,6 +157,8 @@ def test_a_lookup_by_id_covers_each_data_parallel_engine_and_names_one_that_cann
         host.start(name)
     host.start("D", CONSUMER)
     host.node.advance(0)
+    host.tell("D worker", lookup=Lookup(engine_id="P_dp1", incarnation="gone", timeout_seconds=1))
+    assert host.actions(Fetch) == []
     host.tell("D worker", lookup=Lookup(engine_id="P_dp1", timeout_seconds=1))
     assert [each.engine.entry.engine_id for each in host.actions(Fetch)] == ["P_dp0", "P_dp1"]
     host.node.planner.readers["D worker"].profile.pool = "another"

@@ -25,8 +25,8 @@ class Prefiller(HoldScheduler):
         self.leases.fill(StepOrders(), ["r", "no slot"])
         self.grant = self.leases.grant_of("r")
 
-    def offer(self, request=REQUEST):
-        return super().offer(request, STOCK_PARAMS, PREFILLER, "node")
+    def offer(self, request=REQUEST, *origin):
+        return super().offer(request, STOCK_PARAMS, PREFILLER, "node", *origin)
 
 
 @pytest.mark.parametrize(
@@ -91,3 +91,9 @@ def test_a_leg_has_the_keys_that_its_decoder_asks_by():
 def test_an_offers_blocks_count_as_held():
     (prefiller := Prefiller()).offer()
     assert prefiller.leases.held_share() == 2
+
+
+@pytest.mark.parametrize("origin", [[], ["a" * 32]])
+def test_an_offer_names_the_origin_of_its_kv_only_if_the_prefiller_vouches_for_it(origin):
+    params = Prefiller().offer(REQUEST, *origin)
+    assert checked(params, REQUEST.content(3, "hash of tuned")).origin == "".join(origin)

@@ -228,3 +228,9 @@ def test_a_list_in_which_a_prompt_states_no_cached_tokens_claims_none():
 
 def test_a_ticket_names_the_node_that_keeps_its_lease():
     assert kv_params.read_ticket(issued()).node == "node"
+
+
+def test_a_replica_keeps_only_the_params_that_may_be_for_another_connector():
+    params = {"do_remote_decode": True, "remote_host": "h", "kvlink": GOOD["kvlink"]}
+    assert kv_params.without_transfer(params | {"other": 1}) == {"other": 1}
+    assert [*map(kv_params.without_transfer, (params, "no object"))] == [None, None]

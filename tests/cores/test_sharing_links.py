@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvlink_connector.wire import params as kv_params
 from kvlink_proto.pairing import UNKNOWN_WEIGHTS, origin, shares_prefixes
 from kvlink_proto.v1.engine_pb2 import (
     LINK_STATE_CLOSED,
@@ -13,6 +14,7 @@ from kvlink_proto.v1.engine_pb2 import (
 from kvlink_sidecar.core.directory import Directory
 from kvlink_sidecar.core.planner import FIRST_RETRY, IDLE_AFTER, Fetch, Planner, Reader
 from rig import records
+from rig.cores import CONTENT, GRANT, STOCK_PARAMS
 from rig.records import REPLICA, node_with, profile
 
 OFFERS = {"prefix_scheme": REPLICA["prefix_scheme"]}
@@ -160,6 +162,7 @@ def test_a_link_that_requests_depend_on_takes_the_place_of_one_for_prefixes_at_o
     engine.sees(node_with("new", role))
     connects, (closed,) = engine.plan()
     assert (connects, closed in ("D1", "D2")) == (["new"], True)
+    assert "needs its place" in engine.planner.readers["E0"].links[closed].reason
     assert engine.plan() == ([], [])
     engine.reports(closed, LINK_STATE_CLOSED)
     engine.reports("new", LINK_STATE_READY)
@@ -196,3 +199,23 @@ def test_a_link_that_is_reported_before_its_peer_is_known_is_still_one_for_prefi
     engine.reports("D", LINK_STATE_STALLED)
     engine.sees(node_with("D", DECODER))
     assert engine.planner.readers["E0"].links["D"].for_prefixes
+
+
+def test_a_link_is_one_for_prefixes_from_its_first_order_or_report():
+    planned, reported = (Engine(BOTH, node_with("D", DECODER)) for _ in range(2))
+    planned.plan()
+    reported.reports("D", LINK_STATE_STALLED)
+    assert [e.planner.readers["E0"].links["D"].for_prefixes for e in (planned, reported)] == [
+        True
+    ] * 2
+
+
+def test_an_origin_fits_in_a_ticket():
+    params = kv_params.issue(STOCK_PARAMS, CONTENT, GRANT, "f" * 32, "", origin(profile(REPLICA)))
+    assert kv_params.read_ticket(params).origin == origin(profile(REPLICA))
+
+
+def test_an_engine_that_does_not_fetch_makes_no_link_beside_one_that_it_has():
+    engine = Engine(REPLICA | {"fetches": False}, node_with("R", REPLICA), node_with("S", REPLICA))
+    engine.reports("R", LINK_STATE_READY)
+    assert (engine.plan(), engine.holders()) == (([], []), set())

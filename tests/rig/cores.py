@@ -69,6 +69,9 @@ class Read:
             self.land()
         return self.memory.fault != "silent"
 
+    def in_flight(self):
+        return not self.done()
+
     def abandon(self):
         self.abandoned = True
 
