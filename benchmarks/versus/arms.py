@@ -23,7 +23,7 @@ _seeds = itertools.count(1000)
 
 class Arm:
     connector = "NixlConnector"
-    environment = ()
+    environment = settings = ()
 
     def __init__(self, fleet, places):
         """`places` are the network namespaces of the prefillers and the decoders, or None."""
@@ -47,7 +47,8 @@ class Arm:
             node or "",
             host=host,
             wait=wait,
-            extra={"kv_lease_duration": 3600, "module": self.module, "connector": self.connector},
+            extra={"kv_lease_duration": 3600, "module": self.module, "connector": self.connector}
+            | dict(self.settings),
             side_channel=port,
             kind="versus.timed:Engine",
             model_dir=self.fleet.folder / "model",
@@ -137,6 +138,12 @@ class KVLink(Arm):
         elif joins:
             self._seed = node
         return node
+
+
+class KVLinkUnshared(KVLink):
+    """Its prefillers make no links for prefixes, which in a fleet would cost their own cores."""
+
+    settings = (("kvlink_share_prefixes", False),)
 
 
 class KVLinkPush(KVLink):

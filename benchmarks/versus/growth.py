@@ -9,7 +9,7 @@ import psutil
 from rig import records
 from rig.waiting import wait_equal
 from stand_ins import attach_engine, channel_to
-from versus.arms import CONSUMER, PAUSE, PRODUCER, KVLink, kv_waits, nodes_of
+from versus.arms import CONSUMER, PAUSE, PRODUCER, KVLink, KVLinkUnshared, kv_waits, nodes_of
 from versus.geometry import IN_ORDER, SHORT
 from versus.rows import NO_MORE, Row
 
@@ -17,8 +17,9 @@ ROUNDS = 3
 
 
 def real_fleets(bench):
+    """Two cores cannot make the 8,192 links that 128 prefillers would want among themselves."""
     costs, prefillers = {}, []
-    with bench.arm(KVLink) as arm:
+    with bench.arm(KVLinkUnshared) as arm:
         for count in bench.sizes.real_fleets:
             prefillers += arm.prefillers(nodes_of(count - len(prefillers)))
             costs[count] = []
