@@ -7,6 +7,7 @@ import contextlib
 import difflib
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -77,7 +78,8 @@ def mutants_of(module: str) -> Iterator[tuple[str, bool]]:
         name = f"{owner}.{function}: {change}" if owner else f"{function}: {change}"
         seen[name] += 1
         ordinal = f" #{seen[name]}" if seen[name] > 1 else ""
-        yield name + ordinal, status_by_exit_code[exit_code] in CAUGHT
+        aborted = exit_code == -signal.SIGABRT  # Like a segfault, but mutmut has no word for it.
+        yield name + ordinal, aborted or status_by_exit_code[exit_code] in CAUGHT
 
 
 def _change(original: str, mutant: str) -> str:
