@@ -15,16 +15,16 @@ from rig.nodes import Host
 PARENT, API = "ours.parent", "10.0.0.1:8000"
 
 
-def loading(session=PARENT, address=API):
+def loading(address=API):
     host = Host()
-    host.tell(session, loading=WorkerEntry(engine_id="E", http_address=address, scheme="https"))
+    host.tell(PARENT, loading=WorkerEntry(engine_id="E", http_address=address, scheme="https"))
     return host
 
 
-def start(host, run, engine_id="E", incarnation="life"):
-    state = WorkerState(engine_id=engine_id, agent_name=run, payload=run.encode())
+def start(host, run, incarnation):
+    state = WorkerState(engine_id="E", agent_name=run, payload=run.encode())
     host.tell(f"{run}.worker", worker=state)
-    entry = records.engine(engine_id, [payload_hash(state.payload)])
+    entry = records.engine("E", [payload_hash(state.payload)])
     entry.incarnation = incarnation
     host.tell(f"{run}.scheduler", scheduler=SchedulerState(engine=entry))
 
@@ -73,10 +73,8 @@ def test_loading_ends_with_the_first_process_of_that_run(session, engine_id, end
 def test_a_head_with_no_rank_of_its_own_has_loaded_when_one_runs_elsewhere(
     engine_id, ours, theirs, state, ends
 ):
-    host, there = (
-        loading(address=ours),
-        records.node_with(engine_id, state=state, http_address=theirs),
-    )
+    host = loading(address=ours)
+    there = records.node_with(engine_id, state=state, http_address=theirs)
     host.node.directory.update({engine_id: there})
     host.node.tick(1)
     assert host.orders("warm", 1) == [(PARENT, "ours")] * ends

@@ -205,9 +205,8 @@ def test_a_link_is_one_for_prefixes_from_its_first_order_or_report():
     planned, reported = (Engine(BOTH, node_with("D", DECODER)) for _ in range(2))
     planned.plan()
     reported.reports("D", LINK_STATE_STALLED)
-    assert [e.planner.readers["E0"].links["D"].for_prefixes for e in (planned, reported)] == [
-        True
-    ] * 2
+    for engine in planned, reported:
+        assert engine.planner.readers["E0"].links["D"].for_prefixes is True
 
 
 def test_an_origin_fits_in_a_ticket():
