@@ -1,5 +1,8 @@
 """Which engines share prefixes, and the links that a sidecar plans for that."""
 
+from collections import Counter
+from itertools import count
+
 import pytest
 
 from kvlink_connector.wire import params as kv_params
@@ -12,7 +15,7 @@ from kvlink_proto.v1.engine_pb2 import (
     LinkReport,
 )
 from kvlink_sidecar.core.directory import Directory
-from kvlink_sidecar.core.planner import FIRST_RETRY, IDLE_AFTER, Fetch, Planner, Reader
+from kvlink_sidecar.core.planner import FIRST_RETRY, IDLE_AFTER, TURN, Fetch, Planner, Reader
 from rig import records
 from rig.cores import CONTENT, GRANT, STOCK_PARAMS
 from rig.records import REPLICA, node_with, profile
@@ -61,11 +64,11 @@ def test_the_role_and_the_model_s_name_do_not_matter_but_a_decoder_only_offers()
 class Engine:
     """The engine "E", and the planner of its workers' sidecar."""
 
-    def __init__(self, role, *others, ranks=1, max_links=64):
+    def __init__(self, role, *others, ranks=1, max_links=64, name="E"):
         self.directory, self.ranks = Directory(), [f"E{rank}" for rank in range(ranks)]
         self.planner, hashes = Planner(max_links, self.directory), [*map(str.encode, self.ranks)]
         for rank in self.ranks:
-            self.planner.on_reader(Reader(rank, "E", rank.encode(), profile(role)), (), 0)
+            self.planner.on_reader(Reader(rank, name, rank.encode(), profile(role)), (), 0)
         workers = [records.worker(each, "E") for each in hashes]
         self.sees(records.node("E", workers, [records.engine("E", hashes, role)]), *others)
 
@@ -218,3 +221,41 @@ def test_an_engine_that_does_not_fetch_makes_no_link_beside_one_that_it_has():
     engine = Engine(REPLICA | {"fetches": False}, node_with("R", REPLICA), node_with("S", REPLICA))
     engine.reports("R", LINK_STATE_READY)
     assert (engine.plan(), engine.holders()) == (([], []), set())
+
+
+def turn_of(name, peers):
+    """When that replica links to a new one, which it learns of at 100 s."""
+    engine = Engine(REPLICA, *(node_with(f"R{n}", REPLICA) for n in range(peers)), name=name)
+    assert len(engine.link_all()) == peers
+    engine.sees(node_with("new", REPLICA))
+    return next(n * TURN for n in count() if engine.plan(100 + n * TURN)[0] == ["new"])
+
+
+def test_a_fleet_s_links_for_a_new_engine_s_prefixes_take_turns():
+    turns = Counter(turn_of(f"E{number}", peers=31) for number in range(32))
+    assert max(turns.values()) <= 4
+    assert 24 * TURN < max(turns) <= 31 * TURN
+
+
+def test_an_engine_s_only_peer_does_not_wait_for_a_turn():
+    assert turn_of("E", peers=0) == 0
+
+
+def test_turns_end_in_a_time_that_the_cap_bounds():
+    engine = Engine(REPLICA, max_links=3)
+    engine.sees(*(node_with(f"R{number}", REPLICA) for number in range(100)))
+    assert len(engine.plan(100)[0] + engine.plan(100 + 2 * TURN)[0]) == 3
+
+
+def test_a_link_that_requests_depend_on_waits_for_no_turn():
+    engine = Engine(BOTH, *(node_with(f"D{number}", DECODER) for number in range(31)))
+    engine.link_all()
+    engine.sees(node_with("P", PREFILLER))
+    assert engine.plan() == (["P"], [])
+
+
+def test_an_engine_s_turn_is_forgotten_with_it():
+    engine = Engine(REPLICA, node_with("R", REPLICA))
+    assert "R" in engine.planner.readers["E0"].turns
+    engine.sees(node_with("R", REPLICA, retired=True))
+    assert "R" not in engine.planner.readers["E0"].turns

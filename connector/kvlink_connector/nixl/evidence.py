@@ -96,13 +96,15 @@ class Witness:
         self._received: list[Sample[Socket]] = []
         self._sent: list[Sample[Socket]] = []
         self._packets: list[Sample[str]] = []
+        self._active: list[Socket] | None = None  # The others were idle in some READ.
 
     @contextmanager
     def watching(self, size: int, pieces: int) -> Iterator[None]:
         packets = _packets() if self._counts_packets else None
-        before = all_sockets()
+        before = self._look()
         yield
-        changes = [(each, before.get(each, Info()), now) for each, now in all_sockets().items()]
+        changes = [(each, before.get(each, Info()), now) for each, now in self._look().items()]
+        self._active = [each for each, then, now in changes if then != now]
         received = {each: now.received - then.received for each, then, now in changes}
         self._received.append(Sample(received, size, size * 21 // 20 + 4096))
         sent = {each: now.sent - then.sent for each, then, now in changes}
@@ -150,6 +152,11 @@ class Witness:
     @property
     def _replies(self) -> set[Socket] | None:
         return carriers(self._received)
+
+    def _look(self) -> dict[Socket, Info]:
+        if self._active is None:
+            return all_sockets()
+        return {each: info for each in self._active if (info := each.info())}
 
 
 def _packets() -> int | None:

@@ -34,6 +34,9 @@ SLOW_CONNECT = 2.0
 # keeps away the requests that would retry it, so it is forgotten. One that only a request may
 # retry stays, lest it be made ahead again, but is no longer held against the pair.
 FORGET_AFTER = 15.0
+# The mean time between two readers' links to a new engine's prefixes. They all learn of it at once,
+# while it has none yet and is making its own links.
+TURN = 0.25
 MAX_REASON_LENGTH = 200
 
 CONNECTING = LinkState.LINK_STATE_CONNECTING
@@ -123,6 +126,7 @@ class Reader:
     own: str | None = None  # Its engine's incarnation, once the scheduler has listed it.
     origin: str = ""  # Set if its engine fetches prefixes.
     sharing: set[str] = field(default_factory=set)  # The engines that it can fetch from.
+    turns: dict[str, float] = field(default_factory=dict)  # When it may link for their prefixes.
     on_request_only: bool = False
     unprotected: str = ""
 
@@ -278,6 +282,7 @@ class Planner:
             reader.own, reader.places, reader.incompatible = own, {}, {}
             reader.origin = self._origin(owner) if owner and owner.entry.profile.fetches else ""
             reader.sharing, changed = set(), self._directory.engines
+            reader.turns = dict.fromkeys(changed, 0.0)  # A new engine gains from these at once.
         if not (reader.profile.reads or reader.origin):
             reader.candidates = []
             return
@@ -293,6 +298,7 @@ class Planner:
         reader.sharing.discard(incarnation)
         engine = self._directory.engines.get(incarnation)
         if engine is None or incarnation == reader.own:
+            reader.turns.pop(incarnation, None)
             return
         if reader.origin and reader.origin == self._origin(engine):
             reader.sharing.add(incarnation)  # Its prefixes are wanted also while it drains.
@@ -382,7 +388,13 @@ class Planner:
         room = min(self._max_links, 2 * self._max_links - closing)
         room -= sum(link.open for link in reader.links.values())
         for target in islice(_lacking(reader, now), max(0, room)):
-            yield _connect(reader, self._directory.engines[target], now, on_request=False)
+            engine = self._directory.engines[target]
+            if not _is_for_prefixes(reader, engine) or now >= self._turn(reader, target, now):
+                yield _connect(reader, engine, now, on_request=False)
+
+    def _turn(self, reader: Reader, target: str, now: float) -> float:
+        rivals, (_, draw) = min(len(reader.sharing), self._max_links) - 1, reader.places[target]
+        return reader.turns.setdefault(target, now + rivals * TURN * draw / 2**64)
 
     def _fetching(self, incarnation: str) -> Iterator[tuple[Reader, PlannedLink, float]]:
         for reader in self.readers.values():
