@@ -17,7 +17,7 @@ ROUNDS = 3
 
 
 def real_fleets(bench):
-    """Two cores cannot make the 8,192 links that 128 prefillers would want among themselves."""
+    """Two cores take minutes to make the 8,192 links that 128 prefillers want among themselves."""
     costs, prefillers = {}, []
     with bench.arm(KVLinkUnshared) as arm:
         for count in bench.sizes.real_fleets:

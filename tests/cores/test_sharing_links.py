@@ -238,7 +238,7 @@ def test_a_fleet_s_links_for_a_new_engine_s_prefixes_take_turns():
 
 
 def test_an_engine_s_only_peer_does_not_wait_for_a_turn():
-    assert turn_of("E", peers=0) == 0
+    assert (turn_of("E", peers=0), turn_of("E", peers=1)) == (0, TURN)
 
 
 def test_turns_end_in_a_time_that_the_cap_bounds():

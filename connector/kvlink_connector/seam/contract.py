@@ -90,7 +90,7 @@ TABLE = {
         _enqueue_waiting_request(request) _request_remaining_blocks(request)
         ~add_request ~finish_requests ~has_requests ~_admits_inflight_kv_load@0.34
         requests get_num_unfinished_requests() ~schedule ~_connector_finished
-        update_from_output(scheduler_output) failed_recving_kv_req_ids
+        update_from_output(scheduler_output) failed_recving_kv_req_ids kv_cache_manager vllm_config
         ~_handle_failed_recving ~_handle_invalid_blocks ~_update_waiting_for_remote_kv
         ~_update_from_kv_xfer_finished""",
     "vllm.v1.core.kv_cache_manager:KVCacheManager": """block_pool coordinator

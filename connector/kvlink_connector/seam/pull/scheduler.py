@@ -1,7 +1,5 @@
 """What vLLM's scheduler calls. Each call goes to `hold`, to `load` or to both."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from time import monotonic
@@ -22,19 +20,19 @@ from kvlink_connector.identity.absent_media import AbsentMedia
 from kvlink_connector.identity.adapters import Adapters
 from kvlink_connector.load.claims import Claims
 from kvlink_connector.load.scheduler import LoadScheduler
-from kvlink_connector.seam import contract, frontend, hooks, model, profile, sharing
+from kvlink_connector.seam import contract, frontend, hooks, model, sharing
 from kvlink_connector.seam.api import Api
 from kvlink_connector.seam.failures import Failures
-from kvlink_connector.seam.old_kv import OldKv, others
+from kvlink_connector.seam.old_kv import others
 from kvlink_connector.seam.parking import Parking
 from kvlink_connector.seam.placeholders import placeholders
 from kvlink_connector.seam.prefixes import Prefixes
 from kvlink_connector.seam.push import PushPrefiller, final_block_sizes, room_of
-from kvlink_connector.seam.request import apply, read_adapter, read_request
+from kvlink_connector.seam.reloads import Reloads
+from kvlink_connector.seam.request import apply, read_request
 from kvlink_connector.seam.rest import Rest
 from kvlink_connector.seam.steps import StepTimer
 from kvlink_connector.seam.traces import Traces
-from kvlink_connector.seam.weight_watch import could_write
 from kvlink_connector.settings import Settings
 from kvlink_connector.sidecar.client import SidecarClient
 from kvlink_connector.sidecar.engine import ByRanks, EngineListing
@@ -43,7 +41,7 @@ from kvlink_connector.stock import Stock
 from kvlink_connector.wire.messages import Published, StepReport
 from kvlink_connector.wire.params import MAX_PROMPTS, without_transfer
 from kvlink_proto.v1.engine_pb2 import Activity, AttachResponse, Event
-from kvlink_proto.v1.record_pb2 import Halt, Profile
+from kvlink_proto.v1.record_pb2 import EngineEntry, Halt, Profile
 
 
 class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
@@ -62,8 +60,6 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._listing = EngineListing(
             engine_id, served_model, client, settings, *warnings, dp_rank=dp_rank, api=api
         )
-        self._old_kv = OldKv(self._scheduler, self, self._warn)
-        self._steps_write = profile.steps_move_weights(vllm_config)
         self._cache_full = False  # vLLM has failed to allocate blocks in this step.
         self._push, self._settings = settings.push, settings
         self._prefixes: Prefixes | None = None
@@ -83,6 +79,8 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         media = vllm_config.model_config.multimodal_config
         self._takes_embeddings = bool(media and media.enable_mm_embeds)
         self._leases = Leases(kv_cache_config.num_blocks, client)
+        parts = self._listing, client, self._adapters, self._leases
+        self._reloads = Reloads(self._core, self._scheduler, self, *parts, self._begin_incarnation)
         # A stock decoder would give back only the lease of a list's first prompt.
         self._sequences = Sequences(self._leases, 1 if self._stock.allowed else MAX_PROMPTS)
         self._api = Api(self._core, self._scheduler, self._sequences)
@@ -130,26 +128,18 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
                 "on only the first one, so put KVLink first in its `connectors`"
             )
         if not self._listing.ranks:
-            # All are called between steps, but the last, which runs on vLLM's input thread.
-            listeners: dict[str, hooks.Method] = {
-                "set_weight_version": self._on_version,
-                "remove_lora": self._on_adapter_removed,
-                "preprocess_add_request": self._on_adapter_used,
-            }
-            hooks.after_core_calls(self._core, listeners)
-            guards = {"collective_rpc": self._calling_ranks, "add_lora": self._adding_adapter}
-            hooks.around_core_calls(self._core, guards)
+            self._reloads.watch()
             self._listing.watch_halts(self._halt)
             if self._prefixes and self._sharing.fetches:
                 connector = self._scheduler.connector
                 self._prefixes.compete(connector, [*others(connector, self)])
-        self._begin_incarnation(metadata)
+        self._reloads.on_published(metadata)
         self._listing.attach()
 
     def on_new_request(self, request: Any) -> None:
         self._pulse.on_arrival(request.request_id, request.arrival_time)
         if request.lora_request:
-            self._drop_replaced_adapters()
+            self._reloads.drop_replaced_adapters()
         with self._failures.confined_to(request.request_id):
             if self._settings.replica:  # As on a plain server, no client can make it hold blocks.
                 request.kv_transfer_params = without_transfer(request.kv_transfer_params)
@@ -283,6 +273,21 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         self._stock.close()
         super().shutdown()
 
+    def _begin_incarnation(self, entry: EngineEntry, by_ranks: ByRanks) -> None:
+        own = entry.profile
+        if not own.unshared:
+            own.MergeFrom(self._sharing)
+        if self._prefixes:
+            self._prefixes.on_incarnation(entry)
+        hooks.ask_workers(self._core, "listed", own.weights, own.weights_name, own.weights_error)
+        self._listing.entry, self._claims.decoder = entry, entry.incarnation
+        self._leases.void()
+        if not self._stock.allowed:  # No fence would stop a stock decoder's read.
+            self._leases.release_all()
+        if entry.profile.serves:
+            payloads = {key: rank.stock_payload for key, rank in by_ranks.items()}
+            self._stock.serve(self.side_channel_host, self.side_channel_port, payloads)
+
     def _admit(self, request: Any) -> None:
         given, marks = read_request(request, self._takes_embeddings), dict[str, Any]()
         prefills = given.params.get("do_remote_decode")
@@ -324,7 +329,7 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
             self._traces.on_timing(timing)
             self._claims.on_timing(timing)
         if report.unlisted:
-            self._follow_ranks()
+            self._reloads.follow_ranks()
 
     def _resume_parked(self) -> None:
         siblings, answered = self._load.take_resumed()
@@ -416,77 +421,3 @@ class Scheduler(NixlPullConnectorScheduler):  # type: ignore[misc]
         if (pause := self._scheduler.pause_state) == PauseState.UNPAUSED:
             return Halt.HALT_UNSPECIFIED
         return Halt.HALT_KEEPING if pause == PauseState.PAUSED_ALL else Halt.HALT_PAUSED
-
-    # What a change of weights or adapters sets off.
-
-    @contextmanager
-    def _calling_ranks(self, method: object) -> Iterator[None]:
-        if could_write(method):
-            hooks.ask_workers(self._core, "before")
-        try:
-            yield
-        finally:  # A call that fails may have written too.
-            self._follow_ranks(could_write(method))
-
-    def _follow_ranks(self, may_have_written: bool = False, version: str | None = None) -> None:
-        """Lists what the ranks have published anew. It does not wait for the new links."""
-        differ = version is not None and self._listing.weights_differ
-        answers = hooks.ask_workers(self._core, "after", may_have_written, version, differ)
-        if fresh := {answer.ranks: answer for answer in answers if isinstance(answer, Published)}:
-            self._begin_incarnation({**self._listing.ranks, **fresh})
-            self._client.resend_state()
-
-    def _on_version(self, version: str) -> None:
-        """Where steps move weights, checksums differ with no write."""
-        self._follow_ranks(not self._steps_write, version)
-
-    def _begin_incarnation(self, by_ranks: ByRanks) -> None:
-        if (entry := self._listing.next_entry(by_ranks)) is None:
-            return
-        if entry.profile.weights != self._listing.entry.profile.weights:
-            self._drop_old_kv()
-        self._adapters.on_handed([rank.adapters for rank in by_ranks.values()])
-        self._drop_replaced_adapters()
-        own = entry.profile
-        if not own.unshared:
-            own.MergeFrom(self._sharing)
-        if self._prefixes:
-            self._prefixes.on_incarnation(entry)
-        hooks.ask_workers(self._core, "listed", own.weights, own.weights_name, own.weights_error)
-        self._listing.entry, self._claims.decoder = entry, entry.incarnation
-        self._leases.void()
-        if not self._stock.allowed:  # No fence would stop a stock decoder's read.
-            self._leases.release_all()
-        if entry.profile.serves:
-            payloads = {key: rank.stock_payload for key, rank in by_ranks.items()}
-            self._stock.serve(self.side_channel_host, self.side_channel_port, payloads)
-
-    def _on_adapter_used(self, request: Any) -> None:
-        self._adapters.notice(read_adapter(request.lora_request))
-
-    @contextmanager
-    def _adding_adapter(self, lora: Any) -> Iterator[None]:
-        adapter = read_adapter(lora)
-        assert adapter is not None
-        with self._adapters.loading(adapter):
-            yield
-        self._follow_ranks()  # It may have taken the place of one that was handed over as tensors.
-        self._drop_replaced_adapters()
-
-    def _on_adapter_removed(self, number: int) -> None:
-        self._adapters.forget(number)
-        self._follow_ranks()
-
-    def _drop_replaced_adapters(self) -> None:
-        if names := self._adapters.take_replaced():
-            self._drop_old_kv(names)
-            users = (r for r in self._scheduler.requests.values() if r.lora_request)
-            self._leases.void(r.request_id for r in users if r.lora_request.name in names)
-
-    def _drop_old_kv(self, adapters: set[str] | None = None) -> None:
-        if self._listing.entry.incarnation:  # Before the first, nothing is cached.
-            self._old_kv.drop(self._cache, adapters)
-
-    def _warn(self, warning: str) -> None:
-        self._listing.warn(warning)
-        self._client.resend_state()
