@@ -206,8 +206,11 @@ def beside(*stores, ours=OURS):
     return whole | {"kv_role": "kv_consumer", EXTRA: {"connectors": [ours, *stores]}}
 
 
-def test_a_connector_that_stores_kv_stays_beside_kvlink():
-    store = {"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both", EXTRA: {"size": 1}}
+@pytest.mark.parametrize(
+    "kind", ["LMCache", "SimpleCPUOffload", "MooncakeStore", "SharedStorage", "FlexKV", "HF3FSKV"]
+)
+def test_a_connector_that_stores_kv_stays_beside_kvlink(kind):
+    store = {"kv_connector": f"{kind}Connector", "kv_role": "kv_both", EXTRA: {"size": 1}}
     flags = f"{given(**store, engine_id='E')} {FLAG}.{EXTRA}.kvlink_pool east"
     assert transfer(flags) == beside(store, ours=OURS | {EXTRA: {"kvlink_pool": "east"}})
     assert Connector(serve(flags), "decode").engine_id == "E"

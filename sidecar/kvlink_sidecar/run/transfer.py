@@ -27,7 +27,8 @@ _NIXL = "NixlConnector", "NixlPullConnector", "NixlPushConnector"
 _EXTRA = "kv_connector_extra_config"
 _POLICY = "kv_load_failure_policy"
 _MULTI = "MultiConnector", "PdConnector"  # The second is Dynamo's.
-_STORES = "LMCache", "Offload", "Store"  # In the names of connectors that move no KV for P/D.
+# In the names of connectors that move no KV for P/D.
+_STORES = "LMCache", "Offload", "Store", "Storage", "FlexKV", "HF3FS"
 
 
 class Connector:
