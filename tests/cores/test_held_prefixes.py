@@ -29,6 +29,7 @@ GEOMETRIES = {
     "full": FULL,
     "window": Geometry([WINDOW], BLOCK),
     "full and window": Geometry([Group(BLOCK), WINDOW], BLOCK),
+    "window and full": Geometry([WINDOW, Group(BLOCK)], BLOCK),
     "full and state": Geometry([Group(BLOCK), STATE], BLOCK),
 }
 
@@ -69,6 +70,14 @@ def test_an_anchor_names_the_tokens_the_origin_and_whether_the_window_is_there()
     anchors += prefix("xb").anchor(end), prefix("ab", origin="another").anchor(end)
     assert len(set(anchors)) == len(anchors)
     assert all(0 <= anchor < 256**ANCHOR_BYTES for anchor in anchors)
+
+
+def test_every_bit_of_a_hash_s_start_counts_in_its_key_and_its_anchor():
+    hashes = [(1 << bit).to_bytes(KEY_BYTES) + bytes(20) for bit in range(8 * KEY_BYTES)]
+    tokens = Prefix(FULL, hashes, "origin")
+    assert len(set(tokens.keys(0, range(len(hashes))))) == len(hashes)
+    anchors = [tokens.anchor(end) for end in range(tokens.length, 0, -BLOCK)]
+    assert len(set(anchors[: 8 * ANCHOR_BYTES + 1])) == 8 * ANCHOR_BYTES + 1
 
 
 def test_a_block_that_is_filled_again_with_the_same_tokens_has_another_tag():
@@ -244,6 +253,48 @@ def test_what_is_computed_on_a_foreign_load_is_suspect_even_if_that_load_was_nev
     assert not held.vouches_for("hits")
     held.on_start("hits", [], loads=False)  # It was preempted, and its hit has gone.
     assert held.vouches_for("hits")
+
+
+def test_foreign_kv_stays_suspect_after_a_sound_request():
+    held = Cache().held
+    held.on_start("first", [7], loads=False)
+    assert held.vouches_for("first")
+    for request in "loads", "sound":
+        held.on_start(request, [], loads=request == "loads")
+        held.on_computing(request)
+    held.on_start("hits", [7], loads=False)
+    assert not held.vouches_for("hits")
+
+
+@pytest.mark.parametrize("then", [Cache.schedule, Cache.settle, lambda c: (c.settle(), c.void())])
+def test_beside_foreign_kv_a_hit_on_this_engine_s_own_is_sound(then):
+    cache = Cache()
+    cache.start("x", "foreign")
+    cache.start("ab")
+    then(cache)
+    cache.held.on_start("hits", [1, 2], loads=False)
+    assert cache.held.vouches_for("hits")
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "is_an_end", "anchored"),
+    [
+        (3 * BLOCK, 4 * BLOCK, False, [4]),
+        (BLOCK, 4 * BLOCK - 1, False, []),
+        (BLOCK, 3 * BLOCK - 1, True, [2]),
+        (0, BLOCK, True, [1]),
+    ],
+)
+def test_anchors_are_on_the_strides_that_a_step_reaches_and_on_ends(
+    start, end, is_an_end, anchored
+):
+    cache = Cache()
+    tokens = prefix("abcde")
+    cache.by_name = {(block_hash, 0): block for block, block_hash in enumerate(tokens.hashes)}
+    keys = dict(enumerate(tokens.keys(0, range(5))))
+    cache.held.on_hashed(Hashed("request", tokens, keys, start, end, is_an_end, computed=True))
+    cache.held.on_scheduled(object(), lambda _: 0)
+    assert cache.anchors == {tokens.anchor(blocks * BLOCK) for blocks in anchored}
 
 
 def test_the_end_of_an_answer_gets_an_anchor_on_its_last_whole_block():
