@@ -75,8 +75,8 @@ def agents(bench):
 
 
 def traces(bench):
-    for path in bench.traces:
-        yield from traffic.shared(bench, path.name, workload.read(path, bench.sizes.requests))
+    for name, lines in bench.traces:
+        yield from traffic.shared(bench, name, lines)
 
 
 TRIALS = {
@@ -107,9 +107,10 @@ def main(only, paths, requests, toy, out):
     if "slow_link" in names and os.geteuid() != 0:
         click.echo("The slow link needs root, and is left out.", err=True)
         names.remove("slow_link")
+    read = [(path.name, workload.read(path, sizes.requests)) for path in paths]
     out.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        bench = Bench(stack, sizes, paths)
+        bench = Bench(stack, sizes, read)
         results = {"sizes": dataclasses.asdict(sizes), "rows": rows, "notes": bench.notes}
         stack.callback(report.write_json, out / "prefixes.json", results)  # Also if it breaks.
         click.echo(report.HEADER)

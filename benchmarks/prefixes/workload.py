@@ -8,11 +8,13 @@ import re
 from dataclasses import dataclass
 from operator import itemgetter
 
+import click
 from tokenizers import Tokenizer
 
 TRACE_BLOCK = 512  # The tokens that each of a trace's ids stands for.
 SCALE = 32  # A prompt is this many times shorter than the trace says.
 LONGEST = 8000
+KEYS = "timestamp", "input_length", "hash_ids"
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,12 @@ def agents(count, turns, seed=0):
 
 def read(path, count):
     with (lzma.open if path.suffix == ".xz" else open)(path, "rt") as file:
-        return sorted(map(json.loads, file), key=itemgetter("timestamp"))[:count]
+        try:
+            lines = [{key: line[key] for key in KEYS} for line in map(json.loads, file)]
+        except (KeyError, TypeError, ValueError) as error:
+            wanted = f"each line must be a JSON object with {', '.join(KEYS)}"
+            raise click.ClickException(f"{path}: {wanted}: {error!r}") from None
+    return sorted(lines, key=itemgetter("timestamp"))[:count]
 
 
 def length_of(line):
