@@ -116,7 +116,7 @@ def test_nothing_is_read_from_a_holder_that_has_no_such_key(cached):
     assert (rank.outcome(), rank.vllm.posted) == (Fetched("f", 0, "P", 0, EVICTED, True), [])
 
 
-def test_keys_are_told_apart_by_all_their_bytes():
+def test_a_key_is_found_among_others_that_begin_alike():
     keys = [bytes(range(number, number + KEY_BYTES)) for number in (1, 2, 3)]
     alike = {0: keys[0][:2] + bytes(10), 7: keys[1][:7] + bytes(5)}
     rank = Rank([alike | dict(zip(CACHED, keys, strict=True))], keys=[b"".join(keys)])

@@ -1,7 +1,6 @@
 """Which engines share prefixes, and the links that a sidecar plans for that."""
 
 from collections import Counter
-from itertools import count
 
 import pytest
 
@@ -228,7 +227,8 @@ def turn_of(name, peers):
     engine = Engine(REPLICA, *(node_with(f"R{n}", REPLICA) for n in range(peers)), name=name)
     assert len(engine.link_all()) == peers
     engine.sees(node_with("new", REPLICA))
-    return next(n * TURN for n in count() if engine.plan(100 + n * TURN)[0] == ["new"])
+    waits = (n * TURN for n in range(peers + 1))
+    return next(wait for wait in waits if engine.plan(100 + wait)[0] == ["new"])
 
 
 def test_a_fleet_s_links_for_a_new_engine_s_prefixes_take_turns():
@@ -237,7 +237,7 @@ def test_a_fleet_s_links_for_a_new_engine_s_prefixes_take_turns():
     assert 24 * TURN < max(turns) <= 31 * TURN
 
 
-def test_an_engine_s_only_peer_does_not_wait_for_a_turn():
+def test_a_reader_waits_for_its_turn_only_if_it_has_a_rival():
     assert (turn_of("E", peers=0), turn_of("E", peers=1)) == (0, TURN)
 
 
