@@ -145,7 +145,7 @@ def test_an_engine_that_differs_then_hangs_and_then_crashes_is_named_each_time(f
     assert odd.process.popen.wait(120) != 0
 
 
-def test_a_headless_node_joins_its_head_with_no_id_or_address_typed(fleet, tiny_model):
+def test_a_headless_node_joins_with_no_id_or_address_typed_and_loads_a_prefix(fleet, tiny_model):
     here = fleet.sidecar("here")
     there = fleet.sidecar("there", join=here)
     serve = (
@@ -161,4 +161,17 @@ def test_a_headless_node_joins_its_head_with_no_id_or_address_typed(fleet, tiny_
         ],
         [("_dp0", ["here"], address), ("_dp1", ["there"], address)],
     )
+
+    def text(rank, tokens):
+        on_rank = {"X-data-parallel-rank": str(rank)}
+        answer = head.post("completions", on_rank, prompt=tokens, max_tokens=8, ignore_eos=True)
+        return answer["choices"][0]["text"]
+
+    def fetched():
+        tokens = prompt(next(seeds), 1500)
+        assert text(0, tokens) == text(1, tokens)
+        return there.tool("status")["prompt_tokens"]["peer"]
+
+    seeds = itertools.count()
+    wait_for(fetched)
     assert head.process.stop() == 0
